@@ -1,0 +1,1 @@
+"""The report: each layer's error, size and time."""

@@ -1,0 +1,23 @@
+"""ExecuTorch's own operators, which exist only once their libraries are loaded."""
+
+import functools
+from typing import Any
+
+import torch
+
+from xnnquant.backend import executorch_private
+from xnnquant.backend.stack import check_stack
+
+
+@functools.cache
+def load_kernels() -> None:
+    check_stack()
+    import executorch.runtime  # noqa: I001  (the kernels register with a runtime that is already loaded)
+    import executorch.kernels.quantized  # noqa: F401
+
+    executorch_private.define_embedding_operators()
+
+
+def embedding_operator(bits: int) -> Any:
+    load_kernels()
+    return getattr(torch.ops.quantized_decomposed, "embedding_4bit" if bits == 4 else "embedding_byte").default

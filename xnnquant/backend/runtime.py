@@ -1,0 +1,51 @@
+"""Running and profiling a program in this process."""
+
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from xnnquant.backend.operators import load_kernels
+from xnnquant.errors import ProgramError, summary
+
+# These events enclose others, whose time they would count again.
+_ENCLOSING = ("Method::", "Program::", "DELEGATE_CALL", "OPERATOR_CALL")
+
+
+class LoadedMethod:
+    def __init__(self, program: bytes, name: str = "forward", **options: Any) -> None:
+        load_kernels()
+        from executorch.runtime import Runtime
+
+        self.program = Runtime.get().load_program(program, **options)
+        self._method = self.program.load_method(name)
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        try:
+            return list(self._method.execute(inputs))
+        except RuntimeError as error:
+            raise ProgramError(f"The program failed on these inputs. {summary(error)}") from error
+
+
+def profile(program: bytes, inputs: list[Any], runs: int = 4) -> list[tuple[str, float]]:
+    """Each kernel's name and median milliseconds, in running order, from the runtime's ETDump."""
+    method = LoadedMethod(program, enable_etdump=True, debug_buffer_size=0)
+    from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
+
+    for _ in range(runs + 1):
+        method(inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        dump = Path(folder, "etdump")
+        method.program.write_etdump_result_to_file(str(dump), str(Path(folder, "buffers")))
+        if not dump.exists():  # a runtime built without the event tracer
+            return []
+        blocks = deserialize_from_etdump_flatcc(dump.read_bytes()).run_data
+    timed = [
+        [
+            (name, (event.end_time - event.start_time) / 1e6)
+            for event in filter(None, (entry.profile_event for entry in block.events or ()))
+            if not (name := event.name or event.delegate_debug_id_str or "").startswith(_ENCLOSING)
+        ]
+        for block in blocks[-runs:]
+    ]
+    return [(same[0][0], statistics.median(time for _, time in same)) for same in zip(*timed, strict=False)]

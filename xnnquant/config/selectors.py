@@ -1,0 +1,202 @@
+"""Which config each operator gets.
+
+The filter function can veto; otherwise module name beats module type beats operator type beats
+global, the innermost module wins within a kind, and None means float at every level.
+"""
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+from torchao.quantization.pt2e.quantizer import QuantizationConfig
+
+from xnnquant.config.schemes import Scheme, read_config
+from xnnquant.errors import closest
+from xnnquant.graph import layers, marks, origins
+from xnnquant.graph.nodes import aten, calls, operator_name
+from xnnquant.graph.torch_private import OpOverload
+
+Name = str | re.Pattern[str]
+GLOBAL, FILTER, AUTOMATIC = "global", "filter function", "automatic"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the selectors ask of one operator. Without a scheme it stays float."""
+
+    scheme: Scheme | None = None
+    selector: str = ""
+    is_direct: bool = False  # the selector names this very layer, and not something around it
+    reason: str = ""  # why the scheme is not the selector's own
+
+    @property
+    def is_veto(self) -> bool:
+        """Whether the user singled this operator out to stay float."""
+        return self.scheme is None and self.selector not in ("", GLOBAL, AUTOMATIC)
+
+    @property
+    def is_static(self) -> bool:
+        return self.scheme is not None and not self.scheme.is_dynamic
+
+
+def choice_of(node: Node) -> Choice:
+    return node.meta.get(marks.CHOICE) or Choice()
+
+
+@dataclass
+class Selectors:
+    global_config: QuantizationConfig | None = None
+    operator_types: dict[Any, QuantizationConfig | None] = field(default_factory=dict)
+    module_types: dict[Any, QuantizationConfig | None] = field(default_factory=dict)
+    module_names: dict[Name, QuantizationConfig | None] = field(default_factory=dict)
+    filter_fn: Callable[[Node], bool] | None = None
+    is_automatic: bool = False  # xnnquant chooses for the operators that no selector decides
+
+    def configs(self) -> list[QuantizationConfig]:
+        keyed = (*self.operator_types.values(), *self.module_types.values(), *self.module_names.values())
+        return [config for config in (self.global_config, *keyed) if config is not None]
+
+
+class _Match(NamedTuple):
+    depth: int
+    order: int  # when the selector was set, among those of its kind
+    label: str
+    config: QuantizationConfig | None
+    is_direct: bool
+
+
+def name_label(name: Name) -> str:
+    return f"name {name!r}" if isinstance(name, str) else f"name regex {name.pattern!r}"
+
+
+def type_key(kind: Any) -> str:
+    """Module types are compared by qualified name, which is all that a graph or a recipe holds."""
+    return kind if isinstance(kind, str) else origins.type_name(kind)
+
+
+class Resolver:
+    """Applies selectors to the nodes of one graph, and remembers what the user should be told."""
+
+    def __init__(self, selectors: Selectors) -> None:
+        self._selectors = selectors
+        self._scheme = functools.cache(read_config)
+        names = [(order, name, config) for order, (name, config) in enumerate(selectors.module_names.items())]
+        self._exact = {name: (order, config) for order, name, config in names if not _is_pattern(name)}
+        self._patterns = [(order, name, config) for order, name, config in names if _is_pattern(name)]
+        self._used: set[str] = set()
+        self._paths: set[str] = set()
+        self._types: set[str] = set()
+        self._operators: set[str] = set()
+        self._overruled: dict[tuple[str, str], str] = {}
+
+    def choose(self, node: Node) -> Choice:
+        kinds = [self._by_name(node), self._by_type(node), self._by_operator(node)]
+        if self._selectors.filter_fn and not self._selectors.filter_fn(node):
+            return Choice(None, FILTER)
+        for matches in filter(None, kinds):
+            winner, first = max(matches, key=lambda match: match[:2]), min(matches, key=lambda match: match.order)
+            if None not in (first.config, winner.config) and first.config != winner.config and layers.weight_of(node):
+                self._overruled.setdefault((winner.label, first.label), origins.module_path(node))
+            return Choice(winner.config and self._scheme(winner.config), winner.label, winner.is_direct)
+        config = self._selectors.global_config
+        return Choice(self._scheme(config), GLOBAL) if config else Choice()
+
+    def _by_name(self, node: Node) -> list[_Match]:
+        weight = layers.own_weight_path(node)
+        owners = [path for path, _ in origins.module_stack(node)] + [weight.rpartition(".")[0] if weight else ""]
+        depths = {"": 0} | {path: path.count(".") + 1 for owner in owners for path in origins.prefixes(owner)}
+        innermost = max(depths.values())
+        self._paths.update(depths)
+        if weight:
+            depths[weight] = innermost
+        matches = []
+        for path in depths.keys() & self._exact.keys():
+            order, config = self._exact[path]
+            depth = depths[path] + (path == weight)
+            matches.append(_Match(depth, order, name_label(path), config, depth >= innermost))
+        self._used.update(match.label for match in matches)
+        best_exact = max((match[:2] for match in matches), default=(-1, -1))
+        for order, name, config in self._patterns:
+            if found := [depth for path, depth in depths.items() if path and _matches(name, path)]:
+                self._used.add(name_label(name))
+                # 'blocks.*' also matches every leaf, which must not let it outrank the exact name 'blocks.0'.
+                depth = max(found) if (min(found), order) > best_exact else min(found)
+                matches.append(_Match(depth, order, name_label(name), config, max(found) == innermost))
+        return matches
+
+    def _by_type(self, node: Node) -> list[_Match]:
+        stack = [kind for _, kind in origins.module_stack(node)]
+        self._types.update(stack)
+        matches = [
+            _Match(depth, order, _type_label(kind), config, depth == len(stack) - 1)
+            for order, (kind, config) in enumerate(self._selectors.module_types.items())
+            for depth, found in enumerate(stack)
+            if found == type_key(kind)
+        ]
+        self._used.update(match.label for match in matches)
+        return matches
+
+    def _by_operator(self, node: Node) -> list[_Match]:
+        target = node.meta.get(marks.OPERATOR, node.target)
+        self._operators.add(operator_name(target))
+        matches = [
+            _Match(closeness, order, f"operator {wanted}", config, True)
+            for order, (wanted, config) in enumerate(self._selectors.operator_types.items())
+            if (closeness := _operator_closeness(wanted, target, node))
+        ]
+        self._used.update(match.label for match in matches)
+        return matches
+
+    def unmatched(self) -> list[str]:
+        """A sentence for each selector that has matched no node."""
+        selectors, short_types = self._selectors, [kind.rpartition(".")[2] for kind in self._types]
+        candidates: list[tuple[str, str, str, Iterable[str]]] = [
+            *((name_label(n), getattr(n, "pattern", n), "modules", self._paths - {""}) for n in selectors.module_names),
+            *((_type_label(t), type_key(t).rpartition(".")[2], "types", short_types) for t in selectors.module_types),
+            *((f"operator {o}", operator_name(o), "operators", self._operators) for o in selectors.operator_types),
+        ]
+        return [
+            f"The selector {label} matches nothing that this model runs. The closest {noun} are {closest(word, real)}."
+            for label, word, noun, real in candidates
+            if label not in self._used
+        ]
+
+    def differences_from_stock(self) -> list[str]:
+        return [
+            f"For {path!r}, the selector {winner} wins over {first}. ExecuTorch's quantizer would have used "
+            f"{first}, because it was set first. Set {winner} first to make both agree."
+            for (winner, first), path in self._overruled.items()
+        ]
+
+
+def _type_label(kind: Any) -> str:
+    return f"type {type_key(kind).rpartition('.')[2]}"
+
+
+def _is_pattern(name: Name) -> bool:
+    return not isinstance(name, str) or "*" in name
+
+
+def _matches(name: Name, path: str) -> bool:
+    return fnmatch.fnmatchcase(path, name) if isinstance(name, str) else bool(name.fullmatch(path))
+
+
+def _operator_closeness(wanted: Any, target: Any, node: Node) -> int:
+    """3 for the very overload, 2 for another spelling of the operator, 1 for the same work, and 0 for none."""
+    if wanted == target and isinstance(wanted, OpOverload):
+        return 3
+    if operator_name(wanted) == operator_name(target):
+        return 2
+    weight = layers.weight_of(node)
+    if operator_name(wanted) == "linear":
+        return int(calls(node, *layers.MATMULS) and weight is not None)
+    if operator_name(wanted) == "convolution":
+        return int(calls(node, *layers.CONVOLUTIONS))
+    if calls(node, aten.convolution.default) and weight is not None:
+        kind = "conv_transpose" if node.args[6] else "conv"
+        return int(operator_name(wanted) == f"{kind}{weight.meta['val'].dim() - 2}d")
+    return 0

@@ -1,0 +1,123 @@
+"""Writes quantize and dequantize operators in the patterns that the XNNPACK partitioner recognizes."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+
+from xnnquant.backend.operators import embedding_operator
+from xnnquant.conversion.scales import Scales
+from xnnquant.conversion.wiring import Wiring
+from xnnquant.graph import marks, origins
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.editing import Builder
+from xnnquant.graph.layers import LINEAR
+from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value
+from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, CHOOSE_PER_TOKEN, DEQUANTIZE, QUANTIZE, Unit, pack_nibbles
+from xnnquant.observers.grids import SMALLEST_SCALE
+from xnnquant.observers.points import ActivationPoint, DynamicPoint, Point, WeightPoint
+from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.planner import is_static
+
+
+class Emitter:
+    def __init__(self, module: GraphModule, wiring: Wiring, scales: Scales) -> None:
+        self.module, self.wiring, self.scales = module, wiring, scales
+        self.quantized: dict[tuple[Node, Point], Node] = {}
+        self.shared: dict[tuple[Node, Point], Node] = {}
+        self.stored: dict[object, tuple[Tensor, Node]] = {}
+
+    def emit_all(self) -> None:
+        for node in list(self.module.graph.nodes):
+            if node in self.wiring.reads and not self.reads_absorbed_pad(node):
+                self.read_inputs(node)
+            if kind_of(node) is Kind.EMBEDDING and node in self.wiring.weights:
+                self.embedding(node, self.wiring.weights[node])
+            elif node in self.wiring.weights:
+                node.update_arg(1, self.weight(node, self.wiring.weights[node]))
+
+    def reads_absorbed_pad(self, node: Node) -> bool:
+        """The partitioner runs a pad in int8 only if the conv reads it with nothing between them."""
+        if not calls(node, aten.conv1d.default, aten.conv2d.default) or not is_static(node):
+            return False
+        pad = operand(node)
+        is_private_pad = calls(pad, aten.constant_pad_nd.default) and is_static(pad) and sole_user(pad) is node
+        return is_private_pad and len(arguments(pad)["pad"]) <= 2 * (rank(node) - 2)
+
+    def read_inputs(self, reader: Node) -> None:
+        emit, reads = Builder(self.module, reader), self.wiring.reads[reader]
+
+        def read(source: Node) -> Node:
+            point = reads.get(source)
+            if point is None:
+                return source
+            # The partitioner absorbs the dequantize before an int8 operator, so each use needs its own.
+            if isinstance(point, ActivationPoint) and is_static(reader):
+                return self.static(emit, source, point)
+            if (source, point) not in self.shared:
+                make: Any = self.dynamic if isinstance(point, DynamicPoint) else self.static
+                self.shared[source, point] = make(emit, source, point)
+            return self.shared[source, point]
+
+        reader.args, reader.kwargs = map_arg((reader.args, reader.kwargs), read)
+
+    def static(self, emit: Builder, source: Node, point: ActivationPoint) -> Node:
+        scale = self.scales.activations[point]
+        parameters = scale.step, scale.zero_point, scale.grid.qmin, scale.grid.qmax, torch.int8
+        if (source, point) not in self.quantized:
+            self.quantized[source, point] = emit.untraced(None, QUANTIZE[Unit.TENSOR], source, *parameters)
+        return emit.untraced(value(source), DEQUANTIZE[Unit.TENSOR], self.quantized[source, point], *parameters)
+
+    def dynamic(self, emit: Builder, source: Node, point: DynamicPoint) -> Node:
+        """Per token where the graph can say so, since that is what the runtime does."""
+        if point.dims == 1:
+            unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
+            options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8
+            chosen = emit.untraced(None, CHOOSE_PER_TOKEN, source, *options)
+        else:
+            unit, chosen = Unit.DYNAMIC, emit.untraced(None, CHOOSE_PER_TENSOR, source, -128, 127, SMALLEST_SCALE, torch.int8)
+        found = [emit.untraced(None, operator.getitem, chosen, index) for index in (0, 1)]
+        parameters = (block, *found, torch.int8, -128, 127) if point.dims == 1 else (*found, -128, 127, torch.int8)
+        integers = emit.untraced(None, QUANTIZE[unit], source, *parameters)
+        return emit.untraced(value(source), DEQUANTIZE[unit], integers, *parameters)
+
+    def integers(self, emit: Builder, weight: Node, point: WeightPoint, *, packed: bool = False) -> Node:
+        data = point.integers(evaluate(self.module, weight), self.scales.weights[emit.origin])
+        data = pack_nibbles(data) if packed else data.contiguous()
+        # Lowering reshapes a conv's weight in place, so only the other layers can share theirs.
+        key = (weight, data.dtype) if calls(emit.origin, LINEAR, aten.embedding.default) else emit.origin
+        if key not in self.stored or not torch.equal(self.stored[key][0], data):
+            self.stored[key] = data, emit.constant(data, f"{_base_name(weight)}_integers")
+        return self.stored[key][1]
+
+    def weight(self, layer: Node, point: WeightPoint) -> Node:
+        emit, weight, grid = Builder(self.module, layer), operand(layer, 1), point.grid
+        data, scale = self.integers(emit, weight, point), self.scales.weights[layer].contiguous()
+        limits = grid.qmin, grid.qmax
+        if grid.axis is None:
+            return emit.untraced(value(weight), DEQUANTIZE[Unit.TENSOR], data, float(scale), 0, *limits, torch.int8)
+        scale = scale.view(shape(weight)[0], -1) if grid.group_size else scale
+        steps = emit.constant(scale, f"{_base_name(weight)}_scale")
+        zeros = torch.zeros_like(scale, dtype=torch.int8 if grid.group_size else torch.int64)
+        found = steps, emit.constant(zeros, f"{_base_name(weight)}_zero_point")
+        if grid.group_size:
+            block = [1, grid.group_size]
+            return emit.untraced(value(weight), DEQUANTIZE[Unit.BLOCK], data, block, *found, torch.int8, *limits)
+        return emit.untraced(value(weight), DEQUANTIZE[Unit.CHANNEL], data, *found, grid.axis, *limits, torch.int8)
+
+    def embedding(self, node: Node, point: WeightPoint) -> None:
+        emit, table, indices, grid = Builder(self.module, node), operand(node), operand(node, 1), point.grid
+        data = self.integers(emit, table, point, packed=grid.bits == 4)
+        scale = self.scales.weights[node].view(shape(table)[0], -1)
+        steps = emit.constant(scale if grid.group_size else scale[:, 0].contiguous(), f"{_base_name(table)}_scale")
+        if value(indices).dtype != torch.int64:
+            indices = emit(aten.to.dtype, indices, torch.int64)
+        node.target, node.kwargs = embedding_operator(grid.bits), {}
+        node.args = data, steps, None, grid.qmin, grid.qmax, indices
+        node.meta[marks.CONSTANT] = False
+
+
+def _base_name(weight: Node) -> str:
+    return origins.parameter_path(weight) or "_constant"

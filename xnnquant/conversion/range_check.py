@@ -1,0 +1,83 @@
+"""The last check: an operator whose range would wipe out one of its operands goes back to float."""
+
+import dataclasses
+
+from torch.fx import GraphModule, Node
+
+from xnnquant.conversion.wiring import Wiring
+from xnnquant.errors import CalibrationError
+from xnnquant.graph import marks
+from xnnquant.graph.nodes import aten
+from xnnquant.observers.points import ActivationPoint, FollowerPoint
+from xnnquant.planning.decisions import decided_nodes
+from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.planner import fused_chain, is_static
+
+# How much wider than an operand the result may be. The parts of a cat are read for themselves, so they need more steps.
+_WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
+_WEIGHTED = (Kind.LAYER, Kind.RECURRENT)
+
+
+def require_ranges(wiring: Wiring, followers: set[ActivationPoint]) -> None:
+    points = dict.fromkeys(point for reader in wiring.reads for point in wiring.inputs_of(reader))
+    for point in (point for point in points if point not in followers):
+        if not point.has_data:
+            raise CalibrationError(
+                f"No data has reached {point.name!r}, so it has no range. Before converting, call the prepared "
+                "model on a few dozen real samples, or use a dynamic config, which needs none."
+            )
+        if not point.has_range:
+            raise CalibrationError(
+                f"{point.name!r} saw NaN or infinite values during calibration. Check the data and the float "
+                "model, or keep that layer in float with set_module_name(name, None)."
+            )
+
+
+def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bool) -> None:
+    spans: dict[ActivationPoint, float] = {}
+    undone: dict[Node, str] = {}
+    for node, decision in decided_nodes(module):
+        if not is_static(node) or kind_of(node) in _WEIGHTED or not wiring.inputs_of(node):
+            continue
+        chain = fused_chain(node)
+        inputs, output = wiring.inputs_of(node), wiring.output_of(chain[-1])
+        reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
+        if any(point.has_data and not point.has_range for point in (*inputs, output) if point):
+            reason = f"{decision.name} saw infinite values"
+        elif not reason and compare_operands and node.target in _WIDEST and not _is_read_whole_by_layer(chain[-1]):
+            widths = [width for point in inputs if (width := spans.setdefault(point, _span(point)))]
+            if widths and max(widths) > _WIDEST[node.target] * min(widths):
+                reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"
+        if reason:
+            undone.update(dict.fromkeys(chain, reason))
+    for node, reason in undone.items():
+        node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None, reason=reason)
+    for reader, reads in wiring.reads.items():
+        if not is_static(reader):
+            for source in [source for source in reads if isinstance(reads[source], ActivationPoint)]:
+                if source in undone or (reader in undone and not _gives_int8(source)):
+                    del reads[source]
+
+
+def _gives_int8(node: Node) -> bool:
+    return is_static(node) or any(kind_of(source) is Kind.RECURRENT for source in node.all_input_nodes)
+
+
+def _span(point: ActivationPoint) -> float:
+    """Zero where it is unknown, or where training has already adapted the model to the shared range."""
+    if point.trains or not point.has_range:
+        return 0.0
+    low, high = point.bounds.tolist() if isinstance(point, FollowerPoint) else point.own_range().tolist()
+    return max(high, 0) - min(low, 0)
+
+
+def _is_read_whole_by_layer(node: Node) -> bool:
+    """Then the result is quantized anyway, and float would gain nothing."""
+    pending = [node]
+    while pending:
+        for user in filter(is_static, pending.pop().users):
+            if kind_of(user) in _WEIGHTED:
+                return True
+            if user.target != aten.slice.Tensor and kind_of(user) is not Kind.JOIN and len(user.all_input_nodes) == 1:
+                pending.append(user)
+    return False

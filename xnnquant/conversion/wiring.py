@@ -1,0 +1,81 @@
+"""A prepared graph taken apart: the float graph, and which point each operator read its tensors through."""
+
+from dataclasses import dataclass, field
+
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from xnnquant.graph import marks
+from xnnquant.graph.constants import fold_constants
+from xnnquant.graph.editing import bypass, is_editable
+from xnnquant.graph.nodes import aten, calls_to, operand
+from xnnquant.observers.distributed import StepReducer
+from xnnquant.observers.points import ActivationPoint, FollowerPoint, Point, WeightPoint, point_at
+from xnnquant.planning.annotation import PointAnnotation
+from xnnquant.planning.decisions import scheme_of
+from xnnquant.rewrites import fold_norms
+from xnnquant.rewrites.no_ops import DROPOUTS
+from xnnquant.rewrites.operands import give_each_call_its_operands
+from xnnquant.training.modes import switch_to_eval
+from xnnquant.training.norm_gain import remove_gains
+
+
+@dataclass
+class Wiring:
+    weights: dict[Node, WeightPoint] = field(default_factory=dict)  # by layer
+    reads: dict[Node, dict[Node, Point]] = field(default_factory=dict)  # by reader, then by tensor
+
+    def inputs_of(self, node: Node) -> list[ActivationPoint]:
+        return [point for point in self.reads.get(node, {}).values() if isinstance(point, ActivationPoint)]
+
+    def output_of(self, node: Node) -> ActivationPoint | None:
+        """The point through which every reader sees this tensor, if there is one."""
+        points = {self.reads.get(user, {}).get(node) for user in node.users}
+        point = points.pop() if len(points) == 1 else None
+        return point if isinstance(point, ActivationPoint) else None
+
+
+def take_apart(module: GraphModule) -> Wiring:
+    """Remove the points, and finish the folding that training had to put off."""
+    wiring, graph = Wiring(), module.graph
+    _forget_annotations(module)
+    remove_gains(module)
+    for node in list(graph.nodes):
+        if node.op == "call_module" and isinstance(module.get_submodule(node.target), StepReducer):
+            graph.erase_node(node)
+        elif isinstance(point := point_at(module, node), WeightPoint):
+            wiring.weights.update(dict.fromkeys(node.users, point))
+            bypass(node, operand(node))
+        elif "val" not in node.meta and node.all_input_nodes and node.op != "output" and node.users:
+            node.meta["val"] = node.all_input_nodes[0].meta.get("val")  # an observer, ours or another's
+    switch_to_eval(module)
+    _remove_training_aids(module)
+    marks.mark_constants(module)
+    if calls_to(module, aten.batch_norm.default):
+        fold_norms(module)
+        give_each_call_its_operands(module)
+    fold_constants(module)
+    for node in list(graph.nodes):
+        if point := point_at(module, node):
+            for reader in node.users:
+                wiring.reads.setdefault(reader, {})[operand(node)] = point
+            bypass(node, operand(node))
+    return wiring
+
+
+def _forget_annotations(module: GraphModule) -> None:
+    """torchao's later passes would look for quantize operators where these annotations once pointed."""
+    for node in module.graph.nodes:
+        if isinstance(node.meta.get(Q_ANNOTATION_KEY), PointAnnotation):
+            del node.meta[Q_ANNOTATION_KEY]
+
+
+def _remove_training_aids(module: GraphModule) -> None:
+    for node in calls_to(module, *DROPOUTS, aten.detach.default):
+        for user in list(node.users):
+            if scheme_of(node) and isinstance(point_at(module, user), FollowerPoint):
+                bypass(user, node)
+        # Two points need something between them, and so do an input and an output.
+        is_between_points = point_at(module, operand(node)) and any(point_at(module, user) for user in node.users)
+        if not is_between_points and operand(node).op != "placeholder" and is_editable(node):
+            bypass(node, operand(node))

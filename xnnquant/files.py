@@ -1,0 +1,34 @@
+"""Writing a file whole or not at all."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from xnnquant.errors import FileFormatError
+
+PathLike = str | os.PathLike[str]
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path beside `path`, which takes its place only if the block succeeds."""
+    target = Path(os.path.realpath(path))
+    scratch = target.parent / f".{uuid.uuid4().hex}.partial"
+    try:
+        scratch.touch()
+        yield scratch
+        scratch.replace(target)
+    except OSError as error:
+        raise FileFormatError(
+            f"Cannot write {path}: {error.strerror or error}. Name a file in a folder that exists and is writable."
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            scratch.unlink()
+
+
+def write_atomically(path: PathLike, content: bytes | str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_bytes(content.encode() if isinstance(content, str) else content)

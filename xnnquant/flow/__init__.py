@@ -1,0 +1,1 @@
+"""The own flow, from a model to a verified program."""

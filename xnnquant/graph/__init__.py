@@ -1,0 +1,1 @@
+"""Small helpers for exported FX graphs."""

@@ -1,0 +1,111 @@
+"""The tensors that a graph reads by name. They may be the caller's, so they are replaced and never written."""
+
+import copy
+import itertools
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, GraphModule, Node
+
+from xnnquant.graph.nodes import written_inputs
+from xnnquant.graph.torch_private import copy_call_structure
+
+
+def fetch(module: nn.Module, path: Any) -> Any:
+    found: Any = module
+    for name in path.split("."):
+        found = getattr(found, name)
+    return found
+
+
+def exists(module: nn.Module, path: str) -> bool:
+    try:
+        fetch(module, path)
+    except AttributeError:
+        return False
+    return True
+
+
+def store(module: nn.Module, path: str, item: Any) -> None:
+    *parents, name = path.split(".")
+    for parent in parents:
+        if not hasattr(module, parent):
+            module.add_module(parent, nn.Module())
+        module = getattr(module, parent)
+    if hasattr(module, name):
+        delattr(module, name)
+    if isinstance(item, Tensor) and not isinstance(item, nn.Parameter):
+        module.register_buffer(name, item)
+    else:
+        setattr(module, name, item)
+
+
+def unused_path(module: nn.Module, wanted: str) -> str:
+    """`wanted`, or that with a number. The count is remembered, so that many requests stay linear."""
+    counts = vars(module).setdefault("_xnnquant_name_counts", {})
+    for count in itertools.count(counts.get(wanted, 0)):
+        path = f"{wanted}_{count}" if count else wanted
+        if not exists(module, path):
+            break
+    counts[wanted] = count
+    return path
+
+
+def drop_unused(module: GraphModule) -> None:
+    """Forget the tensors that no node reads, so that they reach neither checkpoints nor programs."""
+    used = {node.target for node in module.graph.find_nodes(op="get_attr")}
+    called = tuple(f"{node.target}." for node in module.graph.find_nodes(op="call_module"))
+    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+    for path, _ in named:
+        if path not in used and not path.startswith(called):
+            parent, _, name = path.rpartition(".")
+            delattr(module.get_submodule(parent), name)
+
+
+def viewed_base(node: Node) -> Node:
+    """The tensor whose memory this one may share."""
+    while node.all_input_nodes and (
+        getattr(node.target, "is_view", False) or node.target is operator.getitem or _returns_its_input(node)
+    ):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _returns_its_input(node: Node) -> bool:
+    return bool(node.args) and node.args[0] in written_inputs(node)
+
+
+def mutated_state(module: GraphModule) -> set[Node]:
+    """The buffers and inputs that running the graph changes, such as a KV cache."""
+    bases = {viewed_base(written) for node in module.graph.nodes for written in written_inputs(node)}
+    return {base for base in bases if base.op in ("get_attr", "placeholder")}
+
+
+def mutated_paths(module: GraphModule) -> set[str]:
+    return {str(node.target) for node in mutated_state(module) if node.op == "get_attr"}
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A copy to edit and run freely. It shares only the tensors that the graph does not write to."""
+    graph = Graph()
+    copies: dict[Any, Any] = {}
+    output = graph.output(graph.graph_copy(module.graph, copies))
+    output.meta = dict(module.graph.output_node().meta)
+    copy_call_structure(module.graph, graph)
+    mutated, attributes = mutated_paths(module), {}
+    for node in graph.nodes:
+        if node.op in ("get_attr", "call_module"):
+            item = fetch(module, node.target)
+            if isinstance(item, GraphModule):
+                item = copy_graph(item)
+            attributes[node.target] = copy.deepcopy(item) if node.target in mutated else item
+    result = GraphModule(attributes, graph)
+    result.meta.update(module.meta)
+    return result
+
+
+def device_of(module: nn.Module) -> torch.device:
+    first = next(itertools.chain(module.parameters(), module.buffers()), None)
+    return torch.device("cpu") if first is None else first.device

@@ -1,0 +1,140 @@
+"""Adding and replacing nodes, with the metadata that selectors, torchao and debuggers read."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node, map_arg
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from xnnquant.graph import attributes, marks
+from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, shape, symbolic_count, value
+from xnnquant.graph.torch_private import FakeTensorMode, pytree
+
+_INHERITED = ("nn_module_stack", "stack_trace", "from_node", "custom", marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT)
+
+
+def fake_mode(node: Node) -> FakeTensorMode:
+    """The mode that the fake tensors of this node's graph belong to."""
+    for nodes in ([node], node.graph.nodes):
+        for candidate in nodes:
+            for leaf in pytree.tree_leaves(value(candidate)):
+                if hasattr(leaf, "fake_mode"):
+                    return leaf.fake_mode
+    return FakeTensorMode()
+
+
+def is_annotated(node: Node) -> bool:
+    return Q_ANNOTATION_KEY in node.meta
+
+
+def is_editable(node: Node) -> bool:
+    """False for a node that another quantizer has annotated, or whose value it observes."""
+    return not is_annotated(node) and not any(map(is_annotated, node.users))
+
+
+def bypass(node: Node, replacement: Node) -> None:
+    """Let the readers of `node` read `replacement`, and remove it."""
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def editable_calls(module: GraphModule, *targets: object) -> list[Node]:
+    return [node for node in calls_to(module, *targets) if is_editable(node)]
+
+
+def tidy(module: GraphModule) -> None:
+    module.graph.eliminate_dead_code()
+    attributes.drop_unused(module)
+    module.recompile()
+
+
+class Builder:
+    """Emits nodes just before `origin`, as parts of the operation that it stands for."""
+
+    def __init__(self, module: GraphModule, origin: Node) -> None:
+        self.module, self.origin = module, origin
+        self._mode = fake_mode(origin)
+        self._emitted: set[Node] = set()
+        self._meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+
+    def keep_float(self, reason: str) -> None:
+        """Ask the planner not to quantize the arithmetic emitted from here on."""
+        self._meta[marks.KEEP_FLOAT] = reason
+
+    def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        fake_args, fake_kwargs = map_arg((args, kwargs), value)
+        with self._mode, torch.no_grad():
+            return self.untraced(target(*fake_args, **fake_kwargs), target, *args, **kwargs)
+
+    def untraced(self, result: Any, target: Any, *args: Any, **kwargs: Any) -> Node:
+        """Emit a call whose fake result is already known."""
+        with self.module.graph.inserting_before(self.origin):
+            node = self.module.graph.call_function(target, args, kwargs)
+        node.meta.update(self._meta, val=result)
+        marks.infer_constant(node)
+        self._emitted.add(node)
+        return node
+
+    def constant(self, tensor: Tensor, path: str = "_constant") -> Node:
+        """A node that reads a new buffer."""
+        path = attributes.unused_path(self.module, path)
+        if is_tensor(self.origin):
+            tensor = tensor.to(value(self.origin).device)
+        attributes.store(self.module, path, tensor)
+        return self.read(path)
+
+    def read(self, path: str) -> Node:
+        with self.module.graph.inserting_before(self.origin):
+            node = self.module.graph.create_node("get_attr", path)
+        node.meta["val"] = self._mode.from_tensor(attributes.fetch(self.module, path), static_shapes=True)
+        node.meta[marks.CONSTANT] = True
+        return node
+
+    def scalar(self, number: float, like: Node) -> Node:
+        """A constant of `like`'s rank: beside a conv, a lower rank would cost two layout transposes."""
+        return self.constant(torch.full((1,) * rank(like), number, dtype=torch.float32))
+
+    def sizes(self, source: Node) -> list[int | Node]:
+        """Each size of a tensor: a number, or a node that reads it at run time."""
+        return [
+            size if isinstance(size, int) else self(aten.sym_size.int, source, dim)
+            for dim, size in enumerate(shape(source))
+        ]
+
+    def product(self, sizes: Sequence[int | Node]) -> int | Node:
+        result: int | Node = math.prod(size for size in sizes if isinstance(size, int))
+        for size in sizes:
+            if isinstance(size, Node):
+                result = size if result == 1 else self(operator.mul, size, result)
+        return result
+
+    def reshape(self, source: Node, sizes: Sequence[Any]) -> Node:
+        """A single symbolic size is written as -1, the only form of it that the delegate takes."""
+        if same_sizes(shape(source), tuple(value(size) if isinstance(size, Node) else size for size in sizes)):
+            return source
+        if symbolic_count(list(sizes)) == 1:
+            sizes = [size if isinstance(size, int) else -1 for size in sizes]
+        return self(aten.reshape.default, source, list(sizes))
+
+    def slice(self, source: Node, dim: int, start: int, length: int) -> Node:
+        if start == 0 and length == shape(source)[dim]:
+            return source
+        return self(aten.slice.Tensor, source, dim % rank(source), start, start + length)
+
+    def permute(self, source: Node, order: Sequence[int]) -> Node:
+        return source if list(order) == sorted(order) else self(aten.permute.default, source, list(order))
+
+    def replace(self, result: Node) -> None:
+        """Put `result` in place of the origin."""
+        name = self.origin.name
+        bypass(self.origin, result)
+        if result in self._emitted:
+            result.name = name
+
+
+def can_reshape_to(sizes: Sequence[Any]) -> bool:
+    return symbolic_count(list(sizes)) <= 1 and not any(isinstance(size, int) and size == 0 for size in sizes)

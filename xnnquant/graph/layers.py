@@ -1,0 +1,126 @@
+"""Linear and convolution calls, seen alike: an input, a constant weight and perhaps a bias."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph import marks, origins
+from xnnquant.graph.nodes import arguments, aten, calls, is_tensor, operand, rank, shape, sole_user
+
+LINEAR = aten.linear.default
+CONV1D = (aten.conv1d.default, aten.conv1d.padding)
+CONV2D = (aten.conv2d.default, aten.conv2d.padding)
+CONV3D = (aten.conv3d.default, aten.conv3d.padding, aten.conv_transpose3d.input)
+TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input)
+CONVOLUTIONS = (*CONV1D, *CONV2D, *TRANSPOSED)
+MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
+RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+CELLS = (aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)
+
+_WEIGHT_POSITION = {
+    **dict.fromkeys((LINEAR, *CONVOLUTIONS, *CONV3D, *MATMULS, aten.convolution.default), 1),
+    **dict.fromkeys((aten.addmm.default, *RECURRENT, *CELLS), 2),
+    aten.embedding.default: 0,
+}
+
+
+def weight_of(node: Node) -> Node | None:
+    """The constant weight of any operator that takes one; the first, where it takes several."""
+    if node.op != "call_function" or node.target not in _WEIGHT_POSITION:
+        return None
+    weight = node.args[_WEIGHT_POSITION[node.target]]
+    weight = weight[0] if isinstance(weight, list | tuple) else weight
+    return weight if isinstance(weight, Node) and marks.is_constant(weight) else None
+
+
+def own_weight_path(node: Node) -> str | None:
+    """The weight's name, unless it is borrowed from a module elsewhere, as a tied weight is."""
+    weight = weight_of(node)
+    path = weight and origins.parameter_path(weight)
+    return path if path and origins.is_within(path, origins.module_path(node)) else None
+
+
+@dataclass(frozen=True)
+class Layer:
+    node: Node
+
+    @staticmethod
+    def of(node: object) -> "Layer | None":
+        """The layer that this node calls, if its weight and bias are constant."""
+        if not calls(node, LINEAR, *CONVOLUTIONS) or not is_tensor(node):
+            return None
+        layer = Layer(node)
+        has_constants = marks.is_constant(layer.weight) and (layer.bias is None or marks.is_constant(layer.bias))
+        return layer if has_constants and rank(layer.weight) >= 2 else None
+
+    @property
+    def input(self) -> Node:
+        return operand(self.node, 0)
+
+    @property
+    def weight(self) -> Node:
+        return operand(self.node, 1)
+
+    @property
+    def bias(self) -> Node | None:
+        return arguments(self.node)["bias"]
+
+    @property
+    def is_linear(self) -> bool:
+        return self.node.target == LINEAR
+
+    @property
+    def is_transposed(self) -> bool:
+        return self.node.target in TRANSPOSED
+
+    @property
+    def groups(self) -> int:
+        return arguments(self.node).get("groups", 1)
+
+    @property
+    def channel_dim(self) -> int:
+        """Where the channels are in the input and output, counted from the end."""
+        return 1 - rank(self.weight)
+
+    @property
+    def out_channels(self) -> int:
+        return shape(self.node)[self.channel_dim]
+
+    @property
+    def bias_path(self) -> str:
+        """A name for the bias, for a layer that gains one."""
+        path = origins.parameter_path(self.weight) or "_constant"
+        return path.removesuffix("weight") + "bias" if path.endswith("weight") else f"{path}_bias"
+
+    @property
+    def norm(self) -> Node | None:
+        """The batch norm that could be folded into this layer."""
+        user = sole_user(self.node)
+        if not calls(user, aten.batch_norm.default) or user.args[0] is not self.node or user.args[3] is None:
+            return None
+        return user if rank(self.node) + self.channel_dim == 1 else None
+
+    def by_channel(self, weight: Tensor) -> Tensor:
+        """`weight` as [groups, outputs of a group, inputs of a group, taps]."""
+        grouped = weight.reshape(self.groups, weight.shape[0] // self.groups, weight.shape[1], -1)
+        return grouped.transpose(1, 2) if self.is_transposed else grouped
+
+    def scaled(self, weight: Tensor, *, outputs: Tensor | None = None, inputs: Tensor | None = None) -> Tensor:
+        """`weight` with each output channel, or each input channel, multiplied by its factor."""
+        grouped = self.by_channel(weight)
+        if outputs is not None:
+            grouped = grouped * outputs.view(self.groups, -1, 1, 1)
+        if inputs is not None:
+            grouped = grouped * inputs.view(self.groups, 1, -1, 1)
+        return (grouped.transpose(1, 2) if self.is_transposed else grouped).reshape(weight.shape)
+
+    def apply(self, activation: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """What this call computes from other tensors."""
+        with torch.no_grad():
+            return self.node.target(activation, weight, bias, *self.node.args[3:], **self.node.kwargs)  # type: ignore[operator]
+
+
+def layers(module: GraphModule) -> list[Layer]:
+    return [layer for layer in map(Layer.of, module.graph.nodes) if layer]

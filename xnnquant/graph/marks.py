@@ -1,0 +1,50 @@
+"""What xnnquant records in `node.meta`, and which nodes are constant."""
+
+import operator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph.attributes import mutated_paths
+from xnnquant.graph.nodes import is_tensor, written_inputs
+
+CHOICE = "xnnquant.choice"  # what the selectors ask for
+OPERATOR = "xnnquant.operator"  # the exported operator that a rewritten node came from
+KEEP_FLOAT = "xnnquant.keep_float"  # why a rewrite or a measurement wants this operator in float
+DECISION = "xnnquant.decision"  # what the planner made of it
+CONSTANT = "xnnquant.constant"  # whether the value is independent of the model's inputs
+PARAMETER = "xnnquant.parameter"  # the user's name for a constant that was derived from a parameter
+KEEP_CALL = "xnnquant.keep_call"  # set on a call that must not be folded, even if its inputs are constant
+HELPER = "xnnquant.helper"  # set on a layer that a rewrite made up, whose weight is not the user's
+
+
+def is_constant(node: object) -> bool:
+    return isinstance(node, Node) and node.meta.get(CONSTANT, False)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether equal inputs give an equal result, with no other effect."""
+    if node.target is operator.getitem:
+        return True
+    return (
+        node.op == "call_function"
+        and getattr(node.target, "namespace", None) == "aten"
+        and torch.Tag.nondeterministic_seeded not in node.target.tags  # type: ignore[union-attr]
+        and "empty" not in str(node.target)
+        and node.meta.get("val") is not None
+        and not written_inputs(node)
+    )
+
+
+def infer_constant(node: Node) -> None:
+    has_constant_inputs = all(map(is_constant, node.all_input_nodes))
+    node.meta[CONSTANT] = has_constant_inputs and is_pure(node) and not node.meta.get(KEEP_CALL)
+
+
+def mark_constants(module: GraphModule) -> None:
+    mutated = mutated_paths(module)
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            node.meta[CONSTANT] = is_tensor(node) and node.target not in mutated
+        else:
+            infer_constant(node)

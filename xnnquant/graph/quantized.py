@@ -1,0 +1,47 @@
+"""The quantize and dequantize operators of a converted graph."""
+
+import enum
+
+import torch
+import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (registers the operators below)
+from torch import Tensor
+
+_decomposed, _torchao = torch.ops.quantized_decomposed, torch.ops.torchao
+
+
+class Unit(enum.Enum):
+    """What one scale covers."""
+
+    TENSOR = enum.auto()
+    CHANNEL = enum.auto()
+    BLOCK = enum.auto()  # a group of weights, or a token
+    DYNAMIC = enum.auto()  # a tensor, with its scale found at run time
+
+
+QUANTIZE = {
+    Unit.TENSOR: _decomposed.quantize_per_tensor.default,
+    Unit.BLOCK: _torchao.quantize_affine.default,
+    Unit.DYNAMIC: _decomposed.quantize_per_tensor.tensor,
+}
+DEQUANTIZE = {
+    Unit.TENSOR: _decomposed.dequantize_per_tensor.default,
+    Unit.CHANNEL: _decomposed.dequantize_per_channel.default,
+    Unit.BLOCK: _torchao.dequantize_affine.default,
+    Unit.DYNAMIC: _decomposed.dequantize_per_tensor.tensor,
+}
+CHOOSE_PER_TOKEN = _torchao.choose_qparams_affine.default
+CHOOSE_PER_TENSOR = _decomposed.choose_qparams.tensor
+
+
+def is_quantization(target: object) -> bool:
+    return str(target).startswith(("quantized_decomposed.", "quantized.", "torchao."))
+
+
+def pack_nibbles(data: Tensor) -> Tensor:
+    """As `embedding_4bit` stores a table: each value plus 8, with the even column in the high nibble."""
+    shifted = (data + 8).to(torch.uint8)
+    return shifted[:, ::2] * 16 + shifted[:, 1::2]
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack([packed // 16, packed % 16], -1).flatten(1).to(torch.int8) - 8

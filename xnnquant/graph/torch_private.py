@@ -1,0 +1,38 @@
+"""The private names of torch and torchao that xnnquant relies on. A test fails when one moves."""
+
+from typing import Any
+
+import torch
+from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree as pytree
+from torchao.quantization.pt2e.export_utils import _EXPORTED_TRAINING_ATTR as TRAINING_FLAG
+
+__all__ = ["TRAINING_FLAG", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "pytree"]
+
+# The submodule through which an exported module checks its inputs.
+GUARDS = "_guards_fn"
+
+
+def schema(target: Any) -> Any:
+    """An operator's schema, or None for a plain function."""
+    return getattr(target, "_schema", None)
+
+
+def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))
+
+
+def running_ddp() -> DistributedDataParallel | None:
+    """The DistributedDataParallel whose forward is running now, if any."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def call_structure(graph: torch.fx.Graph) -> Any:
+    """An exported graph's `orig_args`, `in_spec` and `out_spec`, or None for any other graph."""
+    return getattr(graph._codegen, "pytree_info", None)
+
+
+def copy_call_structure(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
+    target.set_codegen(source._codegen)

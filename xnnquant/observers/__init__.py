@@ -1,0 +1,1 @@
+"""Integer grids, range estimation, and the modules that observe or fake-quantize one tensor."""

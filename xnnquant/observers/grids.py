@@ -1,0 +1,117 @@
+"""The integer grids that XNNPACK computes on, and how a range or a weight is fitted to one."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+Rounding = Literal["ceil", "nearest", "floor"]
+
+# The product of two scales is a bias scale, which must still be a normal float32.
+SMALLEST_SCALE = 2.0**-50
+
+
+def straight_through(smooth: Tensor, rounded: Tensor) -> Tensor:
+    """The value of `rounded` with the gradient of `smooth`."""
+    return rounded.detach() + (smooth - smooth.detach()) if smooth.requires_grad else rounded
+
+
+def to_power_of_two(scale: Tensor, rounding: Rounding | None) -> Tensor:
+    if rounding is None:
+        return scale
+    exponent = {"ceil": torch.ceil, "nearest": torch.round, "floor": torch.floor}[rounding](scale.double().log2())
+    return straight_through(scale, exponent.exp2().to(scale.dtype))
+
+
+def fake_quantize(tensor: Tensor, scale: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
+    """Round to multiples of `scale` within [low, high] steps, with gradients for both tensor and scale."""
+    steps = tensor / scale
+    steps = straight_through(steps, steps.round())
+    return torch.where(steps < low, low, torch.where(steps > high, high, steps)) * scale
+
+
+@dataclass(frozen=True)
+class ActivationGrid:
+    qmin: int = -128
+    qmax: int = 127
+    symmetric: bool = False
+    power_of_two: Rounding | None = None
+
+    def fit(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
+        """The scale and zero point that cover [low, high] and hold zero exactly."""
+        low, high = low.clamp(max=0), high.clamp(min=0)
+        if self.symmetric:
+            scale = torch.maximum(low / self.qmin, high / self.qmax).clamp(min=SMALLEST_SCALE)
+            zero_point = torch.zeros_like(scale)
+        else:
+            steps = self.qmax - self.qmin
+            scale = (high / steps - low / steps).clamp(min=SMALLEST_SCALE)
+            zero_point = (self.qmin - (low / scale).detach().round()).clamp(self.qmin, self.qmax)
+        return to_power_of_two(scale, self.power_of_two), zero_point
+
+    def simulate(self, tensor: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        scale, zero_point = self.fit(low, high)
+        return fake_quantize(tensor, scale, self.qmin - zero_point, self.qmax - zero_point)
+
+
+def simulate_dynamic(tensor: Tensor, dims: int = 1) -> Tensor:
+    """Quantize as the runtime does for a dynamic layer: a range for each slice of the last `dims` dimensions."""
+    plain, over = tensor.detach(), tuple(range(-dims, 0))
+    rounded = ActivationGrid().simulate(plain, plain.amin(over, keepdim=True), plain.amax(over, keepdim=True))
+    return straight_through(tensor, rounded)
+
+
+@dataclass(frozen=True)
+class WeightGrid:
+    """Symmetric, with one scale in all (`axis` is None), for each channel, or for each group of a row."""
+
+    qmin: int = -127
+    qmax: int = 127
+    axis: int | None = 0
+    group_size: int | None = None
+    power_of_two: Rounding | None = None
+
+    @property
+    def bits(self) -> int:
+        """XNNPACK packs exactly one range into 4 bits."""
+        return 4 if (self.qmin, self.qmax) == (-8, 7) else 8
+
+    def blocks(self, weight: Tensor) -> Tensor:
+        """`weight` with one row for each scale."""
+        if self.axis is None:
+            return weight.reshape(1, -1)
+        if self.group_size:
+            return weight.reshape(-1, self.group_size)
+        return weight.transpose(0, self.axis).flatten(1)
+
+    def unblock(self, blocks: Tensor, like: Tensor) -> Tensor:
+        if self.axis:
+            return blocks.reshape(like.transpose(0, self.axis).shape).transpose(0, self.axis).contiguous()
+        return blocks.reshape(like.shape)
+
+    def covering_scale(self, weight: Tensor) -> Tensor:
+        """For each block, the least scale that clips nothing."""
+        blocks = self.blocks(weight.detach())
+        scale = torch.maximum(blocks.amin(1) / self.qmin, blocks.amax(1) / self.qmax)
+        # Any scale holds a block of zeros. Its neighbours' keeps the bias and the runtime's ratios in range.
+        return torch.where(scale > 0, scale, scale.max())
+
+    def deployable(self, scale: Tensor) -> Tensor:
+        """The nearest scale that the program stores exactly. Group scales are bfloat16 there."""
+        scale = to_power_of_two(scale.clamp(min=SMALLEST_SCALE), self.power_of_two)
+        return straight_through(scale, scale.bfloat16().float()) if self.group_size else scale
+
+    def quantize(self, weight: Tensor, scale: Tensor) -> Tensor:
+        steps = (self.blocks(weight) / scale[:, None]).round_().clamp_(self.qmin, self.qmax)
+        return self.unblock(steps.to(torch.int8), weight)
+
+    def dequantize(self, data: Tensor, scale: Tensor) -> Tensor:
+        return self.unblock(self.blocks(data) * scale[:, None], data)
+
+    def simulate(self, weight: Tensor, scale: Tensor | None = None) -> Tensor:
+        if scale is None:
+            scale = self.deployable(self.covering_scale(weight))
+        if scale.requires_grad:
+            return self.unblock(fake_quantize(self.blocks(weight), scale[:, None], self.qmin, self.qmax), weight)
+        return straight_through(weight, self.dequantize(self.quantize(weight.detach(), scale), scale))

@@ -1,0 +1,189 @@
+"""Applies the plan: one `Point` for each quantized tensor, handed to torchao through its annotations."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+from xnnquant.config.schemes import Activations, Scheme, build_observer
+from xnnquant.graph import marks
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import aten, calls, operand, rank, sole_user, tensor_inputs
+from xnnquant.observers.points import ActivationPoint, DynamicPoint, FollowerPoint, Point, WeightPoint
+from xnnquant.planning.decisions import Decision, decided_nodes
+from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.planner import fused_chain, is_static
+from xnnquant.rewrites.activations import clamp_bounds
+
+Edge = tuple[Node, Node]  # a tensor, and one operator that reads it
+
+
+@dataclass
+class Placement:
+    """Where the points go: after a node, for all its readers, or on one edge."""
+
+    outputs: dict[Node, Point] = field(default_factory=dict)
+    edges: dict[Edge, Point] = field(default_factory=dict)
+
+    def points(self) -> list[Point]:
+        return list(dict.fromkeys([*self.edges.values(), *self.outputs.values()]))
+
+
+def place_points(module: GraphModule, *, train_all: bool | None = None) -> Placement:
+    """Args: train_all: Whether to fake-quantize, or None to do as each config's `is_qat` says."""
+    placer = _Placer(module, train_all)
+    for node, decision in decided_nodes(module):
+        if decision.scheme and node not in placer.fused:
+            placer.place(node, decision, decision.scheme)
+    placer.link_peers()
+    return placer.placement
+
+
+class _Placer:
+    def __init__(self, module: GraphModule, train_all: bool | None) -> None:
+        self.module, self.train_all = module, train_all
+        self.placement = Placement()
+        self.fused: set[Node] = set()
+        self.of_float_tensor: dict[tuple[Node, object], Point] = {}
+        self.ties: list[tuple[Any, Any]] = []  # pairs of points that need one scale
+
+    def trains(self, scheme: Scheme) -> bool:
+        return scheme.is_qat if self.train_all is None else self.train_all
+
+    def place(self, node: Node, decision: Decision, scheme: Scheme) -> None:
+        kind, name, edges = kind_of(node), decision.name, self.placement.edges
+        if kind is Kind.EMBEDDING:  # trains in float
+            edges[operand(node), node] = WeightPoint(f"{name}/weight", scheme.weights)
+            return
+        if kind is Kind.LAYER:
+            edges[operand(node, 1), node] = self.weight(Layer(node), name, scheme)
+        if scheme.is_dynamic:
+            source, dims = operand(node), rank(operand(node, 1)) - 1
+            point = DynamicPoint(f"{name}/input", dims, trains=self.trains(scheme))
+            edges[source, node] = self.of_float_tensor.setdefault((source, dims), point) if dims == 1 else point
+            return
+        sources = [operand(node)] if kind in (Kind.LAYER, Kind.RECURRENT) else tensor_inputs(node)
+        for index, source in enumerate(sources):
+            edges[source, node] = self.input(source, f"{name}/input{index or ''}", scheme)
+        if kind is Kind.RECURRENT:
+            for user in node.users:
+                if calls(user, operator.getitem) and user.args[1] == 0:
+                    self.placement.outputs[user] = self.activation(user, f"{name}/output", scheme, scheme.outputs)
+            return
+        *_, last = chain = fused_chain(node)
+        self.fused.update(chain)
+        if kind in (Kind.MOVEMENT, Kind.JOIN) or node.target == aten.relu.default:
+            point = FollowerPoint(f"{name}/output", scheme.outputs.grid, trains=self.trains(scheme))
+            self.ties += [(point, edges[source, node]) for source in sources]
+            self.placement.outputs[last] = point
+        else:
+            self.placement.outputs[last] = self.activation(last, f"{name}/output", scheme, scheme.outputs)
+
+    def weight(self, layer: Layer, name: str, scheme: Scheme) -> WeightPoint:
+        grid, observer, trains = scheme.weights, None, self.trains(scheme)
+        if scheme.weight_observer:
+            per_channel = {"qscheme": torch.per_channel_symmetric, "ch_axis": grid.axis}
+            unit = {"qscheme": torch.per_tensor_symmetric} if grid.axis is None else per_channel
+            observer = build_observer(scheme.weight_observer, grid, **unit)
+        learned = len(grid.blocks(evaluate(self.module, layer.weight))) if trains and scheme.learn_ranges else 0
+        return WeightPoint(f"{name}/weight", grid, observer, trains=trains, learned_scales=learned)
+
+    def input(self, source: Node, name: str, scheme: Scheme) -> Point:
+        if source in self.placement.outputs:
+            return self.placement.outputs[source]
+        if marks.is_constant(source):
+            return ActivationPoint(name, scheme.inputs.grid, trains=self.trains(scheme))
+        key = source, scheme.inputs
+        if key not in self.of_float_tensor:
+            self.of_float_tensor[key] = self.activation(source, name, scheme, scheme.inputs)
+        return self.of_float_tensor[key]
+
+    def activation(self, node: Node, name: str, scheme: Scheme, side: Activations) -> ActivationPoint:
+        trains, after = self.trains(scheme), sole_user(node)
+        # A clamp that cannot fuse still lets the range be spent on what survives it.
+        clip = clamp_bounds(after) if after and kind_of(after) is Kind.CLAMP and is_static(after) else None
+        estimator = side.estimator("minmax" if trains or _is_answer(node) else "mse")
+        learns = trains and scheme.learn_ranges
+        return ActivationPoint(name, side.grid, estimator, trains=trains, learns=learns, clip=clip)
+
+    def link_peers(self) -> None:
+        for group in connected(self.ties):
+            leaders = [point for point in group if not isinstance(point, FollowerPoint)]
+            for point in leaders if len(leaders) > 1 else ():
+                point.peers = leaders
+
+
+def connected(ties: list[tuple[Any, Any]]) -> list[list[Any]]:
+    """The groups of items that these pairs join, in an order that depends only on that of the pairs."""
+    groups: dict[Any, list[Any]] = {}
+    for pair in ties:
+        small, large = sorted((groups.setdefault(item, [item]) for item in pair), key=len)
+        if small is not large:
+            large += small
+            groups.update(dict.fromkeys(small, large))
+    return list({id(group): group for group in groups.values()}.values())
+
+
+def _is_answer(node: Node) -> bool:
+    """Whether no layer reads this tensor on its way out. Its extremes are then what the user wants, and are not clipped."""
+    pending, seen = list(node.users), 0
+    while pending and seen < 32:
+        user, seen = pending.pop(), seen + 1
+        if user.op == "output":
+            return True
+        if kind_of(user) not in (Kind.LAYER, Kind.RECURRENT):
+            pending += user.users
+    return False
+
+
+class _Supplier:
+    """Stands in for an observer class, so that torchao inserts a point that exists already."""
+
+    def __init__(self, point: Point) -> None:
+        self.point, self.__name__ = point, type(point).__name__
+
+    def with_args(self, **_: Any) -> Callable[[], Point]:
+        return lambda: self.point
+
+    def __deepcopy__(self, _: Any) -> "_Supplier":
+        return self
+
+
+class _PointSpec(QuantizationSpec):
+    # torchao merges neighbouring specs whose attributes agree. Having one more keeps other quantizers' apart.
+    scale = None
+
+
+def _spec(point: Point) -> QuantizationSpec:
+    supplier: Any = _Supplier(point)
+    if isinstance(point, WeightPoint):
+        grid = point.grid
+        qscheme = torch.per_tensor_symmetric if grid.axis is None else torch.per_channel_symmetric
+        return _PointSpec(torch.int8, supplier, grid.qmin, grid.qmax, qscheme, grid.axis)
+    if isinstance(point, ActivationPoint):
+        qscheme = torch.per_tensor_symmetric if point.grid.symmetric else torch.per_tensor_affine
+        return _PointSpec(torch.int8, supplier, point.grid.qmin, point.grid.qmax, qscheme)
+    return _PointSpec(torch.int8, supplier, -128, 127, torch.per_tensor_affine, is_dynamic=True)
+
+
+class PointAnnotation(QuantizationAnnotation):
+    """An annotation of ours, as opposed to another quantizer's."""
+
+
+def annotate(placement: Placement, converter: Callable[[GraphModule], None]) -> None:
+    def annotation(node: Node) -> QuantizationAnnotation:
+        fresh = PointAnnotation(allow_implicit_sharing=False, _annotated=True)
+        return node.meta.setdefault(Q_ANNOTATION_KEY, fresh)
+
+    for point in placement.points():
+        point.converter = converter
+    for (source, reader), point in placement.edges.items():
+        annotation(reader).input_qspec_map[source] = _spec(point)
+    for node, point in placement.outputs.items():
+        annotation(node).output_qspec = _spec(point)

@@ -1,0 +1,131 @@
+"""Reads a rewritten graph and decides each operator's precision. It changes only `node.meta`."""
+
+import dataclasses
+from collections import Counter
+
+from torch.fx import GraphModule, Node
+
+from xnnquant.config.selectors import Choice, choice_of
+from xnnquant.graph import marks, origins
+from xnnquant.graph.editing import is_annotated
+from xnnquant.graph.layers import Layer, own_weight_path, weight_of
+from xnnquant.graph.nodes import aten, calls, is_float32, operand, operator_name, shape, sole_user
+from xnnquant.planning import conditions, fallbacks
+from xnnquant.planning.decisions import Decision, scheme_of
+from xnnquant.planning.fragile import find_fragile
+from xnnquant.planning.operators import Kind, Row, kind_of, row_of
+from xnnquant.rewrites.activations import FUSABLE
+
+
+def plan(module: GraphModule, *, all_embeddings: bool) -> None:
+    """Args: all_embeddings: Quantize an embedding even if no selector names it."""
+    fragile, names = find_fragile(module), Counter[str]()
+    for node in module.graph.nodes:
+        node.meta.pop(marks.DECISION, None)
+        row = row_of(node)
+        if node.op != "call_function" or marks.is_constant(node) or not (row or weight_of(node)):
+            continue
+        decision = _decide(node, row, fragile.get(node) or node.meta.get(marks.KEEP_FLOAT), all_embeddings)
+        names[decision.name] += 1
+        if names[decision.name] > 1:
+            decision = dataclasses.replace(decision, name=f"{decision.name}#{names[decision.name]}")
+        node.meta[marks.DECISION] = decision
+    _follow_inputs(module)
+
+
+def layer_name(node: Node) -> str:
+    """The name that selects this layer."""
+    if path := own_weight_path(node):
+        return path.removesuffix(".weight")
+    if weight_of(node) and not node.meta.get(marks.HELPER) and origins.module_path(node):
+        return origins.module_path(node)
+    return f"{origins.module_path(node)}:{operator_name(node.meta.get(marks.OPERATOR, node.target))}".lstrip(":")
+
+
+def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: bool) -> Decision:
+    choice, weight = choice_of(node), None if node.meta.get(marks.HELPER) else weight_of(node)
+    name, operator = layer_name(node), row.name if row else operator_name(node.target)
+    if node.meta.get(marks.HELPER):
+        operator = operator_name(node.meta.get(marks.OPERATOR, node.target))
+    decision = Decision(name, operator, choice.selector, weight=weight and (origins.parameter_path(weight) or name))
+    is_layer = weight is not None or (row is not None and row.kind in (Kind.LAYER, Kind.UNSUPPORTED))
+
+    def stays_float(reason: str, asked: bool = True) -> Decision:
+        return dataclasses.replace(decision, reason=reason, is_fallback=asked and is_layer)
+
+    if is_annotated(node):
+        return dataclasses.replace(decision, selector="another quantizer", reason="it was annotated already")
+    if choice.scheme is None:
+        reason = choice.reason or ("excluded by its selector" if choice.is_veto else "no selector gives it a config")
+        return stays_float(reason if is_layer or choice.is_veto else "", asked=False)
+    if row is None or row.kind is Kind.UNSUPPORTED:
+        return stays_float(row.limits.rstrip(".") if row else "the delegate has no int8 form of it with this weight")
+    if choice.scheme.is_dynamic and not is_layer:
+        return decision
+    if obstacle := (None if row.kind is Kind.EMBEDDING else conditions.any_operator(node)) or row.obstacle(node):
+        return stays_float(obstacle) if is_layer or is_float32(node) else decision
+    if row.kind is Kind.EMBEDDING and not (all_embeddings or choice.is_direct):
+        return stays_float("it would need the quantized kernel library, so a selector must name it", asked=False)
+    if row.kind is Kind.RECURRENT and choice.scheme.is_dynamic:
+        return stays_float("unrolling it needs a fixed sequence length and no dropout")
+    if fragility and not is_layer and row.kind is not Kind.MOVEMENT:
+        return stays_float(fragility)
+    return _with_scheme(decision, node, row, choice)
+
+
+def _with_scheme(decision: Decision, node: Node, row: Row, choice: Choice) -> Decision:
+    scheme, reasons = choice.scheme, []
+    if scheme and row.kind is Kind.LAYER:
+        scheme, reasons = fallbacks.fit_layer(Layer(node), scheme)
+    elif scheme and row.kind is Kind.EMBEDDING:
+        scheme, reasons = fallbacks.fit_embedding(shape(node)[-1], scheme)
+    elif row.kind is Kind.RECURRENT:
+        return dataclasses.replace(decision, scheme=scheme, reason="only a dynamic config quantizes its weights")
+    reason = "; ".join(filter(None, [choice.reason, *reasons]))
+    return dataclasses.replace(decision, scheme=scheme, reason=reason, is_fallback=bool(reasons))
+
+
+def is_static(node: Node) -> bool:
+    """Whether this operator reads and writes int8 activations."""
+    scheme = scheme_of(node)
+    return scheme is not None and not scheme.is_dynamic and kind_of(node) is not Kind.EMBEDDING
+
+
+def fused_chain(node: Node) -> list[Node]:
+    """A static operator, and what runs with it before its result is quantized."""
+    chain = [node]
+    if kind_of(node) is Kind.LAYER and (norm := Layer(node).norm):
+        chain.append(norm)
+    after = sole_user(chain[-1])
+    fusable = FUSABLE if kind_of(node) is Kind.LAYER else [aten.relu.default] if node.target == aten.add.Tensor else []
+    if calls(after, *fusable) and not is_annotated(after) and not choice_of(after).is_veto and not conditions.clamp(after):
+        chain.append(after)
+    return chain
+
+
+def _follow_inputs(module: GraphModule) -> None:
+    """Clamps, data movement and tables are int8 only where their input already is."""
+    wanted: set[Node] = set()  # every reader would quantize this tensor
+    for node in reversed(module.graph.nodes):
+        if node.users and all(_reads_int8(user, wanted) for user in node.users):
+            wanted.add(node)
+    quantized = {}
+    for node in module.graph.nodes:
+        if kind_of(node) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE) and marks.DECISION in node.meta:
+            decision, scheme = node.meta[marks.DECISION], quantized.get(operand(node))
+            if decision.reason and node not in quantized:
+                continue
+            if conditions.any_operator(node) or row_of(node).obstacle(node):  # type: ignore[union-attr]
+                scheme = None
+            elif kind_of(node) is Kind.TABLE and not (node in wanted and decision.scheme):
+                scheme = None
+            scheme = quantized.get(node) or scheme
+            node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=scheme, reason="")
+        if is_static(node) and node not in quantized and kind_of(node) is not Kind.RECURRENT:
+            quantized.update(dict.fromkeys(fused_chain(node), scheme_of(node)))
+
+
+def _reads_int8(user: Node, wanted: set[Node]) -> bool:
+    if kind_of(user) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE):
+        return is_static(user) and user in wanted
+    return is_static(user)

@@ -1,0 +1,1 @@
+"""Techniques that win back the accuracy that plain rounding loses."""

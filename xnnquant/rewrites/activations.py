@@ -1,0 +1,77 @@
+"""Activations in the forms that XNNPACK fuses, or turns into one lookup table.
+
+silu(x) = x * sigmoid(x), hardsigmoid(x) = hardtanh(x / 6 + 1 / 2, 0, 1), and f(cat(a, b)) = cat(f(a), f(b)).
+"""
+
+import math
+
+import torch
+from torch.fx import GraphModule, Node
+
+from xnnquant.config.selectors import choice_of
+from xnnquant.graph.editing import Builder, editable_calls, is_editable
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, sole_user
+from xnnquant.rewrites.affine import fold_into
+
+FUSABLE = (aten.relu.default, aten.hardtanh.default)
+_CLAMPS = (aten.clamp.default, aten.clip.default, aten.clamp_min.default, aten.clamp_max.default, aten.relu6.default)
+
+
+def clamp_bounds(node: Node) -> tuple[float, float] | None:
+    """The constant limits of any spelling of a clamp."""
+    if not calls(node, *FUSABLE, *_CLAMPS):
+        return None
+    if node.target in (aten.relu.default, aten.relu6.default):
+        return 0.0, 6.0 if node.target == aten.relu6.default else math.inf
+    given = arguments(node)
+    low, high = given.get("min", given.get("min_val")), given.get("max", given.get("max_val"))
+    if isinstance(low, Node) or isinstance(high, Node):
+        return None
+    return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+
+
+def static_layer_behind(node: Node) -> Layer | None:
+    """The static layer that makes this tensor, directly or through a batch norm that is still training."""
+    layer = Layer.of(node.args[0] if calls(node, aten.batch_norm.default) else node)
+    return layer if layer and node in (layer.node, layer.norm) and choice_of(layer.node).is_static else None
+
+
+def unify_activations(module: GraphModule) -> None:
+    for node in filter(is_float32, editable_calls(module, *_CLAMPS, aten.silu.default, aten.hardsigmoid.default)):
+        emit, source = Builder(module, node), operand(node)
+        if node.target == aten.hardsigmoid.default:
+            _expand_hardsigmoid(module, emit, source)
+        elif node.target == aten.silu.default:
+            if choice_of(node).is_static and static_layer_behind(source):
+                emit.replace(emit(aten.mul.Tensor, source, emit(aten.sigmoid.default, source)))
+        elif is_float32(source) and (bounds := clamp_bounds(node)) and bounds[0] < bounds[1]:
+            if bounds == (0, math.inf):
+                emit.replace(emit(aten.relu.default, source))
+            elif all(map(math.isfinite, bounds)):
+                emit.replace(emit(aten.hardtanh.default, source, *bounds))
+
+
+def _expand_hardsigmoid(module: GraphModule, emit: Builder, source: Node) -> None:
+    layer = Layer.of(source)
+    if not (layer and sole_user(source) and len(layer.weight.users) == 1 and choice_of(source).scheme):
+        clamped = emit(aten.hardtanh.default, emit(aten.add.Tensor, source, 3.0), 0.0, 6.0)
+        emit.replace(emit(aten.mul.Tensor, clamped, 1 / 6))
+        return
+    scaled = emit(aten.alias.default, source)
+    emit.replace(emit(aten.hardtanh.default, scaled, 0.0, 1.0))
+    emit = Builder(module, scaled)
+    fold_into(emit, layer, *(emit.constant(torch.full([layer.out_channels], number)) for number in (1 / 6, 1 / 2)))
+
+
+def move_activations_before_cat(module: GraphModule) -> None:
+    for node in editable_calls(module, *FUSABLE):
+        cat = operand(node)
+        if not calls(cat, aten.cat.default) or not sole_user(cat) or not is_editable(cat) or choice_of(node).is_veto:
+            continue
+        if all(sole_user(part) and static_layer_behind(part) for part in cat.all_input_nodes):
+            emit = Builder(module, node)
+            activated = {part: emit(node.target, part, *node.args[1:], **node.kwargs) for part in cat.all_input_nodes}
+            node.prepend(cat)
+            cat.update_arg(0, [activated[part] for part in arguments(cat)["tensors"]])
+            emit.replace(cat)

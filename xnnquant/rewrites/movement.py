@@ -1,0 +1,117 @@
+"""Every way to move data, written with the five operators that the delegate has: reshape, permute, slice, cat, pad."""
+
+import operator
+
+import torch
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph import marks
+from xnnquant.graph.editing import Builder, can_reshape_to, editable_calls, is_editable
+from xnnquant.graph.nodes import arguments, aten, calls, is_float32, is_static, operand, rank, shape, sole_user
+
+_RESHAPES = (
+    *(aten.reshape.default, aten.view_as.default, aten.reshape_as.default, aten.view_copy.default),
+    *(aten.flatten.using_ints, aten.unflatten.int, aten.ravel.default, aten.unsqueeze.default),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.unsqueeze_copy.default),
+)
+_PERMUTES = (
+    *(aten.permute.default, aten.permute_copy.default, aten.transpose.int, aten.t.default, aten.mT.default),
+    *(aten.swapaxes.default, aten.swapdims.default, aten.numpy_T.default, aten.adjoint.default, aten.mH.default),
+    *(aten.movedim.int, aten.movedim.intlist, aten.moveaxis.int, aten.moveaxis.intlist),
+)
+_SPLITS = (
+    *(aten.split.Tensor, aten.split.sizes, aten.split_with_sizes.default, aten.chunk.default, aten.unbind.int),
+    *(aten.tensor_split.sections, aten.unsafe_split.Tensor, aten.unsafe_chunk.default),
+)
+_CATS = (aten.cat.default, aten.concat.default, aten.concatenate.default, aten.stack.default)
+_STACKS = (aten.hstack.default, aten.vstack.default)
+_SLICES = (aten.select.int, aten.narrow.default, aten.slice_copy.Tensor)
+
+
+def unify_movement(module: GraphModule) -> None:
+    for targets, step in (
+        ([operator.getitem], _piece_to_slice),
+        (_SLICES, _to_slice),
+        ((*_CATS, *_STACKS), _to_cat),
+        ([aten.pad.default], _to_constant_pad),
+        (_PERMUTES, _to_permute),
+        (_RESHAPES, _to_reshape),
+    ):
+        for node in editable_calls(module, *targets):
+            if is_float32(node) and not marks.is_constant(node) and not _is_only_work(node):
+                step(Builder(module, node), node)
+    module.graph.eliminate_dead_code()
+
+
+def _is_only_work(node: Node) -> bool:
+    """Simplifying this could leave an input returned as it is, which a delegate cannot do."""
+    return any(user.op == "output" for user in node.users) and all(
+        source.op == "placeholder" for source in node.all_input_nodes
+    ) and node.target not in (*_CATS, *_STACKS)
+
+
+def _piece_to_slice(emit: Builder, node: Node) -> None:
+    split = operand(node)
+    if not calls(split, *_SPLITS) or not is_static(operand(split)) or not is_static(node):
+        return
+    dim, index = arguments(split)["dim"], node.args[1]
+    pieces = split.meta["val"]
+    lengths = [1 if split.target == aten.unbind.int else piece.shape[dim] for piece in pieces]
+    piece = emit.slice(operand(split), dim, sum(lengths[:index]), lengths[index])  # type: ignore[misc, call-overload]
+    emit.replace(emit.reshape(piece, shape(node)))
+
+
+def _to_slice(emit: Builder, node: Node) -> None:
+    given, source = arguments(node), operand(node)
+    if node.target == aten.slice_copy.Tensor:
+        emit.replace(emit(aten.slice.Tensor, *given.values()))
+        return
+    dim, start = given["dim"], given.get("index", given.get("start"))
+    if is_static(source) and is_static(node) and isinstance(start, int) and rank(node):
+        piece = emit.slice(source, dim, start % shape(source)[dim], given.get("length", 1))
+        emit.replace(emit.reshape(piece, shape(node)))
+
+
+def _to_cat(emit: Builder, node: Node) -> None:
+    given = arguments(node)
+    parts = list(given["tensors"])
+    if node.target in _STACKS and any(rank(part) < 2 for part in parts):
+        return
+    dim = given.get("dim", int(node.target == aten.hstack.default)) % rank(node)
+    if node.target == aten.stack.default:
+        parts = [emit(aten.unsqueeze.default, part, dim) for part in parts]
+    parts = [part for part in parts if "0" not in map(str, shape(part))] or parts
+    is_single = len(parts) == 1 and is_float32(parts[0]) and parts[0].op == "call_function"
+    emit.replace(parts[0] if is_single else emit(aten.cat.default, parts, dim))
+
+
+def _to_constant_pad(emit: Builder, node: Node) -> None:
+    given = arguments(node)
+    if given["mode"] == "constant":
+        emit.replace(emit(aten.constant_pad_nd.default, given["self"], given["pad"], given["value"] or 0.0))
+
+
+def _merges_with(source: Node, target: object) -> bool:
+    return calls(source, target) and sole_user(source) is not None and is_editable(source)
+
+
+def _to_permute(emit: Builder, node: Node) -> None:
+    source = operand(node)
+    # Each dimension of the probe has a size of its own, so the result's sizes spell the order.
+    probe = torch.empty(list(range(2, rank(source) + 2)), device="meta")
+    order = [size - 2 for size in node.target(probe, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
+    if _merges_with(source, aten.permute.default) and operand(source).op == "call_function":
+        source, order = operand(source), [source.args[1][dim] % len(order) for dim in order]  # type: ignore[index, operator]
+    moved = [dim for dim in order if str(shape(source)[dim]) != "1"]
+    if moved == sorted(moved) and can_reshape_to(shape(node)):
+        emit.replace(emit.reshape(source, shape(node)))
+    else:
+        emit.replace(emit.permute(source, order))
+
+
+def _to_reshape(emit: Builder, node: Node) -> None:
+    source = operand(node)
+    if _merges_with(source, aten.reshape.default) and operand(source).op == "call_function":
+        source = operand(source)
+    if can_reshape_to(shape(node)):
+        emit.replace(emit.reshape(source, shape(node)))
