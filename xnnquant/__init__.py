@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
     from xnnquant.config.presets import get_symmetric_quantization_config
+    from xnnquant.flow.api import convert, freeze_batch_norm, freeze_observers, prepare, prepare_qat, quantize, sync_observers
+    from xnnquant.flow.graphs import equalize, fold_batch_norm
+    from xnnquant.flow.result import QuantizedModel
+    from xnnquant.flow.loading import load_state
+    from xnnquant.flow.submodules import quantize_submodules
+    from xnnquant.flow.tuning import tune
+    from xnnquant.recovery.options import Recovery
     from xnnquant.quantizer import XNNPACKQuantizer
 
 __version__ = "0.1.0"
@@ -26,6 +33,20 @@ _HOMES = {
     "QuantizationConfig": "torchao.quantization.pt2e.quantizer",
     "get_symmetric_quantization_config": "xnnquant.config.presets",
     "XNNPACKQuantizer": "xnnquant.quantizer",
+    "convert": "xnnquant.flow.api",
+    "freeze_batch_norm": "xnnquant.flow.api",
+    "freeze_observers": "xnnquant.flow.api",
+    "prepare": "xnnquant.flow.api",
+    "prepare_qat": "xnnquant.flow.api",
+    "quantize": "xnnquant.flow.api",
+    "sync_observers": "xnnquant.flow.api",
+    "equalize": "xnnquant.flow.graphs",
+    "fold_batch_norm": "xnnquant.flow.graphs",
+    "QuantizedModel": "xnnquant.flow.result",
+    "load_state": "xnnquant.flow.loading",
+    "quantize_submodules": "xnnquant.flow.submodules",
+    "tune": "xnnquant.flow.tuning",
+    "Recovery": "xnnquant.recovery.options",
 }
 
 __all__ = [
@@ -39,6 +60,20 @@ __all__ = [
     "XnnquantError",
     "XnnquantWarning",
     "get_symmetric_quantization_config",
+    "convert",
+    "freeze_batch_norm",
+    "freeze_observers",
+    "prepare",
+    "prepare_qat",
+    "quantize",
+    "sync_observers",
+    "equalize",
+    "fold_batch_norm",
+    "QuantizedModel",
+    "load_state",
+    "quantize_submodules",
+    "tune",
+    "Recovery",
 ]
 
 

@@ -1,10 +1,11 @@
 """Every refusal and warning. A message names the module, the cause and the fix."""
 
+import contextlib
 import difflib
 import inspect
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class XnnquantError(Exception):
@@ -42,6 +43,13 @@ def warn(message: str) -> None:
     while frame and frame.f_back and any(part in frame.f_code.co_filename for part in libraries):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, XnnquantWarning, stacklevel=level)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", XnnquantWarning)
+        yield
 
 
 def closest(word: str, candidates: Iterable[str], count: int = 3) -> str:

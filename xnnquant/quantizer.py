@@ -1,19 +1,23 @@
 """`XNNPACKQuantizer`: the selectors, and the wiring of the steps that torchao calls."""
 
+import copy
 import functools
 import re
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import OperatorConfig, QuantizationConfig, Quantizer
 
+from xnnquant.backend.lowering import LAYER_TAG
+from xnnquant.config import recipes
 from xnnquant.config.presets import get_symmetric_quantization_config
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import Name, Resolver, Selectors
 from xnnquant.conversion import convert_points
 from xnnquant.errors import ConfigError, ModelError, warn
+from xnnquant.files import PathLike
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.layers import Layer
@@ -30,6 +34,7 @@ from xnnquant.training.norm_gain import weight_edge
 
 _REWRITTEN_BY = "xnnquant.rewritten_by"  # keys of `GraphModule.meta`
 _IS_BODY = "xnnquant.is_body"
+_Quantizer = TypeVar("_Quantizer", bound="XNNPACKQuantizer")
 
 
 class XNNPACKQuantizer(Quantizer):
@@ -95,7 +100,7 @@ class XNNPACKQuantizer(Quantizer):
         """Rewrite the graph, in place, into the forms that the delegate runs. Its float result stays the same."""
         if not model.meta.get(_IS_BODY):
             trainable = _trains(self, model)
-            select(self, model, trainable=trainable)
+            review_selectors([select(self, model, trainable=trainable)], must_match=self.strict)
             modes.drop_batch_counters(model)
             rewrite(model, trainable=trainable)
             model.meta[_REWRITTEN_BY] = id(self)
@@ -108,7 +113,7 @@ class XNNPACKQuantizer(Quantizer):
         if _REWRITTEN_BY not in model.meta:
             self.transform_for_annotation(model)
         elif model.meta[_REWRITTEN_BY] != id(self):  # composed with another of our kind, which came later
-            select(self, model, trainable=_trains(self, model), quiet=True)
+            select(self, model, trainable=_trains(self, model))
         decide(self, model, all_embeddings=False)
         apply_plan(model, annotation.place_points(model))
         return model
@@ -118,9 +123,16 @@ class XNNPACKQuantizer(Quantizer):
 
     def explain(self, graph: GraphModule | ExportedProgram) -> Plan:
         """What `prepare_pt2e` would do to each layer of an exported graph, and why. It changes nothing."""
-        module = self.transform_for_annotation(editable_copy(graph))
-        planner.plan(module, all_embeddings=False)
-        return plan_of(module)
+        return plan_of(self, graph, all_embeddings=False)
+
+    def save_recipe(self, path: PathLike) -> None:
+        """Write the selectors as a YAML file, or as JSON if `path` ends in `.json`."""
+        recipes.write_recipe(path, selectors_of(self), self.strict)
+
+    @classmethod
+    def from_recipe(cls, path: PathLike) -> Self:
+        """Read a recipe. Nothing that the file names is imported or run."""
+        return from_selectors(cls, *recipes.read_recipe(path))
 
     @classmethod
     def get_supported_quantization_configs(cls) -> list[QuantizationConfig]:
@@ -170,10 +182,25 @@ def selectors_of(quantizer: XNNPACKQuantizer) -> Selectors:
     return Selectors(quantizer.global_config, *keyed, quantizer.filter_fn, quantizer._is_automatic)
 
 
-def automatic_quantizer() -> XNNPACKQuantizer:
-    quantizer = XNNPACKQuantizer()
-    quantizer._is_automatic = True
+def from_selectors(kind: type[_Quantizer], selectors: Selectors, strict: bool = False) -> _Quantizer:
+    quantizer = kind(strict=strict).set_global(selectors.global_config)
+    quantizer.operator_type_config = dict(selectors.operator_types)
+    quantizer.module_type_config = dict(selectors.module_types)
+    quantizer.module_name_config = dict(selectors.module_names)
+    quantizer._is_automatic = selectors.is_automatic
     return quantizer
+
+
+def automatic_quantizer() -> XNNPACKQuantizer:
+    return from_selectors(XNNPACKQuantizer, Selectors(is_automatic=True))
+
+
+def snapshot(quantizer: XNNPACKQuantizer) -> XNNPACKQuantizer:
+    """A copy that later `set_*` calls on either one leave alone."""
+    duplicate = copy.copy(quantizer)
+    for name in ("operator_type_config", "module_type_config", "module_name_config"):
+        setattr(duplicate, name, dict(getattr(quantizer, name)))
+    return duplicate
 
 
 def editable_copy(graph: GraphModule | ExportedProgram) -> GraphModule:
@@ -186,15 +213,7 @@ def editable_copy(graph: GraphModule | ExportedProgram) -> GraphModule:
     return copy_graph(module)
 
 
-def select(
-    quantizer: XNNPACKQuantizer,
-    module: GraphModule,
-    *,
-    trainable: bool = False,
-    has_data: bool = True,
-    must_match: bool = False,
-    quiet: bool = False,
-) -> None:
+def select(quantizer: XNNPACKQuantizer, module: GraphModule, *, trainable: bool, has_data: bool = True) -> Resolver:
     """Give each node its `Choice`. This comes before the rewrites, so that a filter sees the exported nodes."""
     inline_regions(module, trainable=trainable)
     marks.mark_constants(module)
@@ -209,10 +228,16 @@ def select(
             body.meta[_IS_BODY] = True
     if selectors.is_automatic:
         choose_automatically(module, has_data=has_data)
-    unmatched = resolver.unmatched()
-    if unmatched and (must_match or quantizer.strict) and not quiet:
+    return resolver
+
+
+def review_selectors(resolvers: Sequence[Resolver], *, must_match: bool) -> None:
+    """Tell the user of selectors that matched in none of these graphs, or that stock would rank otherwise."""
+    first, *others = (resolver.unmatched() for resolver in resolvers)
+    unmatched = [message for label, message in first.items() if all(label in other for other in others)]
+    if unmatched and must_match:
         raise ConfigError("\n".join(unmatched))
-    for message in [] if quiet else unmatched + resolver.differences_from_stock():
+    for message in unmatched + [each for resolver in resolvers for each in resolver.differences_from_stock()]:
         warn(message)
 
 
@@ -225,7 +250,9 @@ def decide(quantizer: XNNPACKQuantizer, module: GraphModule, *, all_embeddings: 
         raise ConfigError("\n".join(["These layers cannot have what their selectors ask for:", *lines, advice]))
 
 
-def plan_of(module: GraphModule) -> Plan:
+def plan_of(quantizer: XNNPACKQuantizer, graph: GraphModule | ExportedProgram, *, all_embeddings: bool) -> Plan:
+    module = quantizer.transform_for_annotation(editable_copy(graph))
+    planner.plan(module, all_embeddings=all_embeddings)
     return Plan(tuple(decision for _, decision in decided_nodes(module) if is_notable(decision)))
 
 
@@ -237,6 +264,8 @@ def apply_plan(module: GraphModule, placement: annotation.Placement, *, check_ra
             del placement.edges[source, reader]
             placement.edges[weight_edge(module, layer, point)] = point
     modes.shield_batch_norms(module)
+    for node, decision in decided_nodes(module):
+        node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
     if trained := [point for point in placement.points() if isinstance(point, ActivationPoint) and point.trains]:
         name = f"range_reducer_{sum(isinstance(child, StepReducer) for child in module.children())}"
         module.add_module(name, StepReducer(trained))

@@ -11,7 +11,7 @@ from torchao.quantization import pt2e
 from torchao.quantization.pt2e.observer import PartialWrapper
 from torchao.quantization.pt2e.quantizer import FixedQParamsQuantizationSpec, QuantizationConfig, QuantizationSpec
 
-from xnnquant.config.presets import Options, PresetObserver, check_group_size
+from xnnquant.config.presets import Options, PresetObserver, check_group_size, get_symmetric_quantization_config
 from xnnquant.errors import ConfigError
 from xnnquant.observers.grids import SMALLEST_SCALE, ActivationGrid, WeightGrid
 
@@ -61,6 +61,38 @@ class Scheme:
         weights = dataclasses.replace(self.weights, **changes)
         same_kind = (weights.axis is None, weights.bits) == (self.weights.axis is None, self.weights.bits)
         return dataclasses.replace(self, weights=weights, weight_observer=self.weight_observer if same_kind else None)
+
+    def preset_arguments(self) -> dict[str, Any] | None:
+        """The arguments of `get_symmetric_quantization_config` that give this scheme, if any do."""
+        method = self.inputs.method
+        if _unwrap(method)[0] is pt2e.HistogramObserver:  # what ExecuTorch's presets hold
+            method = "histogram"
+        elif _unwrap(method)[0] is pt2e.FusedMovingAvgObsFakeQuantize:
+            method = None
+        is_uniform = self.inputs == self.outputs and self.inputs.grid.power_of_two == self.weights.power_of_two
+        if callable(method) or self.weight_observer or not is_uniform:
+            return None
+        return self._grid_arguments() | {"observer": method}
+
+    def as_preset(self) -> QuantizationConfig:
+        """The nearest preset: the same grids, with the default observers."""
+        return get_symmetric_quantization_config(**self._grid_arguments())
+
+    def _grid_arguments(self) -> dict[str, Any]:
+        activations, weights = self.inputs.grid, self.weights
+        return {
+            "is_per_channel": weights.axis is not None,
+            "is_qat": self.is_qat,
+            "is_dynamic": self.is_dynamic,
+            "act_qmin": activations.qmin,
+            "act_qmax": activations.qmax,
+            "weight_qmin": weights.qmin,
+            "weight_qmax": weights.qmax,
+            "group_size": weights.group_size,
+            "symmetric_activations": activations.symmetric,
+            "power_of_two": weights.power_of_two == "ceil" or weights.power_of_two or False,
+            "learn_ranges": self.learn_ranges,
+        }
 
     @property
     def is_narrowed(self) -> bool:

@@ -22,6 +22,7 @@ from xnnquant.graph.torch_private import OpOverload
 
 Name = str | re.Pattern[str]
 GLOBAL, FILTER, AUTOMATIC = "global", "filter function", "automatic"
+FLOAT = "float"
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class Resolver:
         self._used.update(match.label for match in matches)
         return matches
 
-    def unmatched(self) -> list[str]:
+    def unmatched(self) -> dict[str, str]:
         """A sentence for each selector that has matched no node."""
         selectors, short_types = self._selectors, [kind.rpartition(".")[2] for kind in self._types]
         candidates: list[tuple[str, str, str, Iterable[str]]] = [
@@ -159,11 +160,11 @@ class Resolver:
             *((_type_label(t), type_key(t).rpartition(".")[2], "types", short_types) for t in selectors.module_types),
             *((f"operator {o}", operator_name(o), "operators", self._operators) for o in selectors.operator_types),
         ]
-        return [
-            f"The selector {label} matches nothing that this model runs. The closest {noun} are {closest(word, real)}."
+        return {
+            label: f"The selector {label} matches nothing that runs. The closest {noun} are {closest(word, real)}."
             for label, word, noun, real in candidates
             if label not in self._used
-        ]
+        }
 
     def differences_from_stock(self) -> list[str]:
         return [

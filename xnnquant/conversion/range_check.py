@@ -11,7 +11,7 @@ from xnnquant.graph.nodes import aten
 from xnnquant.observers.points import ActivationPoint, FollowerPoint
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, is_static
+from xnnquant.planning.planner import fused_chain, is_read_whole_by_layer, is_static
 
 # How much wider than an operand the result may be. The parts of a cat are read for themselves, so they need more steps.
 _WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
@@ -44,7 +44,7 @@ def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bo
         reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
         if any(point.has_data and not point.has_range for point in (*inputs, output) if point):
             reason = f"{decision.name} saw infinite values"
-        elif not reason and compare_operands and node.target in _WIDEST and not _is_read_whole_by_layer(chain[-1]):
+        elif not reason and compare_operands and node.target in _WIDEST and not is_read_whole_by_layer(chain[-1]):
             widths = [width for point in inputs if (width := spans.setdefault(point, _span(point)))]
             if widths and max(widths) > _WIDEST[node.target] * min(widths):
                 reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"
@@ -69,15 +69,3 @@ def _span(point: ActivationPoint) -> float:
         return 0.0
     low, high = point.bounds.tolist() if isinstance(point, FollowerPoint) else point.own_range().tolist()
     return max(high, 0) - min(low, 0)
-
-
-def _is_read_whole_by_layer(node: Node) -> bool:
-    """Then the result is quantized anyway, and float would gain nothing."""
-    pending = [node]
-    while pending:
-        for user in filter(is_static, pending.pop().users):
-            if kind_of(user) in _WEIGHTED:
-                return True
-            if user.target != aten.slice.Tensor and kind_of(user) is not Kind.JOIN and len(user.all_input_nodes) == 1:
-                pending.append(user)
-    return False

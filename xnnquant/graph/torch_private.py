@@ -36,3 +36,9 @@ def call_structure(graph: torch.fx.Graph) -> Any:
 
 def copy_call_structure(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
     target.set_codegen(source._codegen)
+
+
+def size_range(size: torch.SymInt, expression: Any) -> tuple[int, int | None]:
+    """The least and, if it has one, the greatest value of an expression in `size`'s symbols."""
+    bounds = size.node.shape_env.bound_sympy(expression)
+    return int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None

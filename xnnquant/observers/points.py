@@ -21,11 +21,27 @@ class Point(FakeQuantizeBase):
 
     dtype = torch.int8
     converter: Callable[[GraphModule], None]  # set by the quantizer
+    frozen_log_gain: Tensor
 
-    def __init__(self, name: str, simulate: bool) -> None:
+    def __init__(self, name: str, simulate: bool, learned_shape: tuple[int, ...] | None = None) -> None:
         super().__init__()
         self.name = name
         self.enable_fake_quant(simulate)
+        # A learned scale is a factor on the observed one, so the parameter needs no data to exist or to start well.
+        self.log_gain = None if learned_shape is None else nn.Parameter(torch.zeros(learned_shape))
+        if learned_shape is not None:
+            self.register_buffer("frozen_log_gain", torch.zeros(learned_shape))
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        if self.log_gain is not None and self.observer_enabled:
+            self.frozen_log_gain.copy_(self.log_gain.detach())
+        super().enable_observer(enabled)
+
+    def learned_gain(self) -> Tensor | float:
+        if self.log_gain is None:
+            return 1.0
+        # A frozen parameter stays in the autograd graph, because DistributedDataParallel waits for its gradient.
+        return (self.log_gain if self.observer_enabled else self.frozen_log_gain + 0 * self.log_gain).exp()
 
     def forward(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -78,13 +94,11 @@ class ActivationPoint(Point):
         learns: bool = False,
         clip: tuple[float, float] | None = None,
     ) -> None:
-        super().__init__(name, trains)
+        super().__init__(name, trains, () if learns else None)
         self.grid, self.trains, self.clip = grid, trains, clip
         self.method = method if isinstance(method, str) else "custom"
         self.observer: Any = None if isinstance(method, str) else method
         self.histogram = Histogram() if self.method in ("mse", "percentile") else None
-        # A factor on the observed range, so that the parameter needs no data to exist or to start well.
-        self.log_gain = nn.Parameter(torch.zeros(())) if learns else None
         self.peers: list[ActivationPoint] = []  # all points that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
         self.register_buffer("bounds", torch.tensor([math.inf, -math.inf]))
@@ -160,7 +174,7 @@ class ActivationPoint(Point):
 
     def own_range(self, learned: bool = True) -> Tensor:
         estimate = self._estimate()
-        return estimate * self.log_gain.exp() if learned and self.log_gain is not None else estimate
+        return estimate * self.learned_gain() if learned else estimate
 
     def shared_range(self) -> tuple[Tensor, Tensor]:
         if not self.peers:
@@ -225,10 +239,9 @@ class WeightPoint(Point):
         trains: bool = False,
         learned_scales: int = 0,
     ) -> None:
-        super().__init__(name, trains)
+        super().__init__(name, trains, (learned_scales,) if learned_scales else None)
         self.grid = grid
         self.observer: Any = observer
-        self.log_gain = nn.Parameter(torch.zeros(learned_scales)) if learned_scales else None
         self.chosen: tuple[Tensor, Tensor] | None = None  # integers and scales that beat plain rounding
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -242,7 +255,7 @@ class WeightPoint(Point):
         else:
             _observing_part(self.observer)(weight.detach())
             scale = self.observer.calculate_qparams()[0].detach().float().flatten()
-        return self.grid.deployable(scale if self.log_gain is None else scale * self.log_gain.exp())
+        return self.grid.deployable(scale * self.learned_gain())
 
     def integers(self, weight: Tensor, scale: Tensor) -> Tensor:
         if self.chosen and torch.equal(scale, self.chosen[1]):

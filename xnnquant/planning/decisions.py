@@ -8,9 +8,8 @@ from tabulate import tabulate
 from torch.fx import GraphModule, Node
 
 from xnnquant.config.schemes import Scheme
+from xnnquant.config.selectors import FLOAT
 from xnnquant.graph import marks
-
-FLOAT = "float"
 
 
 @dataclass(frozen=True)

@@ -42,12 +42,17 @@ def layer_name(node: Node) -> str:
     return f"{origins.module_path(node)}:{operator_name(node.meta.get(marks.OPERATOR, node.target))}".lstrip(":")
 
 
+def _weight_name(node: Node, layer: str) -> str:
+    """A tied weight goes by the name that it has in this layer's own module."""
+    return own_weight_path(node) or f"{layer}.weight"
+
+
 def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: bool) -> Decision:
     choice, weight = choice_of(node), None if node.meta.get(marks.HELPER) else weight_of(node)
     name, operator = layer_name(node), row.name if row else operator_name(node.target)
     if node.meta.get(marks.HELPER):
         operator = operator_name(node.meta.get(marks.OPERATOR, node.target))
-    decision = Decision(name, operator, choice.selector, weight=weight and (origins.parameter_path(weight) or name))
+    decision = Decision(name, operator, choice.selector, weight=weight and _weight_name(node, name))
     is_layer = weight is not None or (row is not None and row.kind in (Kind.LAYER, Kind.UNSUPPORTED))
 
     def stays_float(reason: str, asked: bool = True) -> Decision:
@@ -101,6 +106,18 @@ def fused_chain(node: Node) -> list[Node]:
     if calls(after, *fusable) and not is_annotated(after) and not choice_of(after).is_veto and not conditions.clamp(after):
         chain.append(after)
     return chain
+
+
+def is_read_whole_by_layer(node: Node) -> bool:
+    """Then the result is quantized anyway, and float would gain nothing."""
+    pending = [node]
+    while pending:
+        for user in filter(is_static, pending.pop().users):
+            if kind_of(user) in (Kind.LAYER, Kind.RECURRENT):
+                return True
+            if user.target != aten.slice.Tensor and kind_of(user) is not Kind.JOIN and len(user.all_input_nodes) == 1:
+                pending.append(user)
+    return False
 
 
 def _follow_inputs(module: GraphModule) -> None:

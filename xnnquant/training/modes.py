@@ -75,3 +75,16 @@ def switch_to_eval(module: GraphModule) -> None:
         else:
             node.update_arg(list(arguments(node)).index(switch), off)
     drop_batch_counters(module)
+
+
+def freeze_shielded_norms(module: GraphModule) -> None:
+    for node in calls_to(module, switchable_batch_norm):
+        node.update_arg(5, False)
+    module.recompile()
+
+
+def freeze_norms(module: GraphModule) -> None:
+    for node in training_nodes(module):
+        if node.target == aten.batch_norm.default:
+            node.update_arg(5, False)
+    drop_batch_counters(module)

@@ -1,0 +1,3 @@
+from xnnquant.cli import run
+
+run()

@@ -1,0 +1,90 @@
+"""The command line. This module imports nothing heavy, so that `--help` answers at once."""
+
+import argparse
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from xnnquant import __version__
+from xnnquant.errors import XnnquantError, XnnquantWarning
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="xnnquant", description="Quantize models for ExecuTorch's XNNPACK delegate.")
+    parser.add_argument("--version", action="version", version=f"xnnquant {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
+
+    quantize = command("quantize", "quantize an exported model, verify it on the runtime, and write a .pte")
+    explain = command("explain", "print what quantize would do to each layer; needs no data")
+    for each in (quantize, explain):
+        each.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
+        each.add_argument("--recipe", type=Path, metavar="FILE", help="YAML or JSON selectors; by default xnnquant chooses")
+    quantize.add_argument("-o", "--output", type=Path, metavar="FILE", required=True, help="the .pte to write")
+    quantize.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help=".npz, .safetensors or .pt, with one array for each input, named as in forward, and samples along axis 0",
+    )
+    quantize.add_argument("--min-sqnr", type=float, metavar="DB", help="search for the smallest program this accurate")
+    quantize.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
+    quantize.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    inspect = command("inspect", "print a program's delegates, the operators outside them, and the libraries to link")
+    inspect.add_argument("program", type=Path, help="a .pte file")
+    return parser
+
+
+@contextlib.contextmanager
+def _without_upstream_noise() -> Iterator[None]:
+    """Native code writes to the file descriptors, so they lead nowhere, and Python's streams get copies."""
+
+    def show(message: Any, category: type[Warning], *_: Any, **__: Any) -> None:
+        if issubclass(category, XnnquantWarning):
+            print(f"warning: {message}", file=sys.stderr)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = show
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.CRITICAL)
+        if sys.stderr is sys.__stderr__:
+            sys.stderr.flush()
+            real = stack.enter_context(open(os.dup(2), "w", buffering=1, errors="replace"))
+            stack.enter_context(contextlib.redirect_stderr(real))
+            stack.callback(os.dup2, real.fileno(), 2)
+            os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 2)
+        yield
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    try:
+        with _without_upstream_noise():
+            from xnnquant.backend.stack import check_stack
+
+            check_stack()
+            from xnnquant.cli import commands
+
+            print(getattr(commands, arguments.command)(arguments))
+    except XnnquantError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def run() -> None:
+    """The process's entry point. Native libraries also print as the interpreter shuts down, so that is muted."""
+    status = main()
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    sys.exit(status)

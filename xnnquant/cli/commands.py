@@ -1,0 +1,84 @@
+"""What each command does. Each returns the text to print."""
+
+import warnings
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from xnnquant.backend.program import summarize
+from xnnquant.cli.data_files import read_calibration
+from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
+from xnnquant.flow import api, tuning
+from xnnquant.flow.signature import Signature
+from xnnquant.graph.torch_private import pytree
+from xnnquant.quantizer import XNNPACKQuantizer, automatic_quantizer, plan_of
+
+
+def _load_model(path: Path) -> ExportedProgram:
+    if not path.is_file():
+        raise FileFormatError(f"There is no model file {path}.")
+    try:
+        with path.open("rb") as file:
+            return torch.export.load(file)
+    except Exception as error:
+        raise FileFormatError(f"{path} is not a model that torch.export.save wrote. {summary(error, 200)}") from error
+
+
+def _quantizer(recipe: Path | None) -> XNNPACKQuantizer:
+    return XNNPACKQuantizer.from_recipe(recipe) if recipe else automatic_quantizer()
+
+
+def _example(model: ExportedProgram, signature: Signature, path: Path) -> dict[str, Any]:
+    if model.example_inputs is None:
+        raise FileFormatError(f"{path} holds no example inputs. Save the program as torch.export.export returned it.")
+    args, kwargs = signature.unflatten(pytree.tree_leaves(model.example_inputs))
+    return dict(zip(signature.names, args, strict=False)) | kwargs
+
+
+def _check_outputs(arguments: Namespace) -> None:
+    """Before minutes of work, and so that a slip cannot overwrite an input."""
+    taken = {path.resolve() for path in (arguments.model, arguments.calibration, arguments.recipe) if path}
+    for path in filter(None, (arguments.output, arguments.report, arguments.json)):
+        if path.is_dir() or not path.resolve().parent.is_dir():
+            raise FileFormatError(f"Cannot write {path}. Name a file in a folder that exists.")
+        if path.resolve() in taken:
+            raise FileFormatError(f"{path} is named twice, and would be overwritten. Give each file its own name.")
+        taken.add(path.resolve())
+
+
+def quantize(arguments: Namespace) -> str:
+    _check_outputs(arguments)
+    quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
+    signature = Signature.of(model.module())
+    example = _example(model, signature, arguments.model)
+    samples = arguments.calibration and read_calibration(arguments.calibration, signature, example)
+    if arguments.min_sqnr is None:
+        result = api.quantize(model, example, samples, quantizer=quantizer)
+    else:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", f".*{tuning.MISSED}", XnnquantWarning)
+            try:
+                result = tuning.tune(model, example, samples, min_sqnr=arguments.min_sqnr, quantizer=quantizer)
+            except XnnquantWarning as miss:
+                raise XnnquantError(f"{miss} Nothing was written. Lower --min-sqnr.") from None
+    result.save(arguments.output)
+    result.report.to_html(arguments.report)
+    result.report.to_json(arguments.json)
+    return f"{result.report}\n\nWrote {arguments.output}"
+
+
+def explain(arguments: Namespace) -> str:
+    return str(plan_of(_quantizer(arguments.recipe), _load_model(arguments.model), all_embeddings=True))
+
+
+def inspect(arguments: Namespace) -> str:
+    try:
+        found = summarize(arguments.program.read_bytes())
+    except OSError as error:
+        raise FileFormatError(f"Cannot read {arguments.program}: {error.strerror}.") from error
+    except FileFormatError as error:
+        raise FileFormatError(f"{arguments.program}: {error}") from error
+    return f"Methods: {', '.join(found.methods)}\n{found}"

@@ -1,0 +1,48 @@
+"""Float-preserving steps that a plugin-flow script can run before `prepare_pt2e`."""
+
+from collections.abc import Sequence
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from xnnquant.errors import ConfigError, ModelError
+from xnnquant.graph.constants import fold_constants
+from xnnquant.graph.editing import tidy
+from xnnquant.quantizer import editable_copy
+from xnnquant.recovery import equalization
+from xnnquant.rewrites import fold_norms, normalize
+from xnnquant.rewrites.movement import unify_movement
+from xnnquant.rewrites.regions import inline_regions
+from xnnquant.training.modes import training_nodes
+
+
+def fold_batch_norm(graph: GraphModule | ExportedProgram) -> GraphModule:
+    """A copy with batch norm folded wherever that is safe, and written as a multiply and an add elsewhere."""
+    module = editable_copy(graph)
+    inline_regions(module)
+    if any("batch_norm" in str(node.target) for node in training_nodes(module)):
+        raise ModelError("A batch norm in training mode cannot be folded. Call model.eval() before exporting.")
+    normalize(module)
+    fold_norms(module)
+    fold_constants(module)
+    tidy(module)
+    return module
+
+
+def equalize(
+    graph: GraphModule | ExportedProgram, pairs: Sequence[tuple[str, str]] | None = None, *, threshold: float = 1e-4
+) -> GraphModule:
+    """A copy with batch norm folded and channel ranges evened out between layers. Its float result is the same.
+
+    Args:
+        pairs: The names of the layers to equalize. By default, all that the graph allows.
+        threshold: Stop when no weight changes by more than this share in a round.
+    """
+    if not isinstance(threshold, int | float) or not threshold > 0:
+        raise ConfigError(f"threshold={threshold!r} must be a positive number, such as 1e-4.")
+    module = fold_batch_norm(graph)
+    unify_movement(module)
+    groups = equalization.equalizable_groups(module) if pairs is None else equalization.named_groups(module, pairs)
+    equalization.equalize_groups(module, groups, threshold)
+    tidy(module)
+    return module

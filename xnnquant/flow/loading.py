@@ -1,0 +1,56 @@
+"""`load_state`: a saved `QuantizedModel` again, without data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from xnnquant.config import recipes
+from xnnquant.errors import FileFormatError, summary
+from xnnquant.files import PathLike
+from xnnquant.flow.capture import Model, capture_as_is, check_model
+from xnnquant.flow.finishing import flat_outputs
+from xnnquant.flow.lowering import Method
+from xnnquant.flow.result import QuantizedModel
+from xnnquant.flow.state_file import fingerprint_of, read_state
+from xnnquant.flow.tracing import in_mode
+from xnnquant.flow.verification import Probe
+from xnnquant.graph.torch_private import copy_call_structure
+from xnnquant.quantizer import XNNPACKQuantizer, from_selectors
+
+
+def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedModel:
+    """Rebuild what `QuantizedModel.save_state` wrote.
+
+    The weights come from the file. `model` gives the calling convention, and must have the same
+    parameter names and shapes as the model that was quantized.
+    """
+    state = read_state(path)
+    check_model(model)
+    with in_mode(model if isinstance(model, nn.Module) else nn.Module(), training=False):
+        captured = capture_as_is(model, example_inputs, None)
+    fingerprint = fingerprint_of(captured.graph)
+    try:
+        _check_same_model(path, state.header["parameters"], fingerprint)
+        signature = state.signature(captured.signature)
+        graph = state.graph([node.name for node in captured.graph.graph.find_nodes(op="placeholder")])
+        copy_call_structure(captured.graph.graph, graph.graph)
+        graph.recompile()
+        example = signature.check(captured.example)
+        outputs = [flat_outputs(each, signature, example) for each in (captured.graph, graph)]
+        quantizer = from_selectors(XNNPACKQuantizer, *recipes.from_document(state.header["recipe"]))
+        evidence = state.evidence()
+    except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, StopIteration) as error:
+        raise FileFormatError(
+            f"{path} does not fit this model and these example inputs, or is damaged. {summary(error)}"
+        ) from error
+    return QuantizedModel(Method(graph, signature, example, [Probe(example, *outputs)]), quantizer, evidence, fingerprint)
+
+
+def _check_same_model(path: PathLike, saved: Mapping[str, list[int]], found: Mapping[str, list[int]]) -> None:
+    for name in sorted(saved.keys() | found.keys()):
+        if saved.get(name) != found.get(name):
+            raise FileFormatError(
+                f"{path} was saved from another model: the parameter {name!r} is {saved.get(name, 'absent')} there "
+                f"and {found.get(name, 'absent')} here. Pass the model that was quantized."
+            )

@@ -1,0 +1,94 @@
+"""Post-training quantization: a module that calibrates when it is called, and its conversion."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from xnnquant.analysis.report import Evidence
+from xnnquant.errors import CalibrationError, summary
+from xnnquant.flow import calibration, finishing
+from xnnquant.flow.capture import Captured
+from xnnquant.flow.result import QuantizedModel
+from xnnquant.flow.signature import Flat
+from xnnquant.flow.state_file import fingerprint_of
+from xnnquant.graph import attributes
+from xnnquant.graph.editing import tidy
+from xnnquant.planning import planner
+from xnnquant.planning.annotation import place_points
+from xnnquant.quantizer import XNNPACKQuantizer, decide
+from xnnquant.recovery import equalization, outliers, smoothing, statistics, weights
+from xnnquant.recovery.options import Gain, Recovery
+from xnnquant.rewrites import rewrite
+
+_ANALYSIS_SAMPLES = 4
+_EQUALIZATION_THRESHOLD = 1e-2  # finer changes vanish in the rounding
+
+
+class PreparedModel(nn.Module):
+    """Call it on real samples, as you would the model, and then pass it to `convert`."""
+
+    def __init__(
+        self, captured: Captured, quantizer: XNNPACKQuantizer, recovery: Recovery, kept: Sequence[Flat] = ()
+    ) -> None:
+        """`captured` has been through `select`. `kept` is the data for the steps that read it before calibration."""
+        super().__init__()
+        self._quantizer, self._recovery, self._fingerprint = quantizer, recovery, fingerprint_of(captured.graph)
+        self._masks = calibration.additive_masks(captured.graph)
+        self._samples: list[Flat] = []
+        self._notes: list[str] = []
+        graph = captured.graph
+        rewrite(graph, trainable=False)
+        decide(quantizer, graph, all_embeddings=True)
+        self._gains = _recover(captured, recovery, kept)
+        self._float = captured.copy()
+        self.observed = finishing.insert_points(graph, place_points(graph, train_all=False), recovery)
+        weights.insert_taps(self.observed, recovery)
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self._float.signature
+        return self._calibrate(calibration.check_sample(signature, signature.flatten(args, kwargs, CalibrationError), self._masks))
+
+    def _calibrate(self, sample: Flat) -> Any:
+        try:
+            outputs = self._float.signature.call(self.observed, sample)
+        except (RuntimeError, IndexError) as error:
+            raise CalibrationError(f"The model fails on a calibration sample. {summary(error)}") from error
+        if len(self._samples) < _ANALYSIS_SAMPLES:
+            self._samples.append(sample)
+        return outputs
+
+    def _convert(self, cache: weights.RoundingCache | None = None) -> QuantizedModel:
+        observed = attributes.copy_graph(self.observed)
+        for path in attributes.mutated_paths(observed):  # calibration has changed them
+            attributes.store(observed, path, attributes.fetch(self._float.graph, path).clone())
+        gains = self._gains + weights.refine_weights(observed, self._recovery, cache)
+        evidence = Evidence(self._float.graph, list(self._samples), gains, list(self._notes))
+        converted = finishing.convert_graph(observed)
+        return finishing.finish(converted, self._float, self._quantizer, self._recovery, evidence, self._fingerprint)
+
+
+@torch.no_grad()
+def _recover(captured: Captured, recovery: Recovery, kept: Sequence[Flat]) -> list[Gain]:
+    """The techniques that change the float graph, and so come before any range is observed."""
+    graph, gains = captured.graph, []
+    if recovery.equalize is not False:
+        groups = (equalization.equalizable_groups if recovery.equalize else equalization.groups_in_need)(graph)
+        gains += equalization.equalize_groups(graph, groups, _EQUALIZATION_THRESHOLD)
+    checks, smooths = (bool(kept) and switch is not False for switch in (recovery.check_ranges, recovery.smooth))
+    if checks or smooths:
+        wanted = [*(outliers.wanted_statistics(graph) if checks else ()), *(smoothing.wanted_statistics(graph) if smooths else ())]
+        try:
+            seen = statistics.gather(graph, kept, wanted)
+        except (RuntimeError, IndexError) as error:
+            raise CalibrationError(f"The model fails on a calibration sample. {summary(error)}") from error
+        if checks:
+            outliers.keep_outliers_in_float(graph, seen)
+            planner.plan(graph, all_embeddings=True)
+        if smooths:
+            gains += smoothing.smooth(graph, seen, recovery)
+            planner.plan(graph, all_embeddings=True)
+    tidy(graph)
+    return gains

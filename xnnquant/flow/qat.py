@@ -1,0 +1,173 @@
+"""`QATModel`: the user's model with fake quantization, for an ordinary training loop."""
+
+import copy
+import itertools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from xnnquant.analysis.report import Evidence
+from xnnquant.errors import ConfigError, FileFormatError
+from xnnquant.flow import finishing
+from xnnquant.flow.capture import Captured, Model, by_position, capture_as_is, check_model, export_graph, is_exported
+from xnnquant.flow.result import QuantizedModel
+from xnnquant.flow.signature import split_call
+from xnnquant.flow.state_file import fingerprint_of
+from xnnquant.flow.tracing import Traces, equalize_in_place, in_mode
+from xnnquant.graph import attributes
+from xnnquant.graph.torch_private import pytree
+from xnnquant.observers.distributed import StepReducer
+from xnnquant.observers.points import ActivationPoint, FollowerPoint, Point
+from xnnquant.planning.annotation import Placement, place_points
+from xnnquant.quantizer import XNNPACKQuantizer, decide, review_selectors, select
+from xnnquant.recovery.options import Recovery
+from xnnquant.rewrites import rewrite
+from xnnquant.training.modes import switch_to_eval
+from xnnquant.training.twins import Anchors
+
+CHECKPOINT_VERSION = 1
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class _QuantizationState(nn.Module):
+    """What QAT adds to the model's `state_dict`. Points go by layer names, which outlast changes to the graph."""
+
+    version: Tensor
+    frozen_norms: Tensor  # one flag for each batch norm module, and a last one for those inside a graph
+
+    def __init__(self, points: list[Point], frozen_norms: list[bool]) -> None:
+        super().__init__()
+        self.register_buffer("version", torch.tensor(CHECKPOINT_VERSION))
+        self.register_buffer("frozen_norms", torch.tensor([*frozen_norms, False], dtype=torch.uint8))
+        for point in points:
+            self.add_module(point.name.replace(".", "-"), point)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (version := int(state_dict.get(f"{prefix}version", 0))) > CHECKPOINT_VERSION:
+            raise FileFormatError(
+                f"This QAT checkpoint has version {version}, and this xnnquant reads up to {CHECKPOINT_VERSION}. "
+                "Upgrade xnnquant."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class QATModel(nn.Module):
+    """Has the submodules and parameters of a copy of the model, under their own names, and runs traces of it."""
+
+    _float: nn.Module
+
+    def __init__(
+        self,
+        model: Model,
+        example_inputs: Any,
+        quantizer: XNNPACKQuantizer,
+        recovery: Recovery,
+        dynamic_shapes: Any,
+        prefix: str = "",
+    ) -> None:
+        super().__init__()
+        check_model(model)
+        if recovery.smooth or recovery.correct_bias or recovery.optimize_rounding:
+            raise ConfigError("In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset.")
+        is_graph = is_exported(model)
+        live: Any = copy.deepcopy(export_graph(model, (), {}, None) if is_graph else model)
+        object.__setattr__(self, "_float", live)  # not a submodule: its children are adopted below
+        self._modules.update(live._modules)
+        self._parameters, self._buffers = live._parameters, live._buffers
+        self._non_persistent_buffers_set = live._non_persistent_buffers_set
+        self._quantizer, self._recovery, self._prefix = quantizer, recovery, prefix
+        self._dynamic_shapes = by_position(dynamic_shapes, model, *split_call(example_inputs))
+        args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), split_call(example_inputs))
+        self._example = kwargs or args
+        self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
+        captured, placement = self._plan(review=not prefix)
+        self._anchors = Anchors.of(captured.graph, placement)
+        points = [point for point in placement.points() if not isinstance(point, FollowerPoint)]
+        frozen = [live.training and not norm.training for norm in self._norms()]
+        self.quantization = _QuantizationState(points, frozen).to(attributes.device_of(live))
+        self._reduce = StepReducer([point for point in points if isinstance(point, ActivationPoint)]).forward
+        self._traces = Traces()
+        self.training = is_graph or live.training
+        self.quantization.train(self.training)
+        self.register_load_state_dict_post_hook(_refreeze)
+
+    def _norms(self) -> list[nn.Module]:
+        return [module for module in self._float.modules() if isinstance(module, _NORMS)]
+
+    def _plan(self, review: bool = False) -> tuple[Captured, Placement]:
+        """The graph to deploy, made from a CPU copy of the current weights, and new points for it."""
+        tensors = itertools.chain(self._float.parameters(), self._float.buffers())
+        on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
+        model = copy.deepcopy(self._float, on_cpu)
+        with in_mode(model, training=False):
+            captured = capture_as_is(model, self._example, self._dynamic_shapes).under(self._prefix)
+        self._fingerprint = fingerprint_of(captured.graph)
+        resolver = select(self._quantizer, captured.graph, trainable=True)
+        if review:
+            review_selectors([resolver], must_match=True)
+        switch_to_eval(captured.graph)
+        rewrite(captured.graph, trainable=True)
+        decide(self._quantizer, captured.graph, all_embeddings=True)
+        return captured, place_points(captured.graph, train_all=True)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self._float.train(mode)  # the model's own override, if it has one
+        self.quantization.train(mode)
+        _refreeze(self)
+        return self
+
+    def _freeze_norms(self) -> None:
+        self.quantization.frozen_norms.fill_(1)
+        _refreeze(self)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        mode = self.training, is_exported(self._float) and bool(self.quantization.frozen_norms[-1])
+        trace = self._traces.find(self._float, mode, args, kwargs, self._quantizer, self._anchors, self._prefix)
+        outputs = trace(args, kwargs)
+        self._reduce()
+        return outputs
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+            return getattr(self._float, name)  # such as a config or a class count
+
+    def _convert(self) -> QuantizedModel:
+        with torch.autocast("cpu", enabled=False):
+            captured, placement = self._plan()
+            trained = {point.name: point for point in self.quantization.children()}
+            for point in placement.points():
+                if point.name in trained:
+                    point.load_state_dict(trained[point.name].state_dict())
+            reference = captured.copy()
+            observed = finishing.insert_points(captured.graph, placement, self._recovery).eval()
+            _calibrate_eval_only_points(observed, placement, captured)
+            evidence = Evidence(reference.graph, [], list(self._gains), [])
+            converted = finishing.convert_graph(observed)
+            return finishing.finish(converted, reference, self._quantizer, self._recovery, evidence, self._fingerprint)
+
+
+def _cpu_copy(tensor: Tensor) -> Tensor:
+    plain = tensor.detach().to("cpu", copy=True)
+    return nn.Parameter(plain, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else plain
+
+
+def _refreeze(model: QATModel, *_: object) -> None:
+    for norm, is_frozen in zip(model._norms(), model.quantization.frozen_norms.tolist(), strict=False):
+        if is_frozen:
+            norm.eval()
+
+
+def _calibrate_eval_only_points(observed: Any, placement: Placement, captured: Captured) -> None:
+    """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
+    points = [p for p in placement.points() if isinstance(p, ActivationPoint) and not isinstance(p, FollowerPoint)]
+    if len({point.has_data for point in points}) == 2:
+        for point in points:
+            point.enable_observer(not point.has_data)
+        finishing.flat_outputs(observed, captured.signature, captured.example)

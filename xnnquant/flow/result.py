@@ -1,0 +1,123 @@
+"""`QuantizedModel`: what the own flow returns."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from xnnquant.analysis.report import Evidence, Report, build_report
+from xnnquant.analysis.weights import QuantizedWeight, read_weights
+from xnnquant.backend import sandbox
+from xnnquant.backend.lowering import Lowered
+from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.errors import ProgramError
+from xnnquant.files import PathLike, write_atomically
+from xnnquant.flow.lowering import Method, build_program, verify_program
+from xnnquant.flow.state_file import write_state
+from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.torch_private import pytree
+from xnnquant.quantizer import XNNPACKQuantizer
+
+
+class QuantizedModel:
+    """A quantized model. `quantize`, `convert`, `tune` and `load_state` make one.
+
+    Attributes:
+        module: The converted graph, which simulates the program in PyTorch.
+        quantizer: The selectors that it was made with.
+    """
+
+    def __init__(
+        self, method: Method, quantizer: XNNPACKQuantizer, evidence: Evidence, fingerprint: Mapping[str, list[int]]
+    ) -> None:
+        self.module: GraphModule = copy_graph(method.graph)
+        self.quantizer = quantizer
+        self._method, self._evidence, self._fingerprint = method, evidence, fingerprint
+        self._lowered: Lowered | None = None
+        self._is_verified = False
+
+    def export(self) -> ExportedProgram:
+        """The converted graph, exported with the model's dynamic shapes, to lower by hand."""
+        return self._method.export()
+
+    def to_pte(
+        self,
+        *,
+        partitioners: Sequence[Any] = (),
+        constant_methods: Mapping[str, Any] | None = None,
+        backend_config: Any = None,
+        etrecord: PathLike | None = None,
+        verify: bool = True,
+    ) -> bytes:
+        """Lower to an ExecuTorch program, run it, and compare it with `module`.
+
+        Args:
+            partitioners: Further partitioners, which get what XNNPACK's leaves.
+            constant_methods: Names and values of methods that return a constant.
+            backend_config: An `ExecutorchBackendConfig`.
+            etrecord: Where to write an ETRecord, for ExecuTorch's debugging tools.
+            verify: False for a program whose kernels exist only in the app.
+
+        Raises:
+            ProgramError: If the program does not lower, does not run, or disagrees.
+        """
+        if partitioners or constant_methods or backend_config or etrecord is not None:
+            return build_program(
+                {"forward": self._method},
+                partitioners=partitioners,
+                constant_methods=constant_methods,
+                backend_config=backend_config,
+                etrecord=etrecord,
+                verify=verify,
+            ).program
+        return self._plain_program(verify).program
+
+    def _plain_program(self, verify: bool = True) -> Lowered:
+        methods = {"forward": self._method}
+        if verify and not self._is_verified:
+            sandbox.start()
+        if self._lowered is None:
+            self._lowered = build_program(methods, verify=False)
+        if verify and not self._is_verified:
+            verify_program(self._lowered, methods)
+            self._is_verified = True
+        return self._lowered
+
+    def save(self, path: PathLike, **options: Any) -> None:
+        """Write the `.pte`, whole or not at all. The options are those of `to_pte`."""
+        write_atomically(path, self.to_pte(**options))
+
+    def save_state(self, path: PathLike) -> None:
+        """Write one safetensors file from which `load_state` rebuilds this model without data."""
+        write_state(path, self._method, self.quantizer, self._evidence, self._fingerprint)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the program on the ExecuTorch runtime, and return what the model's `forward` would."""
+        signature = self._method.signature
+        return pytree.tree_unflatten(self._run(signature.check(signature.flatten(args, kwargs))), signature.out_spec)
+
+    def _run(self, inputs: list[Any]) -> list[Any]:
+        outputs = self._runtime(inputs)
+        return outputs[len(outputs) - self._method.signature.out_spec.num_leaves :]  # changed inputs come first
+
+    @functools.cached_property
+    def _runtime(self) -> LoadedMethod:
+        return LoadedMethod(self.to_pte())
+
+    @functools.cached_property
+    def report(self) -> Report:
+        """Each layer's precision, error, size and time, and what the program holds. The first use lowers it."""
+        failure = None
+        try:
+            self._plain_program()
+        except ProgramError as error:
+            failure = str(error)
+        return build_report(self._method.graph, self._evidence, self._lowered, self._method.example, failure)
+
+    @functools.cached_property
+    def weights(self) -> Mapping[str, QuantizedWeight]:
+        """The integers and scales that the program holds, by parameter name."""
+        return MappingProxyType(read_weights(self._method.graph))

@@ -1,0 +1,158 @@
+"""How an exported graph is called, and whether a sample fits it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+from torch.fx import GraphModule
+
+from xnnquant.errors import ModelError, XnnquantError, summary
+from xnnquant.graph.nodes import value
+from xnnquant.graph.torch_private import call_structure, pytree, size_range
+
+Flat = list[Any]  # the leaves of one call's arguments, in the graph's order
+
+
+def split_call(sample: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple or list is positional arguments, a mapping keyword arguments, and all else the only argument."""
+    sample = dict(sample) if isinstance(sample, Mapping) else sample
+    sample = pytree.tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), sample)
+    if isinstance(sample, dict):
+        return (), sample
+    return (tuple(sample) if isinstance(sample, tuple | list) else (sample,)), {}
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A size that may vary: factor * symbol + offset, with the symbol in [low, high]."""
+
+    symbol: str
+    low: int
+    high: int | None
+    factor: int = 1
+    offset: int = 0
+
+    def admits(self, size: int) -> bool:
+        count, rest = divmod(size - self.offset, self.factor)
+        # Export records a least size of 2 where the user gave none, and its graphs hold for 1 as well.
+        return not rest and (1 if self.low <= 2 else self.low) <= count <= (self.high or math.inf)
+
+    def __str__(self) -> str:
+        return f"{self.factor * self.low + self.offset}..{self.high * self.factor + self.offset if self.high else ''}"
+
+
+@dataclass(frozen=True)
+class TensorInput:
+    name: str
+    dtype: torch.dtype
+    sizes: tuple[int | Variable, ...]
+    is_channels_last: bool
+
+    def __str__(self) -> str:
+        return f"{self.dtype} [{', '.join(map(str, self.sizes))}]"
+
+    def admits(self, tensor: Tensor, first_dim: int = 0) -> bool:
+        pairs = zip(self.sizes[first_dim:], tensor.shape[first_dim:], strict=False)
+        fits = all(size == wanted if isinstance(wanted, int) else wanted.admits(size) for wanted, size in pairs)
+        return fits and tensor.dtype == self.dtype and tensor.dim() == len(self.sizes)
+
+
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+@dataclass(frozen=True)
+class Signature:
+    names: tuple[str, ...]
+    in_spec: Any
+    out_spec: Any
+    inputs: tuple[Any, ...]  # for each leaf, a TensorInput, or the constant that export baked in
+
+    @staticmethod
+    def of(module: GraphModule) -> "Signature":
+        structure = call_structure(module.graph)
+        inputs = []
+        for node in module.graph.find_nodes(op="placeholder"):
+            fake = value(node)
+            if isinstance(fake, Tensor):
+                sizes = tuple(size if isinstance(size, int) else _variable(size) for size in fake.shape)
+                fake = TensorInput(node.name, fake.dtype, sizes, is_channels_last(fake))
+            inputs.append(_variable(fake) if isinstance(fake, torch.SymInt) else fake)
+        return Signature(tuple(structure.orig_args), structure.in_spec, structure.out_spec, tuple(inputs))
+
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any], error: type[XnnquantError] = ModelError) -> Flat:
+        given = dict(zip(self.names, args, strict=False)) | dict(kwargs)
+        if len(args) + len(kwargs) != len(self.names) or given.keys() != set(self.names):
+            raise error(
+                f"The model takes the inputs {', '.join(self.names)}, and got {len(args)} positional ones"
+                f"{''.join(f' and {name!r}' for name in kwargs)}. Pass what the example inputs have."
+            )
+        positional, keywords = self.unflatten([None] * len(self.inputs))
+        call = tuple(given[name] for name in self.names[: len(positional)]), {name: given[name] for name in keywords}
+        try:
+            leaves = self.in_spec.flatten_up_to(call)
+        except (ValueError, TypeError) as cause:
+            raise error(f"The inputs are not nested like the example inputs. {summary(cause)}") from cause
+        return [torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+
+    def unflatten(self, flat: Flat) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return pytree.tree_unflatten(flat, self.in_spec)
+
+    def check(self, flat: Flat, error: type[XnnquantError] = ModelError) -> Flat:
+        """The same inputs, on the CPU and in the memory layout that the program expects."""
+        checked = []
+        for leaf, wanted in zip(flat, self.inputs, strict=True):
+            if isinstance(wanted, TensorInput):
+                if not isinstance(leaf, Tensor) or not wanted.admits(leaf):
+                    got = f"{leaf.dtype} {list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
+                    raise error(
+                        f"The input {wanted.name!r} has the wrong dtype or shape: expected {wanted}, got {got}. "
+                        "Match the example inputs, or pass dynamic_shapes for the sizes that vary."
+                    )
+                layout = torch.channels_last if wanted.is_channels_last else torch.contiguous_format
+                # `contiguous` would keep the arbitrary strides of size-1 dimensions, which the runtime refuses.
+                leaf = torch.empty(leaf.shape, dtype=leaf.dtype, memory_format=layout).copy_(leaf.detach())
+            elif not isinstance(wanted, Variable) and (isinstance(leaf, Tensor) or leaf != wanted):
+                raise error(f"Export fixed an input at {wanted!r}, and it is now {leaf!r}. Pass the example's value.")
+            checked.append(leaf)
+        return checked
+
+    def call(self, module: nn.Module, flat: Flat) -> Any:
+        """Inputs are copied, since a model may write to them."""
+        args, kwargs = self.unflatten(pytree.tree_map_only(Tensor, Tensor.clone, flat))
+        with torch.no_grad():
+            return module(*args, **kwargs)
+
+    def export(self, module: nn.Module, example: Flat) -> ExportedProgram:
+        """Export a graph that has this signature, with the same sizes left variable."""
+        specs = [wanted for wanted in self.inputs if isinstance(wanted, TensorInput)]
+        variables = [size for spec in specs for size in spec.sizes if isinstance(size, Variable)]
+        derived = {each.symbol: each for each in variables if (each.factor, each.offset) != (1, 0)}
+        roots = {symbol: Dim(symbol, min=each.low, max=each.high) for symbol, each in derived.items()}
+
+        def dim(size: Variable) -> Any:
+            if size.symbol in roots:
+                return size.factor * roots[size.symbol] + size.offset
+            return Dim.AUTO(min=size.low, max=size.high)
+
+        shapes = ShapesCollection()
+        for leaf, wanted in zip(example, self.inputs, strict=True):
+            if isinstance(wanted, TensorInput):
+                shapes[leaf] = {axis: dim(size) for axis, size in enumerate(wanted.sizes) if isinstance(size, Variable)}
+        return torch.export.export(module, *self.unflatten(example), dynamic_shapes=shapes if variables else None)
+
+
+def _variable(size: torch.SymInt) -> int | Variable:
+    expression = size.node.expr
+    if not expression.free_symbols:
+        return int(expression)
+    symbol = min(expression.free_symbols, key=str)
+    factor, offset = expression.coeff(symbol), expression.subs(symbol, 0)
+    if factor.is_Integer and offset.is_Integer and expression == factor * symbol + offset:
+        return Variable(str(symbol), *size_range(size, symbol), int(factor), int(offset))
+    return Variable(str(expression), *size_range(size, expression))

@@ -1,0 +1,155 @@
+"""The saved state: one safetensors file, whose metadata holds the converted graph as JSON.
+
+It stores the result and not the way there, so later changes to the rewrites cannot affect it.
+"""
+
+import dataclasses
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.analysis.report import Evidence
+from xnnquant.backend.lowering import LAYER_TAG
+from xnnquant.backend.operators import load_kernels
+from xnnquant.config import recipes
+from xnnquant.config.schemes import Activations, Scheme
+from xnnquant.config.selectors import Selectors
+from xnnquant.errors import ConfigError, FileFormatError, summary
+from xnnquant.files import PathLike, replacing
+from xnnquant.flow.lowering import Method
+from xnnquant.flow.signature import Signature, TensorInput, Variable
+from xnnquant.graph import marks
+from xnnquant.graph.serialization import decode_graph, encode_graph
+from xnnquant.observers.grids import ActivationGrid, WeightGrid
+from xnnquant.planning.decisions import Decision, decided_nodes, decision_of
+from xnnquant.quantizer import XNNPACKQuantizer, selectors_of
+from xnnquant.recovery.options import Gain
+
+STATE_VERSION = 1
+_KEY = "xnnquant"
+
+
+def fingerprint_of(graph: GraphModule) -> dict[str, list[int]]:
+    """The name and shape of each parameter that an exported graph uses. Their values may differ, as after QAT."""
+    used = {node.target for node in graph.graph.find_nodes(op="get_attr") if node.users}
+    return {name: list(tensor.shape) for name, tensor in graph.named_parameters(remove_duplicate=False) if name in used}
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].reshape(-1).view(dtype=torch.uint8).numpy().data, total)
+    return total
+
+
+def _describe(node: Node) -> dict[str, Any] | None:
+    if (decision := decision_of(node)) is None:
+        return None
+    scheme = decision.scheme and {"is_dynamic": decision.scheme.is_dynamic, **dataclasses.asdict(decision.scheme.weights)}
+    return {field.name: getattr(decision, field.name) for field in dataclasses.fields(decision)} | {"scheme": scheme}
+
+
+def _restore(node: Node, described: dict[str, Any]) -> None:
+    scheme = described["scheme"]
+    if scheme:
+        grid = WeightGrid(**{name: value for name, value in scheme.items() if name != "is_dynamic"})
+        scheme = Scheme(Activations(ActivationGrid()), Activations(ActivationGrid()), grid, scheme["is_dynamic"])
+    node.meta[marks.DECISION] = Decision(**described | {"scheme": scheme})
+    node.meta["custom"] = {LAYER_TAG: described["name"]}
+
+
+def _recipe(quantizer: XNNPACKQuantizer, graph: GraphModule) -> dict[str, Any]:
+    """The selectors, or where a recipe cannot hold them, the same decisions layer by layer."""
+    try:
+        return recipes.to_document(selectors_of(quantizer), quantizer.strict)
+    except ConfigError:
+        decisions = [decision for _, decision in decided_nodes(graph) if decision.weight]
+        names: Any = {each.name.partition("#")[0]: each.scheme and each.scheme.as_preset() for each in decisions}
+        return recipes.to_document(Selectors(module_names=names, is_automatic=True), strict=False)
+
+
+def write_state(
+    path: PathLike, method: Method, quantizer: XNNPACKQuantizer, evidence: Evidence, fingerprint: Mapping[str, list[int]]
+) -> None:
+    tensors: dict[str, Tensor] = {}
+    try:
+        graph = encode_graph(method.graph, tensors, _describe)
+    except ValueError as error:
+        raise FileFormatError(f"This model's state cannot be saved, because {error}. Keep a recipe instead.") from error
+    header = {
+        "version": STATE_VERSION,
+        "parameters": fingerprint,
+        "inputs": [_describe_input(each) for each in method.signature.inputs],
+        "graph": graph,
+        "recipe": _recipe(quantizer, method.graph),
+        "recovery": [dataclasses.asdict(gain) for gain in evidence.gains],
+        "notes": evidence.notes,
+        "checksum": _checksum(tensors),
+    }
+    with replacing(path) as scratch:
+        try:
+            safetensors.torch.save_file(tensors, scratch, {_KEY: json.dumps(header, separators=(",", ":"))})
+        except safetensors.SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+def _describe_input(spec: object) -> dict[str, Any] | None:
+    if not isinstance(spec, TensorInput):
+        return None
+    sizes = [size if isinstance(size, int) else dataclasses.asdict(size) for size in spec.sizes]
+    return {"dtype": str(spec.dtype), "sizes": sizes, "is_channels_last": spec.is_channels_last}
+
+
+@dataclass(frozen=True)
+class SavedState:
+    path: PathLike
+    header: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    def signature(self, of_model: Signature) -> Signature:
+        """The model's calling convention, with the saved sizes."""
+        inputs = []
+        for spec, saved in zip(of_model.inputs, self.header["inputs"], strict=True):
+            if saved:
+                if saved["dtype"] != str(spec.dtype):
+                    raise ValueError(f"the input {spec.name!r} was {saved['dtype']}")
+                sizes = tuple(size if isinstance(size, int) else Variable(**size) for size in saved["sizes"])
+                spec = dataclasses.replace(spec, sizes=sizes, is_channels_last=saved["is_channels_last"])
+            inputs.append(spec)
+        return dataclasses.replace(of_model, inputs=tuple(inputs))
+
+    def graph(self, input_names: list[str]) -> GraphModule:
+        load_kernels()
+        return decode_graph(self.header["graph"], self.tensors, _restore, input_names)
+
+    def evidence(self) -> Evidence:
+        return Evidence(None, [], [Gain(**gain) for gain in self.header["recovery"]], list(self.header["notes"]))
+
+
+def read_state(path: PathLike) -> SavedState:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_KEY])
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118  (not a dict)
+        version = int(header["version"])
+    except OSError as error:
+        raise FileFormatError(f"Cannot read the state {path}. {summary(error)}") from error
+    except KeyError as error:
+        raise FileFormatError(f"{path} is not an xnnquant state. Pass a file that save_state wrote.") from error
+    except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
+        raise FileFormatError(f"{path} is truncated, damaged or not a state file. Save it again. {summary(error)}") from error
+    if version > STATE_VERSION:
+        raise FileFormatError(
+            f"{path} has state version {version}, and this xnnquant reads up to {STATE_VERSION}. Upgrade xnnquant."
+        )
+    if header.get("checksum") != _checksum(tensors):
+        raise FileFormatError(f"{path} is damaged: its tensors do not match their checksum. Save it again.")
+    return SavedState(path, header, tensors)

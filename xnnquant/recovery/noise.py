@@ -1,0 +1,113 @@
+"""The rounding noise that a layer would add, measured on sampled activations.
+
+Errors in different channels are taken as independent, so each noise is a vector of powers.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from xnnquant.config.schemes import Scheme
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import Layer
+from xnnquant.observers.grids import simulate_dynamic
+from xnnquant.planning.decisions import scheme_of
+from xnnquant.planning.planner import fused_chain, is_static
+from xnnquant.recovery.channels import ChannelGroup
+from xnnquant.recovery.statistics import ChannelStatistics, Statistics
+
+# A channel that was quiet in the sample may be louder later, so it is never amplified by more than this.
+_QUIETEST = 1 / 8
+
+
+def activation_error(statistics: ChannelStatistics, scheme: Scheme) -> Tensor:
+    """The rounding error of each sampled value."""
+    rows = statistics.rows
+    if scheme.is_dynamic:
+        return simulate_dynamic(rows) - rows
+    return scheme.inputs.grid.simulate(rows, statistics.low.min(), statistics.high.max()) - rows
+
+
+def activation_noise(statistics: ChannelStatistics, scheme: Scheme, scale: Tensor, shift: Tensor | float = 0.0) -> Tensor:
+    """For each channel, in its present units, if the tensor were quantized as (x - shift) / scale."""
+    return activation_error(statistics.rescaled(scale, shift), scheme).square().mean(0) * scale.square()
+
+
+def weight_noise(layer: Layer, weight: Tensor, scheme: Scheme, power: Tensor) -> Tensor:
+    """For each output channel, given the power of each input channel."""
+    error = layer.by_channel(scheme.weights.simulate(weight).sub_(weight).square_()).sum(3)
+    return torch.bmm(error, power.view(layer.groups, -1, 1)).flatten()
+
+
+def input_weights(layer: Layer, weight: Tensor) -> Tensor:
+    """For each input channel, the factor by which its noise reaches the output."""
+    return layer.by_channel(weight).square().sum((1, 3)).flatten()
+
+
+def relative_magnitude(magnitude: Tensor) -> Tensor:
+    """Magnitudes relative to a typical channel's. A dead channel counts as typical."""
+    alive = magnitude[magnitude > 0]
+    if not len(alive):
+        return torch.ones_like(magnitude)
+    return torch.where(magnitude > 0, magnitude / alive.median(), 1.0).clamp(min=_QUIETEST)
+
+
+class GroupNoise:
+    """The noise in a group's consumers' outputs, as a function of the channel scales."""
+
+    _MOST_OUTPUTS = 1024  # a linear's rows are alike enough for a sample to stand for them
+
+    def __init__(
+        self, module: GraphModule, group: ChannelGroup, consumers: list[Layer], statistics: Statistics
+    ) -> None:
+        self.group = group
+        self.consumers: list[tuple[Layer, Tensor, float, ChannelStatistics, Tensor]] = []
+        self.producers: list[tuple[Layer, Tensor, Scheme, Tensor]] = []  # those with per-tensor weights
+        self.reach = torch.zeros(group.channels)
+        self.signal, columns = 0.0, []
+        for layer in consumers:
+            found = statistics[layer.input, layer.channel_dim]
+            weight = evaluate(module, layer.weight)
+            reach = input_weights(layer, weight)
+            self.reach += self.per_channel(reach).sum(1)
+            self.signal += float(reach @ found.rows.var(0, correction=0))
+            columns.append(self.per_channel(layer.by_channel(weight).abs().amax((1, 3)).flatten()).amax(1))
+            sample = weight[:: -(-len(weight) // self._MOST_OUTPUTS)] if layer.is_linear else weight
+            self.consumers.append((layer, sample, len(weight) / len(sample), found, reach))
+        self.columns = torch.stack(columns).amax(0)
+        self.inner = []  # int8 tensors of the group that no layer reads, such as the branches of a residual sum
+        for layer in group.producing_layers:
+            scheme, last = scheme_of(layer.node), fused_chain(layer.node)[-1]
+            found, fed = (statistics.get((tensor, layer.channel_dim)) for tensor in (last, layer.input))
+            if found and scheme and is_static(layer.node) and all(last is not other.input for other in consumers):
+                self.inner.append((found, scheme))
+            if scheme and scheme.weights.axis is None and fed:
+                self.producers.append((layer, evaluate(module, layer.weight), scheme, fed.power))
+
+    def per_channel(self, vector: Tensor) -> Tensor:
+        return vector.view(self.group.channels, -1)
+
+    def scale_for(self, strength: float, shift: Tensor | None) -> Tensor:
+        if not strength:
+            return torch.ones(self.group.channels)
+        seen = [found for _, _, _, found, _ in self.consumers] + [found for found, _ in self.inner]
+        moved = (found.rescaled(1.0, 0.0 if shift is None else shift).magnitude for found in seen)
+        magnitude = torch.stack([self.per_channel(each).amax(1) for each in moved]).amax(0)
+        return relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
+
+    def noise(self, scale: Tensor, shift: Tensor | None) -> float:
+        total, moved = torch.zeros(()), 0.0 if shift is None else shift
+        for layer, weight, share, found, reach in self.consumers:
+            scheme: Any = scheme_of(layer.node)
+            factors = self.group.spread(layer, scale)
+            total += activation_noise(found, scheme, factors, moved) @ reach
+            scaled = layer.scaled(weight, inputs=factors)
+            total += share * weight_noise(layer, scaled, scheme, found.rescaled(factors, moved).power).sum()
+        for found, scheme in self.inner:
+            total += activation_noise(found, scheme, scale, moved) @ self.reach
+        for layer, weight, scheme, power in self.producers:
+            lost = weight_noise(layer, layer.scaled(weight, outputs=1 / scale), scheme, power)
+            total += (lost * scale.square()) @ self.reach
+        return float(total)

@@ -1,0 +1,34 @@
+"""Keep in float the sums whose outliers leave few steps for ordinary values, as in a transformer's residual stream."""
+
+from collections.abc import Iterator
+
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph import marks
+from xnnquant.graph.nodes import aten, calls_to
+from xnnquant.planning.decisions import scheme_of
+from xnnquant.planning.planner import fused_chain, is_read_whole_by_layer, is_static
+from xnnquant.recovery.noise import activation_error
+from xnnquant.recovery.statistics import Statistics
+
+_LEAST_DB = 33.0  # a Gaussian tensor gets about 38
+
+
+def _candidates(module: GraphModule) -> list[Node]:
+    """Only where float goes on afterwards: a layer that reads the result would quantize it anyway."""
+    sums = calls_to(module, aten.add.Tensor, aten.sub.Tensor)
+    return [node for node in sums if is_static(node) and not is_read_whole_by_layer(fused_chain(node)[-1])]
+
+
+def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
+    return ((fused_chain(node)[-1], -1) for node in _candidates(module) if isinstance(node.meta["val"].shape[-1], int))
+
+
+def keep_outliers_in_float(module: GraphModule, statistics: Statistics) -> None:
+    for node in _candidates(module):
+        found, scheme = statistics.get((fused_chain(node)[-1], -1)), scheme_of(node)
+        if found and scheme:
+            signal, noise = found.rows.square().sum(1), activation_error(found, scheme).square().sum(1)
+            typical = 10 * (signal / noise)[signal > 0].log10().median()
+            if typical < _LEAST_DB:
+                node.meta[marks.KEEP_FLOAT] = f"outliers would leave a typical value only {typical:.0f} dB"

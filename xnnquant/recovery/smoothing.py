@@ -1,0 +1,176 @@
+"""Activation-aware rescaling, as in SmoothQuant (Xiao et al. 2023): x W = (x / s) (s W).
+
+For each group of channels, several choices of s are tried on sampled activations, and the one with
+the least rounding noise is kept. It is folded into the producer where that is exact. A multiply is
+added to the graph only for a large gain.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph import marks
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.editing import Builder
+from xnnquant.graph.layers import Layer, layers
+from xnnquant.graph.nodes import arguments, aten, calls, rank
+from xnnquant.planning.decisions import scheme_of
+from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.planner import fused_chain, is_static, layer_name
+from xnnquant.recovery import noise
+from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
+from xnnquant.recovery.options import Gain, Recovery, decibels
+from xnnquant.recovery.statistics import ChannelStatistics, Statistics
+
+_STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
+_FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 3.0
+_CLEAN_DB = 40.0  # a layer this accurate is not worth a multiply
+_FEWEST_ROWS = 16
+
+
+def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
+    for layer in layers(module):
+        if scheme_of(layer.node):
+            yield layer.input, layer.channel_dim
+        if is_static(layer.node):
+            yield fused_chain(layer.node)[-1], layer.channel_dim
+
+
+@torch.no_grad()
+def smooth(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+    smoother, folded = _Smoother(module, statistics, recovery), set()
+    for group in find_groups(module):
+        if not group.obstacle:
+            folded.update(group.producers)
+            if not group.is_between_layers or recovery.equalize is not False or recovery.smooth:
+                smoother.fold(group)
+            continue
+        for source in dict.fromkeys(layer.input for layer in group.consumers):
+            smoother.multiply_input(source, [layer for layer in group.consumers if layer.input is source])
+    for layer in layers(module):
+        if is_static(layer.node) and layer.node not in folded and not layer.node.meta.get(marks.HELPER):
+            smoother.multiply_output(layer)
+    return smoother.gains
+
+
+def _has_private_weight(layer: Layer) -> bool:
+    return sum(bool(Layer.of(user)) for user in layer.weight.users) == 1
+
+
+class _Smoother:
+    def __init__(self, module: GraphModule, statistics: Statistics, recovery: Recovery) -> None:
+        self.module, self.statistics, self.recovery = module, statistics, recovery
+        self.gains: list[Gain] = []
+
+    def seen(self, node: Node, dim: int) -> ChannelStatistics | None:
+        found = self.statistics.get((node, dim))
+        return found if found and (len(found.rows) >= _FEWEST_ROWS or self.recovery.smooth) else None
+
+    def is_worth(self, gain: float, least: float) -> bool:
+        return gain > (0 if self.recovery.smooth else least)
+
+    def fold(self, group: ChannelGroup) -> None:
+        best = self.search(group, self.shifts(group))
+        if best and self.is_worth(best[0], _FOLD_GAIN_DB):
+            gain, scale, shift, _ = best
+            self.apply(group, scale, shift)
+            technique = "activation-aware equalization" if group.is_between_layers else "smoothing"
+            is_absorbed = shift is not None and group.is_between_layers
+            self.gains.append(Gain(technique + " with bias absorption" * is_absorbed, group.name, gain))
+
+    def apply(self, group: ChannelGroup, scale: Tensor, shift: Tensor | None = None) -> None:
+        rescale(self.module, group, scale, shift)
+        for tensor, (dim, repeat) in group.tensors.items():
+            if found := self.statistics.get((tensor, dim)):
+                moved = 0.0 if shift is None else shift.repeat_interleave(repeat)
+                self.statistics[tensor, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
+
+    def multiply_input(self, source: Node, readers: list[Layer]) -> None:
+        readers = [layer for layer in readers if layer.is_linear and scheme_of(layer.node) and _has_private_weight(layer)]
+        if not readers:
+            return
+        group = ChannelGroup(source.meta["val"].shape[-1], [], readers, {source: Layout(-1)})
+        best = self.search(group, [None])
+        if best and self.is_worth(best[0], _MULTIPLY_GAIN_DB) and (best[3] < _CLEAN_DB or self.recovery.smooth):
+            rescale(self.module, group, best[1])
+            scaled = self.multiply(min(layer.node for layer in readers), source, 1 / best[1], -1)
+            self.statistics[scaled, -1] = self.statistics[source, -1].rescaled(best[1])
+            for layer in readers:
+                layer.node.update_arg(0, scaled)
+            self.gains.append(Gain("smoothing with a multiply", group.name, best[0]))
+
+    def multiply_output(self, layer: Layer) -> None:
+        """A static layer has one output scale. Where float follows anyway, a multiply gives each channel its own."""
+        last, scheme = fused_chain(layer.node)[-1], scheme_of(layer.node)
+        found = self.seen(last, layer.channel_dim)
+        if not (found and scheme and scheme.weights.axis is not None and _has_private_weight(layer)):
+            return
+        if calls(last, aten.hardtanh.default) or not _is_read_in_float(last):
+            return
+        scale = noise.relative_magnitude(found.magnitude)
+        before, after = (noise.activation_noise(found, scheme, s).sum() for s in (torch.ones_like(scale), scale))
+        is_noisy = decibels(found.rows.var(0).sum(), before) < _CLEAN_DB
+        if decibels(before, after) > _MULTIPLY_GAIN_DB and is_noisy:
+            rescale(self.module, ChannelGroup(len(scale), [layer.node]), scale)
+            readers = list(last.users)
+            restored = self.multiply(last.next, last, scale, layer.channel_dim, like=layer.node)
+            for reader in readers:
+                reader.replace_input_with(last, restored)
+            self.gains.append(Gain("output smoothing with a multiply", layer_name(layer.node), decibels(before, after)))
+
+    def multiply(self, before: Node, source: Node, factors: Tensor, dim: int, like: Node | None = None) -> Node:
+        emit, sizes = Builder(self.module, before), [1] * rank(source)
+        sizes[dim] = len(factors)
+        emit.keep_float("added by smoothing")
+        product = emit(aten.mul.Tensor, source, emit.constant(factors.view(sizes)))
+        for key in ("nn_module_stack", marks.CHOICE):
+            product.meta[key] = (like or before).meta.get(key)
+        product.meta[marks.OPERATOR] = aten.mul.Tensor
+        return product
+
+    def shifts(self, group: ChannelGroup) -> list[Tensor | None]:
+        """No shift, and one that the consumers' biases can make up for."""
+        producer, *others = group.producers
+        found = self.seen(group.consumers[0].input, group.consumers[0].channel_dim)
+        is_padded = any(not layer.is_linear and _has_borders(layer) for layer in group.consumers)
+        if others or is_padded or not found or len(scaled_arguments(producer)) < 2 or len(found.low) != group.channels:
+            return [None]
+        between = [tensor for tensor in group.tensors if tensor is not producer]
+        if not group.is_between_layers:
+            is_plain = all(calls(tensor, aten.reshape.default, aten.permute.default, aten.slice.Tensor) for tensor in between)
+            return [None, found.rows.mean(0)] if is_plain else [None]
+        # High-bias absorption: relu(x - c) = relu(x) - c wherever x stays above c, so c keeps a wide margin.
+        floor = (found.low - (found.high - found.low) / 4).clamp(min=0)
+        is_plain = all(calls(tensor, aten.relu.default) for tensor in between)
+        return [None, floor] if is_plain and floor.any() and self.recovery.correct_bias is not False else [None]
+
+    def search(self, group: ChannelGroup, shifts: Sequence[Tensor | None]) -> tuple[float, Tensor, Any, float] | None:
+        """The best gain in dB, its scale and shift, and the SQNR without them."""
+        consumers = [layer for layer in group.consumers if scheme_of(layer.node)]
+        inputs = [self.seen(layer.input, layer.channel_dim) for layer in consumers]
+        if not consumers or not all(inputs):
+            return None
+        model = noise.GroupNoise(self.module, group, consumers, self.statistics)
+        plain = torch.ones(group.channels)
+        options = [(plain, None)]
+        for shift, strength in itertools.product(shifts, (0.0, *_STRENGTHS)):
+            if strength or shift is not None:
+                options.append((model.scale_for(strength, shift), shift))
+        noises = [model.noise(scale, shift) for scale, shift in options]
+        best = min(range(len(options)), key=noises.__getitem__)
+        return decibels(noises[0], noises[best]), *options[best], decibels(model.signal, noises[0])
+
+
+def _has_borders(layer: Layer) -> bool:
+    padding = arguments(layer.node)["padding"]
+    return layer.is_transposed or (padding != "valid" and any(padding))
+
+
+def _is_read_in_float(node: Node) -> bool:
+    return all(
+        not is_static(user) or (kind_of(user) is Kind.MOVEMENT and _is_read_in_float(user)) for user in node.users
+    )

@@ -1,0 +1,97 @@
+"""Moments of a layer's input, streamed during calibration for bias correction and rounding."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import operand
+
+_MOST_GRAM_ROWS = 16384
+
+
+class Tap(nn.Module):
+    _is_impure = True  # keeps FX from removing a call whose result nothing reads
+
+    count: Tensor
+    total: Tensor
+    squares: Tensor
+    gram: Tensor | None
+    gram_count: Tensor
+
+    def __init__(self, channels: int, dim: int, with_gram: bool) -> None:
+        super().__init__()
+        self.dim = dim
+        self.extent: tuple[int, ...] = ()  # the spatial size of the first input
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("total", torch.zeros(channels, dtype=torch.float64))
+        self.register_buffer("squares", torch.zeros(channels, dtype=torch.float64))
+        self.register_buffer("gram", torch.zeros(channels, channels) if with_gram else None)
+        self.register_buffer("gram_count", torch.zeros((), dtype=torch.float64))
+
+    def forward(self, tensor: Tensor) -> None:
+        columns = tensor.movedim(self.dim, -1)[None]
+        others, rows = tuple(range(columns.dim() - 1)), columns[..., 0].numel()
+        self.extent = self.extent or tuple(tensor.shape[tensor.dim() + self.dim + 1 :])
+        self.count += rows
+        self.total += columns.sum(others)
+        self.squares += columns.square().sum(others)
+        if self.gram is not None and self.gram_count < _MOST_GRAM_ROWS:
+            flat = columns.reshape(rows, len(self.total))
+            self.gram.addmm_(flat.T, flat)
+            self.gram_count += rows
+
+    @property
+    def is_usable(self) -> bool:
+        return bool(self.count > 0 and self.squares.isfinite().all())
+
+    @property
+    def mean(self) -> Tensor:
+        return (self.total / self.count).float()
+
+    @property
+    def power(self) -> Tensor:
+        return (self.squares / self.count).float()
+
+
+def insert_tap(module: GraphModule, layer: Layer, channels: int, with_gram: bool, number: int) -> None:
+    """Layers that read the same tensor share a tap."""
+    found = find_tap(module, layer)
+    tap = Tap(channels, layer.channel_dim, with_gram)
+    if found is None:
+        module.add_module(f"tap_{number}", tap)
+        with module.graph.inserting_before(layer.node):
+            module.graph.call_module(f"tap_{number}", (layer.input,))
+    elif with_gram and found.gram is None:
+        found.gram = tap.gram
+
+
+def _tap_at(module: GraphModule, node: Node) -> Tap | None:
+    found = module.get_submodule(str(node.target)) if node.op == "call_module" else None
+    return found if isinstance(found, Tap) else None
+
+
+def find_tap(module: GraphModule, layer: Layer) -> Tap | None:
+    taps = filter(None, (_tap_at(module, user) for user in operand(layer.node).users))
+    return next((tap for tap in taps if tap.dim == layer.channel_dim), None)
+
+
+def remove_taps(module: GraphModule) -> None:
+    for node in list(module.graph.find_nodes(op="call_module")):
+        if _tap_at(module, node):
+            module.graph.erase_node(node)
+            delattr(module, node.target)
+
+
+def merge_taps(taps: Sequence[Tap]) -> None:
+    """Sum over all ranks, with one collective for each dtype."""
+    buffers = [buffer for tap in taps for buffer in tap.buffers()]
+    for dtype in (torch.float64, torch.float32) if dist.is_available() and dist.is_initialized() else ():
+        if parts := [buffer for buffer in buffers if buffer.dtype == dtype]:
+            packed = torch.cat([part.flatten() for part in parts])
+            dist.all_reduce(packed)
+            for part, total in zip(parts, packed.split([part.numel() for part in parts]), strict=True):
+                part.copy_(total.view_as(part))

@@ -1,0 +1,123 @@
+"""The steps between calibration and conversion: choose each weight's integers, then cancel their mean error."""
+
+import copy
+import zlib
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph import marks
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
+from xnnquant.graph.nodes import aten, calls, operand, shape
+from xnnquant.observers.points import WeightPoint, point_at
+from xnnquant.planning.decisions import decided_nodes
+from xnnquant.recovery import rounding
+from xnnquant.recovery.channels import add_to_bias
+from xnnquant.recovery.options import Gain, Recovery, decibels
+from xnnquant.recovery.taps import Tap, find_tap, insert_tap, remove_taps
+
+RoundingCache = dict[object, tuple[Tensor, Tensor]]  # lets a search over precisions round each weight once
+
+_LEAST_BIAS_GAIN_DB = 0.1
+
+
+def _weight_points(module: GraphModule) -> list[tuple[Node, str, Node]]:
+    """Each of the user's quantized layers, its name, and the node that calls its weight's point."""
+    return [
+        (node, decision.name, site)
+        for node, decision in decided_nodes(module)
+        if calls(node, LINEAR, *CONVOLUTIONS, aten.embedding.default) and not node.meta.get(marks.HELPER)
+        if isinstance(point_at(module, site := operand(node, int(node.target != aten.embedding.default))), WeightPoint)
+    ]
+
+
+def _is_shared(site: Node) -> bool:
+    """Integers chosen for one call would differ from the next call's, and each would be stored."""
+    readers = [user for point in operand(site).users for user in point.users]
+    return sum(calls(reader, LINEAR, *CONVOLUTIONS) for reader in readers) > 1
+
+
+def _wants_rounding(point: WeightPoint, recovery: Recovery) -> bool:
+    is_coarse = point.grid.qmax < 127 or point.grid.axis is None
+    wanted = is_coarse if recovery.optimize_rounding is None else recovery.optimize_rounding
+    return wanted and point.observer is None and not point.grid.power_of_two
+
+
+def insert_taps(module: GraphModule, recovery: Recovery) -> None:
+    for number, (node, _, site) in enumerate(_weight_points(module)):
+        if node.target == aten.embedding.default:
+            continue
+        weight = operand(site)
+        site.meta["val"], site.meta[marks.CONSTANT] = weight.meta["val"], True
+        layer, rounds = Layer(node), _wants_rounding(point_at(module, site), recovery)
+        channels = shape(weight)[0] if layer.is_transposed else shape(weight)[1] * layer.groups
+        if rounds or recovery.correct_bias is not False:
+            insert_tap(module, layer, channels, rounds and layer.is_linear and not _is_shared(site), number)
+    module.recompile()
+
+
+@torch.no_grad()
+def refine_weights(module: GraphModule, recovery: Recovery, cache: RoundingCache | None = None) -> list[Gain]:
+    """Edits a copy of a calibrated graph. It shares its points with the original, so they are replaced."""
+    gains = []
+    for node, name, site in _weight_points(module):
+        weight, point = evaluate(module, operand(site)), copy.deepcopy(point_at(module, site))
+        setattr(module, str(site.target), point)
+        layer = None if node.target == aten.embedding.default else Layer(node)
+        tap = find_tap(module, layer) if layer else None
+        tap = tap if tap and tap.is_usable else None
+        if _wants_rounding(point, recovery):
+            known = None if layer and _is_shared(site) else tap
+            gains += _choose_integers(name, layer, weight, point, known, {} if cache is None else cache)
+        if layer and tap and recovery.correct_bias is not False:
+            gains += _correct_bias(module, name, layer, weight, point, tap, forced=bool(recovery.correct_bias))
+    remove_taps(module)
+    return gains
+
+
+def _choose_integers(
+    name: str, layer: Layer | None, weight: Tensor, point: WeightPoint, tap: Tap | None, cache: RoundingCache
+) -> list[Gain]:
+    grid, gram = point.grid, tap.gram if tap and layer and layer.is_linear else None
+    importance = layer.scaled(torch.ones_like(weight), inputs=tap.power) if layer and tap else None
+    key = name, grid, zlib.crc32(weight.contiguous().numpy().data)
+    if key not in cache:
+        scale = rounding.search_clipping(weight, grid, importance)
+        if tap and gram is not None:
+            cache[key] = rounding.compensate(weight, grid, scale, gram, float(tap.gram_count)), scale
+        else:
+            cache[key] = grid.quantize(weight, scale), scale
+
+    def noise(rounded: Tensor) -> float:
+        error = rounded - weight
+        if gram is not None:
+            error = error[:: -(-len(error) // 512)]
+            return float(((error @ gram) * error).sum())
+        return float((error.square_() if importance is None else error.square_() * importance).sum())
+
+    gain = decibels(noise(grid.simulate(weight)), noise(grid.dequantize(*cache[key])))
+    if not gain > 0:
+        return []
+    point.chosen = cache[key]
+    return [Gain("clipping search" if gram is None else "error-compensating rounding", name, gain)]
+
+
+def _correct_bias(
+    module: GraphModule, name: str, layer: Layer, weight: Tensor, point: WeightPoint, tap: Tap, *, forced: bool
+) -> list[Gain]:
+    """E[(Q(W) - W) x] = (Q(W) - W) E[x], which the bias can take back."""
+    scale = point.scale_for(weight)
+    error = point.grid.dequantize(point.integers(weight, scale), scale).sub_(weight)
+    typical = tap.mean.view(1, -1, *[1] * len(tap.extent)).expand(1, -1, *tap.extent)  # shows what padding does
+    drift = layer.apply(typical, error)[0].reshape(layer.out_channels, -1).mean(1)
+    variance = (tap.power - tap.mean.square()).clamp(min=0)
+    scatter = float(torch.bmm(layer.by_channel(error.square_()).sum(3), variance.view(layer.groups, -1, 1)).sum())
+    removed = float(drift.square().sum())
+    gain = decibels(scatter + removed, scatter)
+    is_real = tap.count >= 8 and removed > 2 * scatter / tap.count and gain > _LEAST_BIAS_GAIN_DB
+    if not (forced or is_real):
+        return []
+    add_to_bias(module, layer, -drift)
+    return [Gain("bias correction", name, gain)]
