@@ -122,7 +122,7 @@ ACCURATE = {
     "write to a slice": lambda: written(lambda y: y[:, 1:3].mul_(3)),
     "write to a row": lambda: written(lambda y: y[0, :, 2].zero_()),
     "write through a transpose": lambda: written(lambda y: y.mT[..., :4].add_(1)),
-    "write to a chunk": lambda: written(lambda y: y.chunk(2, 1)[1].relu_()),
+    "write to a chunk": lambda: written(lambda y: y.detach().chunk(2, 1)[1].relu_()),
     "softmax over a width": lambda: convs(lambda m, x: (m.a(x) + m.b(x)).softmax(3)),
     "a layer called twice": lambda: linears(lambda m, x: (m.a(x * 20), m.a(x))),
     "a 1-D conv called twice": lambda: (Net(lambda m, x: m.c(m.c(x)), c=nn.Conv1d(4, 4, 3)), (torch.randn(1, 4, 12),)),
@@ -176,7 +176,9 @@ def test_an_all_zero_channel_keeps_its_bias_with_per_tensor_weights():
     assert deploy("plugin", chain(layer), images(), PER_TENSOR).sqnr > 40
 
 
-@pytest.mark.parametrize("function", [lambda x: torch.cat([x, x.relu() * 2], 2), lambda x: F.max_pool2d(x, 2), lambda x: x.transpose(2, 3)])
+@pytest.mark.parametrize(
+    "function", [lambda x: torch.cat([x, x.relu() * 2], 2), lambda x: F.max_pool2d(x, 2), lambda x: x.transpose(2, 3)]
+)
 def test_an_excluded_operator_between_int8_layers_loads(function):
     quantizer = everywhere(STATIC).set_filter_function(lambda node: node.name not in ("cat", "max_pool2d", "transpose"))
     assert deploy("plugin", between_convs(function), images(), quantizer).sqnr > 30

@@ -80,7 +80,11 @@ def test_precedence(select, expected):
 
 def test_warns_where_stock_would_let_the_first_selector_win():
     with pytest.warns(XnnquantWarning, match="'blocks.1' wins over name 'blocks'"):
-        assert plan(XNNPACKQuantizer().set_module_name("blocks", STATIC).set_module_name("blocks.1", DYNAMIC)) == [S, D, F]
+        assert plan(XNNPACKQuantizer().set_module_name("blocks", STATIC).set_module_name("blocks.1", DYNAMIC)) == [
+            S,
+            D,
+            F,
+        ]
 
 
 def test_a_weights_path_selects_its_layer():
@@ -175,7 +179,9 @@ def test_explain_prints_a_table_and_changes_nothing():
 
 def test_has_stocks_interface():
     def parameters(function):
-        return [(p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind != p.KEYWORD_ONLY]
+        return [
+            (p.name, p.default) for p in inspect.signature(function).parameters.values() if p.kind != p.KEYWORD_ONLY
+        ]
 
     assert parameters(config) == parameters(stock.get_symmetric_quantization_config)
     for name, method in inspect.getmembers(stock.XNNPACKQuantizer, inspect.isroutine):
@@ -219,9 +225,13 @@ def test_composes_and_respects_earlier_annotations(other):
 
 
 def test_respects_annotations_made_before_its_rewrites():
-    model, inputs = Net(lambda m, x: m.b(m.a(x) * m.k), a=conv(), b=conv(), k=torch.rand(4, 1, 1)), images()
-    graph = stock.XNNPACKQuantizer().set_module_name("a", stock.get_symmetric_quantization_config()).annotate(exported(model, inputs))
-    (node,) = graph.graph.find_nodes(op="call_function", target=aten.conv2d.default)[:1]
+    model, inputs = Net(lambda m, x: m.b(m.a(x) * m.k), a=mlp(16, 16), b=mlp(16, 8), k=torch.rand(16)), tokens()
+    graph = (
+        stock.XNNPACKQuantizer()
+        .set_module_name("a", stock.get_symmetric_quantization_config())
+        .annotate(exported(model, inputs))
+    )
+    (node,) = graph.graph.find_nodes(op="call_function", target=aten.linear.default)[:1]
     annotation = node.meta["quantization_annotation"]
     prepared = calibrate(prepare_pt2e(graph, everywhere(STATIC)), inputs)
     assert node.meta["quantization_annotation"] is annotation

@@ -17,14 +17,22 @@ if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
     from xnnquant.config.presets import get_symmetric_quantization_config
-    from xnnquant.flow.api import convert, freeze_batch_norm, freeze_observers, prepare, prepare_qat, quantize, sync_observers
+    from xnnquant.flow.api import (
+        convert,
+        freeze_batch_norm,
+        freeze_observers,
+        prepare,
+        prepare_qat,
+        quantize,
+        sync_observers,
+    )
     from xnnquant.flow.graphs import equalize, fold_batch_norm
-    from xnnquant.flow.result import QuantizedModel
     from xnnquant.flow.loading import load_state
+    from xnnquant.flow.result import QuantizedModel
     from xnnquant.flow.submodules import quantize_submodules
     from xnnquant.flow.tuning import tune
-    from xnnquant.recovery.options import Recovery
     from xnnquant.quantizer import XNNPACKQuantizer
+    from xnnquant.recovery.options import Recovery
 
 __version__ = "0.1.0"
 
@@ -56,24 +64,24 @@ __all__ = [
     "ModelError",
     "ProgramError",
     "QuantizationConfig",
+    "QuantizedModel",
+    "Recovery",
     "XNNPACKQuantizer",
     "XnnquantError",
     "XnnquantWarning",
-    "get_symmetric_quantization_config",
     "convert",
+    "equalize",
+    "fold_batch_norm",
     "freeze_batch_norm",
     "freeze_observers",
+    "get_symmetric_quantization_config",
+    "load_state",
     "prepare",
     "prepare_qat",
     "quantize",
-    "sync_observers",
-    "equalize",
-    "fold_batch_norm",
-    "QuantizedModel",
-    "load_state",
     "quantize_submodules",
+    "sync_observers",
     "tune",
-    "Recovery",
 ]
 
 

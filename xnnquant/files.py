@@ -18,7 +18,9 @@ def replacing(path: PathLike) -> Iterator[Path]:
     scratch = target.parent / f".{uuid.uuid4().hex}.partial"
     try:
         scratch.touch()
+        mode = scratch.stat().st_mode
         yield scratch
+        scratch.chmod(mode)  # some writers leave a private file
         scratch.replace(target)
     except OSError as error:
         raise FileFormatError(

@@ -114,6 +114,7 @@ class XNNPACKQuantizer(Quantizer):
             self.transform_for_annotation(model)
         elif model.meta[_REWRITTEN_BY] != id(self):  # composed with another of our kind, which came later
             select(self, model, trainable=_trains(self, model))
+            model.meta[_REWRITTEN_BY] = id(self)
         decide(self, model, all_embeddings=False)
         apply_plan(model, annotation.place_points(model))
         return model

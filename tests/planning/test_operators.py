@@ -190,7 +190,7 @@ def test_the_plugin_flow_quantizes_an_embedding_only_when_named():
 def test_recurrent_weights_are_quantized_under_a_dynamic_config(make):
     outcome = deploy("plugin", Net(lambda m, x: m.rnn(x), rnn=make()), (torch.randn(2, 2, 16),), DYNAMIC)
     assert outcome.sqnr > 33
-    assert outcome.is_one_delegate, outcome.summary
+    assert not outcome.summary.operators_outside
     assert not outcome.float_layers
 
 

@@ -132,7 +132,10 @@ def test_multihead_attention_with_a_padding_mask():
 
 @pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell, nn.RNNCell])
 def test_recurrent_cells_become_linears(kind):
-    assert rewritten(Net(lambda m, x: m.cell(x, m.cell(x)), cell=kind(16, 8)), (torch.randn(3, 16),), DYNAMIC)["linear"] == 3
+    assert (
+        rewritten(Net(lambda m, x: m.cell(x, m.cell(x)), cell=kind(16, 8)), (torch.randn(3, 16),), DYNAMIC)["linear"]
+        == 3
+    )
 
 
 @pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])

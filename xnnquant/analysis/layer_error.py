@@ -20,6 +20,7 @@ from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, is_static
 from xnnquant.recovery.options import decibels
 from xnnquant.recovery.statistics import watch
+from xnnquant.rewrites.activations import visible_range
 
 EXACT_DB = 120.0  # about what float32 itself can tell apart
 
@@ -48,7 +49,9 @@ def output_powers(expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
     """[outputs, 2]. An output that is not float, or whose size depends on the data, counts as exact."""
     pairs = zip(expected, actual, strict=True)
     rows = [
-        powers(a, b) if isinstance(a, Tensor) and a.is_floating_point() and a.shape == b.shape else torch.zeros(2).double()
+        powers(a, b)
+        if isinstance(a, Tensor) and a.is_floating_point() and a.shape == b.shape
+        else torch.zeros(2).double()
         for a, b in pairs
     ]
     return torch.stack(rows) if rows else torch.zeros(1, 2)
@@ -86,10 +89,16 @@ def _inputs(node: Node) -> list[Node]:
     return sources
 
 
-def measure_layers(reference: GraphModule, converted: GraphModule, samples: Sequence[Sequence[Any]]) -> dict[str, LayerError]:
+def measure_layers(
+    reference: GraphModule, converted: GraphModule, samples: Sequence[Sequence[Any]]
+) -> dict[str, LayerError]:
     reference, converted = copy_graph(reference), copy_graph(converted)  # running may change their buffers
     floats = {decision.name: node for node, decision in decided_nodes(reference) if _is_measured(node, decision)}
-    pairs = {decision.name: (floats[decision.name], node) for node, decision in decided_nodes(converted) if decision.name in floats}
+    pairs = {
+        decision.name: (floats[decision.name], node)
+        for node, decision in decided_nodes(converted)
+        if decision.name in floats
+    }
     # An operator that the range check returned to float has lost its fused activation.
     ends = {name: _result(before) if is_static(after) else before for name, (before, after) in pairs.items()}
     needed = {node.name for name, (before, _) in pairs.items() for node in (ends[name], *_inputs(before))}
@@ -111,16 +120,22 @@ def measure_layers(reference: GraphModule, converted: GraphModule, samples: Sequ
         known = {source: exact[twin.name] for source, twin in zip(_inputs(after), _inputs(before), strict=False)}
         is_alone = len(_inputs(after)) == len(_inputs(before))
         own = evaluate(converted, result, known) if is_alone else actual
+        if limits := visible_range(ends[name]):  # what its reader cannot tell apart is no error
+            expected, own, actual = (tensor.clamp(*limits) for tensor in (expected, own, actual))
         low, high, margin = _range_of(result, expected, ranges.get(name))
         ranges[name] = low, high
         clipped = ((expected < low - margin) | (expected > high + margin)).sum()
-        totals[name] += torch.cat([powers(expected, own), powers(expected, actual), torch.tensor([clipped, expected.numel()])])
+        totals[name] += torch.cat(
+            [powers(expected, own), powers(expected, actual), torch.tensor([clipped, expected.numel()])]
+        )
 
     for sample in samples:
         watch(reference, sample, keep)
         watch(converted, sample, compare)
     return {
-        name: LayerError(sqnr(*total[:2].tolist()), sqnr(*total[2:4].tolist()), *ranges[name], float(total[4] / total[5]))
+        name: LayerError(
+            sqnr(*total[:2].tolist()), sqnr(*total[2:4].tolist()), *ranges[name], float(total[4] / total[5])
+        )
         for name, total in totals.items()
     }
 

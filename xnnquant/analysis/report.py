@@ -130,15 +130,25 @@ def build_report(
     counted: set[object] = set()
     notable = [(node, decision) for node, decision in decided_nodes(converted) if is_notable(decision)]
     rows = [
-        _row(position, decision, _bytes(converted, node, decision, counted), times.get(decision.name), errors.get(decision.name))
+        _row(
+            position,
+            decision,
+            _bytes(converted, node, decision, counted),
+            times.get(decision.name),
+            errors.get(decision.name),
+        )
         for position, (node, decision) in enumerate(notable)
     ]
     rows.sort(key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
     outside = sum(time for name, time in events if name.startswith("native_call"))
-    split = {"inside delegates": sum(time for _, time in events) - outside, "outside delegates": outside} if events else {}
+    split = (
+        {"inside delegates": sum(time for _, time in events) - outside, "outside delegates": outside} if events else {}
+    )
     program, notes = summarize(lowered.program) if lowered else None, [*evidence.notes, *filter(None, [failure])]
     layers = {decision.name for _, decision in notable if decision.weight}
-    return Report(rows, program, split, list(evidence.gains), notes, _suggestions([r for r in rows if r.name in layers]))
+    return Report(
+        rows, program, split, list(evidence.gains), notes, _suggestions([r for r in rows if r.name in layers])
+    )
 
 
 def layer_times(order: Sequence[str], events: Sequence[tuple[str, float]]) -> dict[str, float]:

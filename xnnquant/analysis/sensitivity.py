@@ -54,12 +54,18 @@ def _backward(
     mutated = mutated_paths(graph)
     tracker = Tracker(graph, garbage_collect_values=False)
     with torch.enable_grad():
-        results = pytree.tree_leaves(tracker.run(*pytree.tree_map_only(Tensor, Tensor.clone, list(sample)), enable_io_processing=False))
+        results = pytree.tree_leaves(
+            tracker.run(*pytree.tree_map_only(Tensor, Tensor.clone, list(sample)), enable_io_processing=False)
+        )
         outputs = [result for result in results if isinstance(result, Tensor) and result.requires_grad]
         if not outputs:  # only indices come out, so weigh each layer's error by its own size
             return tracker.env, [torch.ones(()) / tracker.env[node].detach().norm() for node in nodes]
-        directions = [torch.randn(out.shape, generator=generator) / out.detach().nan_to_num(0, 0, 0).norm() for out in outputs]
-        return tracker.env, torch.autograd.grad(outputs, [tracker.env[node] for node in nodes], directions, allow_unused=True)
+        directions = [
+            torch.randn(out.shape, generator=generator) / out.detach().nan_to_num(0, 0, 0).norm() for out in outputs
+        ]
+        return tracker.env, torch.autograd.grad(
+            outputs, [tracker.env[node] for node in nodes], directions, allow_unused=True
+        )
 
 
 @torch.no_grad()

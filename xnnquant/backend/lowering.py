@@ -10,6 +10,7 @@ from torch.export import ExportedProgram
 from xnnquant.backend import executorch_private
 from xnnquant.backend.operators import load_kernels
 from xnnquant.errors import ProgramError, summary
+from xnnquant.graph.tracing import any_batch_size
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
 
@@ -21,6 +22,7 @@ class Lowered:
     etrecord: Any = None
 
 
+@any_batch_size()
 def lower(
     methods: Mapping[str, ExportedProgram],
     *,
@@ -43,11 +45,14 @@ def lower(
             config = dataclasses.replace(config, passes=[*config.passes, InitializedMutableBufferPass(patterns)])
         edge = to_edge_transform_and_lower(
             dict(methods),
-            partitioner=[XnnpackPartitioner(), *partitioners],
+            partitioner=[XnnpackPartitioner()],
             constant_methods=dict(constant_methods) if constant_methods else None,
             compile_config=executorch_private.edge_config(),
             generate_etrecord=etrecord,
         )
+        # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.
+        for partitioner in partitioners:
+            edge = edge.to_backend(partitioner)
         order = _layer_order(edge.exported_program(next(iter(methods))).graph_module)
         manager = edge.to_executorch(config)
         return Lowered(bytes(manager.buffer), order, manager.get_etrecord() if etrecord else None)

@@ -54,4 +54,6 @@ def summarize(program: bytes) -> ProgramSummary:
     libraries = {_KERNEL_LIBRARIES.get(space, f"your kernels for {space}::") for space in spaces}
     libraries |= {_BACKEND_LIBRARIES.get(backend, backend) for backend in backends}
     names = [plan.name for plan in plans]
-    return ProgramSummary(len(program), names, len(backends), dict(sorted(calls.items())), sorted(filter(None, libraries)))
+    return ProgramSummary(
+        len(program), names, len(backends), dict(sorted(calls.items())), sorted(filter(None, libraries))
+    )

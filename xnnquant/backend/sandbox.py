@@ -20,7 +20,7 @@ class _Worker:
 
     def __init__(self) -> None:
         self.owner = os.getpid()
-        self.log = tempfile.TemporaryFile("a+b")  # noqa: SIM115  (closed in `stop`)
+        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  (closed in `stop`)
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
             stdin=subprocess.PIPE,
@@ -42,7 +42,8 @@ class _Worker:
                     stream.close()
 
     def ask(self, request: object) -> Any:
-        self.log.truncate(0)
+        self.log.seek(0)
+        self.log.truncate()
         try:
             pickle.dump(request, self.process.stdin)
             self.process.stdin.flush()
@@ -55,7 +56,7 @@ class _Worker:
             raise
         if isinstance(reply, str):
             self.log.seek(0)
-            lines = self.log.read().decode(errors="replace").splitlines()
+            lines = self.log.read().decode(errors="replace").replace("\0", "").splitlines()
             said = [line for line in lines if line.strip() and "cpuinfo" not in line][-6:]
             raise ProgramError("\n".join([f"The program does not run on the ExecuTorch runtime: {reply}", *said]))
         return reply

@@ -26,7 +26,9 @@ def _parser() -> argparse.ArgumentParser:
     explain = command("explain", "print what quantize would do to each layer; needs no data")
     for each in (quantize, explain):
         each.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
-        each.add_argument("--recipe", type=Path, metavar="FILE", help="YAML or JSON selectors; by default xnnquant chooses")
+        each.add_argument(
+            "--recipe", type=Path, metavar="FILE", help="YAML or JSON selectors; by default xnnquant chooses"
+        )
     quantize.add_argument("-o", "--output", type=Path, metavar="FILE", required=True, help="the .pte to write")
     quantize.add_argument(
         "--calibration",

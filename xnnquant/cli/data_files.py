@@ -35,7 +35,9 @@ def _read_arrays(path: Path) -> Any:
         return safetensors.torch.load_file(path)
     if suffix in (".pt", ".pth"):
         return torch.load(path, map_location="cpu", weights_only=True)
-    raise FileFormatError(f"{path} is not a kind of calibration file that xnnquant reads. Use .npz, .safetensors or .pt.")
+    raise FileFormatError(
+        f"{path} is not a kind of calibration file that xnnquant reads. Use .npz, .safetensors or .pt."
+    )
 
 
 def read_calibration(path: Path, signature: Signature, example: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -60,7 +62,10 @@ def read_calibration(path: Path, signature: Signature, example: Mapping[str, Any
         raise FileFormatError(f"The arrays in {path} differ in their numbers of samples. Give each input as many.")
     fixed, samples = signature.flatten((), example), []
     for index in range(min(counts, default=0)):
-        flat = [columns[s.name][index] if isinstance(s, TensorInput) else leaf for s, leaf in zip(signature.inputs, fixed, strict=True)]
+        flat = [
+            columns[s.name][index] if isinstance(s, TensorInput) else leaf
+            for s, leaf in zip(signature.inputs, fixed, strict=True)
+        ]
         args, kwargs = signature.unflatten(flat)
         samples.append(dict(zip(signature.names, args, strict=False)) | kwargs)
     return samples
@@ -79,4 +84,8 @@ def _batches(path: Path, arrays: dict[Any, Any], name: str, spec: TensorInput) -
     if array.dim() == len(spec.sizes) + 1:  # whole inputs, stacked
         return array.unbind()
     batch = spec.sizes[0] if spec.sizes else 1
-    return array.split(batch.factor * max(batch.low, 1) + batch.offset if isinstance(batch, Variable) else batch) if len(array) else ()
+    return (
+        array.split(batch.factor * max(batch.low, 1) + batch.offset if isinstance(batch, Variable) else batch)
+        if len(array)
+        else ()
+    )

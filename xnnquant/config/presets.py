@@ -87,7 +87,9 @@ def get_symmetric_quantization_config(
         return PresetObserver(kind, options, arguments)
 
     if is_qat:
-        activation_observer = constructor(pt2e.MovingAverageMinMaxObserver, averaging_constant=1 if is_dynamic else 0.01)
+        activation_observer = constructor(
+            pt2e.MovingAverageMinMaxObserver, averaging_constant=1 if is_dynamic else 0.01
+        )
     else:
         activation_observer = constructor(pt2e.PlaceholderObserver if is_dynamic else pt2e.HistogramObserver)
     activation = QuantizationSpec(
@@ -116,7 +118,9 @@ def check_group_size(group_size: object) -> None:
 
 
 def _checked_observer(observer: object) -> str | Callable[..., Any] | None:
-    if observer is None or (callable(observer) and hasattr(observer, "with_args") and not hasattr(observer, "training")):
+    if observer is None or (
+        callable(observer) and hasattr(observer, "with_args") and not hasattr(observer, "training")
+    ):
         return observer
     if not isinstance(observer, str):
         raise ConfigError(

@@ -21,11 +21,15 @@ from xnnquant.graph import origins
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
 
 RECIPE_VERSION = 1
-_DEFAULTS = {name: each.default for name, each in inspect.signature(get_symmetric_quantization_config).parameters.items()}
+_DEFAULTS = {
+    name: each.default for name, each in inspect.signature(get_symmetric_quantization_config).parameters.items()
+}
 _WORDS = {"observer": OBSERVERS, "power_of_two": ("nearest", "floor")}
 _SECTIONS = ("version", "strict", "global", "operator_types", "module_types", "module_names")
 _REGEX = "regex:"
-_TORCH_MODULES = {f"torch.nn.{name}": origins.type_name(kind) for name, kind in vars(torch.nn).items() if isinstance(kind, type)}
+_TORCH_MODULES = {
+    f"torch.nn.{name}": origins.type_name(kind) for name, kind in vars(torch.nn).items() if isinstance(kind, type)
+}
 _SHORT_NAMES = {full: short for short, full in _TORCH_MODULES.items()}
 _HEADER = "# An xnnquant recipe. A config is `float`, or arguments of get_symmetric_quantization_config.\n"
 
@@ -49,7 +53,9 @@ def to_document(selectors: Selectors, strict: bool) -> dict[str, Any]:
             "or keep the resolved decisions with save_state."
         )
     everything = AUTOMATIC if selectors.is_automatic else _write_config(selectors.global_config, "global")
-    types = {_SHORT_NAMES.get(type_key(kind), type_key(kind)): config for kind, config in selectors.module_types.items()}
+    types = {
+        _SHORT_NAMES.get(type_key(kind), type_key(kind)): config for kind, config in selectors.module_types.items()
+    }
     sections = {
         "operator_types": {str(operator): config for operator, config in selectors.operator_types.items()},
         "module_types": types,
@@ -65,7 +71,9 @@ def to_document(selectors: Selectors, strict: bool) -> dict[str, Any]:
 def _write_name(name: str | re.Pattern[str]) -> str:
     if isinstance(name, str):
         return f"{_REGEX}{re.escape(name)}" if name.startswith(_REGEX) else name
-    letters = "".join(letter.lower() for letter in "AIMSX" if name.flags & re.RegexFlag[letter] & ~re.compile(name.pattern).flags)
+    letters = "".join(
+        letter.lower() for letter in "AIMSX" if name.flags & re.RegexFlag[letter] & ~re.compile(name.pattern).flags
+    )
     return f"{_REGEX}{f'(?{letters})' if letters else ''}{name.pattern}"
 
 
@@ -85,7 +93,9 @@ def from_document(document: Any, place: Place | None = None) -> tuple[Selectors,
     place = place or Place("the recipe")
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is int and version > RECIPE_VERSION:
-        _refuse(place / "version", f"this is version {version}, and this xnnquant reads up to {RECIPE_VERSION}. Upgrade it")
+        _refuse(
+            place / "version", f"this is version {version}, and this xnnquant reads up to {RECIPE_VERSION}. Upgrade it"
+        )
     sections = _mapping(document, place, _SECTIONS)
     if version is True or version != RECIPE_VERSION:
         _refuse(place / "version", f"a recipe needs the line 'version: {RECIPE_VERSION}'")
@@ -122,7 +132,10 @@ def _read_config(value: object, place: Place, words: tuple[str, ...]) -> Quantiz
     if value is None or _word(value) in (FLOAT, "none"):
         return None
     if isinstance(value, str):
-        _refuse(place, f"{value!r} is unknown. Write {closest(value.lower(), words, 1)}, or keys such as 'is_per_channel: true'")
+        _refuse(
+            place,
+            f"{value!r} is unknown. Write {closest(value.lower(), words, 1)}, or keys such as 'is_per_channel: true'",
+        )
     given = _mapping(value, place, _DEFAULTS)
     arguments = {name: _read_argument(name, item, _DEFAULTS[name], place / name) for name, item in given.items()}
     try:
@@ -164,7 +177,9 @@ def _read_type(key: str, place: Place) -> str:
         return _TORCH_MODULES[short]
     if short.rpartition(".")[0] == "torch.nn":
         nearest = closest(short, _TORCH_MODULES, 1)
-        _refuse(place, f"the type {key!r} is unknown. The closest is {nearest}; name your own as 'package.module.Class'")
+        _refuse(
+            place, f"the type {key!r} is unknown. The closest is {nearest}; name your own as 'package.module.Class'"
+        )
     return key
 
 

@@ -33,7 +33,8 @@ def _at_risk(node: Node) -> bool:
     after = sole_user(node)
     if calls(after, aten.relu.default) and node.target == aten.add.Tensor:
         after = sole_user(after)
-    if not calls(after, QUANTIZE[Unit.TENSOR]):
+    is_foreign_observer = after is not None and after.op == "call_module"
+    if not (calls(after, QUANTIZE[Unit.TENSOR]) or is_foreign_observer):
         return False
     kind, decision = kind_of(node), decision_of(node)
     if kind in (Kind.ARITHMETIC, Kind.CLAMP):

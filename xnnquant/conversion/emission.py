@@ -1,7 +1,6 @@
 """Writes quantize and dequantize operators in the patterns that the XNNPACK partitioner recognizes."""
 
 import operator
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,13 +25,21 @@ class Emitter:
     def __init__(self, module: GraphModule, wiring: Wiring, scales: Scales) -> None:
         self.module, self.wiring, self.scales = module, wiring, scales
         self.quantized: dict[tuple[Node, Point], Node] = {}
-        self.shared: dict[tuple[Node, Point], Node] = {}
+        self.shared: dict[tuple[object, Point], Node] = {}  # layers that read one tensor quantize it once
         self.stored: dict[object, tuple[Tensor, Node]] = {}
 
     def emit_all(self) -> None:
         for node in list(self.module.graph.nodes):
+            source = node.args[0] if node in self.wiring.dynamic else None
             if node in self.wiring.reads and not self.reads_absorbed_pad(node):
                 self.read_inputs(node)
+            if point := self.wiring.dynamic.get(node):
+                if (source, point) not in self.shared:
+                    self.shared[source, point] = self.dynamic(Builder(self.module, node), operand(node), point)
+                node.update_arg(0, self.shared[source, point])
+            if calls(node, aten.permute.default) and is_static(node):
+                # A reshape of a permuted view lowers to a copy and a view, which would run in float.
+                node.target = aten.permute_copy.default
             if kind_of(node) is Kind.EMBEDDING and node in self.wiring.weights:
                 self.embedding(node, self.wiring.weights[node])
             elif node in self.wiring.weights:
@@ -47,21 +54,12 @@ class Emitter:
         return is_private_pad and len(arguments(pad)["pad"]) <= 2 * (rank(node) - 2)
 
     def read_inputs(self, reader: Node) -> None:
+        """The partitioner absorbs a dequantize into its reader, and changes its layout for it, so each use has its own."""
         emit, reads = Builder(self.module, reader), self.wiring.reads[reader]
-
-        def read(source: Node) -> Node:
-            point = reads.get(source)
-            if point is None:
-                return source
-            # The partitioner absorbs the dequantize before an int8 operator, so each use needs its own.
-            if isinstance(point, ActivationPoint) and is_static(reader):
-                return self.static(emit, source, point)
-            if (source, point) not in self.shared:
-                make: Any = self.dynamic if isinstance(point, DynamicPoint) else self.static
-                self.shared[source, point] = make(emit, source, point)
-            return self.shared[source, point]
-
-        reader.args, reader.kwargs = map_arg((reader.args, reader.kwargs), read)
+        reader.args, reader.kwargs = map_arg(
+            (reader.args, reader.kwargs),
+            lambda source: self.static(emit, source, reads[source]) if source in reads else source,
+        )
 
     def static(self, emit: Builder, source: Node, point: ActivationPoint) -> Node:
         scale = self.scales.activations[point]
@@ -72,14 +70,18 @@ class Emitter:
 
     def dynamic(self, emit: Builder, source: Node, point: DynamicPoint) -> Node:
         """Per token where the graph can say so, since that is what the runtime does."""
-        if point.dims == 1:
+        per_token = point.dims == 1 and rank(source) > 1
+        if per_token:
             unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
             options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8
             chosen = emit.untraced(None, CHOOSE_PER_TOKEN, source, *options)
         else:
-            unit, chosen = Unit.DYNAMIC, emit.untraced(None, CHOOSE_PER_TENSOR, source, -128, 127, SMALLEST_SCALE, torch.int8)
+            unit, chosen = (
+                Unit.DYNAMIC,
+                emit.untraced(None, CHOOSE_PER_TENSOR, source, -128, 127, SMALLEST_SCALE, torch.int8),
+            )
         found = [emit.untraced(None, operator.getitem, chosen, index) for index in (0, 1)]
-        parameters = (block, *found, torch.int8, -128, 127) if point.dims == 1 else (*found, -128, 127, torch.int8)
+        parameters = (block, *found, torch.int8, -128, 127) if per_token else (*found, -128, 127, torch.int8)
         integers = emit.untraced(None, QUANTIZE[unit], source, *parameters)
         return emit.untraced(value(source), DEQUANTIZE[unit], integers, *parameters)
 

@@ -54,7 +54,7 @@ def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bo
         node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None, reason=reason)
     for reader, reads in wiring.reads.items():
         if not is_static(reader):
-            for source in [source for source in reads if isinstance(reads[source], ActivationPoint)]:
+            for source in list(reads):
                 if source in undone or (reader in undone and not _gives_int8(source)):
                     del reads[source]
 

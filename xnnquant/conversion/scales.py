@@ -93,7 +93,9 @@ def _shared_scales(module: GraphModule, wiring: Wiring) -> dict[ActivationPoint,
     return scales
 
 
-def _limit_layer(module: GraphModule, layer: Layer, wiring: Wiring, scales: Scales, source: Scale, result: Scale) -> bool:
+def _limit_layer(
+    module: GraphModule, layer: Layer, wiring: Wiring, scales: Scales, source: Scale, result: Scale
+) -> bool:
     changed = source.is_dead and source.raise_to(result.step)
     grid, steps = wiring.weights[layer.node].grid, scales.weights[layer.node]
     if layer.bias is not None:

@@ -10,9 +10,8 @@ from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import bypass, is_editable
 from xnnquant.graph.nodes import aten, calls_to, operand
 from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.points import ActivationPoint, FollowerPoint, Point, WeightPoint, point_at
+from xnnquant.observers.points import ActivationPoint, DynamicPoint, FollowerPoint, WeightPoint, point_at
 from xnnquant.planning.annotation import PointAnnotation
-from xnnquant.planning.decisions import scheme_of
 from xnnquant.rewrites import fold_norms
 from xnnquant.rewrites.no_ops import DROPOUTS
 from xnnquant.rewrites.operands import give_each_call_its_operands
@@ -23,16 +22,16 @@ from xnnquant.training.norm_gain import remove_gains
 @dataclass
 class Wiring:
     weights: dict[Node, WeightPoint] = field(default_factory=dict)  # by layer
-    reads: dict[Node, dict[Node, Point]] = field(default_factory=dict)  # by reader, then by tensor
+    dynamic: dict[Node, DynamicPoint] = field(default_factory=dict)  # by layer; it may read through a static one too
+    reads: dict[Node, dict[Node, ActivationPoint]] = field(default_factory=dict)  # by reader, then by tensor
 
     def inputs_of(self, node: Node) -> list[ActivationPoint]:
-        return [point for point in self.reads.get(node, {}).values() if isinstance(point, ActivationPoint)]
+        return list(self.reads.get(node, {}).values())
 
     def output_of(self, node: Node) -> ActivationPoint | None:
         """The point through which every reader sees this tensor, if there is one."""
         points = {self.reads.get(user, {}).get(node) for user in node.users}
-        point = points.pop() if len(points) == 1 else None
-        return point if isinstance(point, ActivationPoint) else None
+        return points.pop() if len(points) == 1 else None
 
 
 def take_apart(module: GraphModule) -> Wiring:
@@ -45,6 +44,9 @@ def take_apart(module: GraphModule) -> Wiring:
             graph.erase_node(node)
         elif isinstance(point := point_at(module, node), WeightPoint):
             wiring.weights.update(dict.fromkeys(node.users, point))
+            bypass(node, operand(node))
+        elif isinstance(point, DynamicPoint):
+            wiring.dynamic.update(dict.fromkeys(node.users, point))
             bypass(node, operand(node))
         elif "val" not in node.meta and node.all_input_nodes and node.op != "output" and node.users:
             node.meta["val"] = node.all_input_nodes[0].meta.get("val")  # an observer, ours or another's
@@ -73,7 +75,7 @@ def _forget_annotations(module: GraphModule) -> None:
 def _remove_training_aids(module: GraphModule) -> None:
     for node in calls_to(module, *DROPOUTS, aten.detach.default):
         for user in list(node.users):
-            if scheme_of(node) and isinstance(point_at(module, user), FollowerPoint):
+            if isinstance(point_at(module, user), FollowerPoint):
                 bypass(user, node)
         # Two points need something between them, and so do an input and an output.
         is_between_points = point_at(module, operand(node)) and any(point_at(module, user) for user in node.users)

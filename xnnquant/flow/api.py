@@ -104,8 +104,12 @@ def quantize(
             prepared._notes.append(_NO_DATA)
             warn(_NO_DATA)
         return prepared._convert()
-    kept, samples = data.keep_some(data.read_samples(calibration, captured.signature, data.additive_masks(captured.graph)))
-    return quantize_selected(captured, quantizer, recovery, kept, data.with_progress(samples, "Calibrating", calibration))
+    kept, samples = data.keep_some(
+        data.read_samples(calibration, captured.signature, data.additive_masks(captured.graph))
+    )
+    return quantize_selected(
+        captured, quantizer, recovery, kept, data.with_progress(samples, "Calibrating", calibration)
+    )
 
 
 def quantize_selected(

@@ -53,7 +53,9 @@ def check_sample(signature: Signature, flat: Flat, masks: set[str]) -> Flat:
 def as_iterable(calibration: Any) -> Iterable[Any]:
     if isinstance(calibration, Tensor | np.ndarray | Mapping):
         return [calibration]  # one batch
-    if isinstance(calibration, str | bytes) or not (isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")):
+    if isinstance(calibration, str | bytes) or not (
+        isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
+    ):
         raise CalibrationError(
             f"Calibration data must be an iterable of input tuples, tensors or keyword dicts, and this is a "
             f"{type(calibration).__name__}."
@@ -95,7 +97,11 @@ def _rebatched(signature: Signature, flat: Flat) -> Iterator[tuple[Flat, int | N
         yield flat, None
         return
     have, wanted = next(iter(misfits.values()))
-    size = wanted if isinstance(wanted, int) else wanted.factor * min(max(have, wanted.low), wanted.high or have) + wanted.offset
+    size = (
+        wanted
+        if isinstance(wanted, int)
+        else wanted.factor * min(max(have, wanted.low), wanted.high or have) + wanted.offset
+    )
     for start in range(0, have, size):
         rows = start + torch.arange(size) % min(size, have - start)
         yield [leaf[rows] if index in misfits else leaf for index, leaf in enumerate(flat)], min(size, have - start)
@@ -119,9 +125,9 @@ def keep_some(samples: Iterator[Flat], most: int = MOST_KEPT_SAMPLES) -> tuple[l
     return kept, itertools.chain(kept, samples)
 
 
-def with_progress(items: Iterable[Any], action: str, source: object = None) -> Iterable[Any]:
+def with_progress(items: Iterable[Any], action: str, source: object = None) -> Iterator[Any]:
     try:
         total = len(source) if isinstance(source, Sized) and not isinstance(source, Tensor | Mapping) else None
     except TypeError:  # a DataLoader over a stream
         total = None
-    return tqdm(items, action, total, leave=False, delay=_PROGRESS_AFTER_SECONDS)
+    yield from tqdm(items, action, total, leave=False, delay=_PROGRESS_AFTER_SECONDS)

@@ -1,5 +1,6 @@
 """From what the user passes as a model to a private, exported copy of it."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.nodes import is_tensor, value
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.torch_private import GUARDS, call_structure, pytree
+from xnnquant.graph.tracing import any_batch_size
 from xnnquant.training.modes import training_nodes
 
 Model = nn.Module | ExportedProgram
@@ -57,7 +59,10 @@ def check_model(model: object) -> None:
     graphs = [module.graph for module in modules if isinstance(module, GraphModule)]
     parameters = dict(model.named_parameters())
     if (
-        any(isinstance(module, ObserverBase | FakeQuantizeBase) or ".quantized" in type(module).__module__ for module in modules)
+        any(
+            isinstance(module, ObserverBase | FakeQuantizeBase) or ".quantized" in type(module).__module__
+            for module in modules
+        )
         or any(is_quantization(node.target) for graph in graphs for node in graph.nodes)
         or any(type(parameter).__module__.startswith("torchao") for parameter in parameters.values())
     ):
@@ -76,6 +81,7 @@ def plain_layout(tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=layout)
 
 
+@any_batch_size()
 def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> GraphModule:
     """An editable graph, without export's input guards: `Signature` checks inputs, with clearer messages."""
     if not is_exported(model):
@@ -124,13 +130,18 @@ def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None) -> Ca
 
 def capture_as_is(model: Model, example_inputs: Any, dynamic_shapes: Any) -> Captured:
     args, kwargs = split_call(example_inputs)
+    if kwargs and not is_exported(model):  # in forward's order, so that the program's inputs are in it too
+        order = {name: index for index, name in enumerate(inspect.signature(model.forward).parameters)}  # type: ignore[union-attr]
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
     dynamic_shapes = by_position(dynamic_shapes, model, args, kwargs)
     graph = export_graph(model, *pytree.tree_map_only(Tensor, plain_layout, (args, kwargs)), dynamic_shapes)
     if any(is_tensor(node) and value(node).device.type != "cpu" for node in graph.graph.nodes):
         raise ModelError("The model or its example inputs are not on the CPU. Move them there with .cpu().")
     signature = Signature.of(graph)
     if is_exported(model) and dynamic_shapes and not any(".." in str(each) for each in signature.inputs):
-        raise ModelError("An exported program keeps the shapes it was exported with. Give dynamic_shapes to torch.export.")
+        raise ModelError(
+            "An exported program keeps the shapes it was exported with. Give dynamic_shapes to torch.export."
+        )
     for node in graph.graph.find_nodes(op="get_attr"):
         if is_tensor(node) and not (tensor := attributes.fetch(graph, node.target)).is_contiguous():
             attributes.store(graph, node.target, tensor.detach().contiguous())  # the serializer assumes it

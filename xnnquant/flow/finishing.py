@@ -81,7 +81,9 @@ def finish(
     signature, samples = captured.signature, evidence.samples
     # The example may be all zeros, which would prove little, so a real sample is checked too.
     inputs = [*samples[:1], *([] if samples and _is_same(samples[0], captured.example) else [captured.example])]
-    probes = [Probe(each, *(flat_outputs(graph, signature, each) for graph in (captured.graph, converted))) for each in inputs]
+    probes = [
+        Probe(each, *(flat_outputs(graph, signature, each) for graph in (captured.graph, converted))) for each in inputs
+    ]
     if not any(decision.scheme for _, decision in decided_nodes(converted)):
         warn("Nothing was quantized, so the program is float. The report gives the reason for each layer.")
     elif recovery.check_ranges is not False and samples:

@@ -79,7 +79,9 @@ def measure_options(graph: GraphModule, samples: Sequence[Flat]) -> dict[str, li
     for name, nodes in calls.items():
         first = nodes[0][0]
         options[name] = [Option(None, _bytes(first, None), 0.0)] + [
-            Option(config, _bytes(first, schemes[first.name][index]), sum(noises[node.name][index] for node, _ in nodes))
+            Option(
+                config, _bytes(first, schemes[first.name][index]), sum(noises[node.name][index] for node, _ in nodes)
+            )
             for index, config in enumerate(configs[name])
         ]
     return options
@@ -91,6 +93,10 @@ def ladder(options: Mapping[str, Sequence[Option]]) -> list[Step]:
     for layer, listed in options.items():
         hull = [listed[0]]
         while cheaper := [option for option in listed if option.cost < hull[-1].cost]:
-            hull.append(min(cheaper, key=lambda option: (option.noise - hull[-1].noise) / (hull[-1].cost - option.cost)))
-        steps += [Step(layer, b.config, a.cost - b.cost, max(b.noise - a.noise, 0)) for a, b in itertools.pairwise(hull)]
+            hull.append(
+                min(cheaper, key=lambda option: (option.noise - hull[-1].noise) / (hull[-1].cost - option.cost))
+            )
+        steps += [
+            Step(layer, b.config, a.cost - b.cost, max(b.noise - a.noise, 0)) for a, b in itertools.pairwise(hull)
+        ]
     return sorted(steps, key=lambda step: step.noise / step.saving)

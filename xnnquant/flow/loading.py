@@ -44,7 +44,9 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
         raise FileFormatError(
             f"{path} does not fit this model and these example inputs, or is damaged. {summary(error)}"
         ) from error
-    return QuantizedModel(Method(graph, signature, example, [Probe(example, *outputs)]), quantizer, evidence, fingerprint)
+    return QuantizedModel(
+        Method(graph, signature, example, [Probe(example, *outputs)]), quantizer, evidence, fingerprint
+    )
 
 
 def _check_same_model(path: PathLike, saved: Mapping[str, list[int]], found: Mapping[str, list[int]]) -> None:

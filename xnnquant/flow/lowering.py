@@ -25,9 +25,13 @@ class Method:
     example: Flat
     probes: list[verification.Probe]
 
-    def export(self) -> ExportedProgram:
+    def export(self, *, with_history: bool = True) -> ExportedProgram:
+        """A node's history sets its debug handle in the program, and a saved state has none."""
+        graph = attributes.copy_graph(self.graph)
+        for node in () if with_history else graph.graph.nodes:
+            node.meta = {key: item for key, item in node.meta.items() if key == "custom"}
         try:
-            return self.signature.export(attributes.copy_graph(self.graph), self.example)
+            return self.signature.export(graph, self.example)
         except Exception as error:
             raise ProgramError(f"The converted graph could not be exported. {summary(error)}") from error
 
@@ -44,7 +48,7 @@ def build_program(
     if verify:
         sandbox.start()
     lowered = lower(
-        {name: method.export() for name, method in methods.items()},
+        {name: method.export(with_history=etrecord is not None) for name, method in methods.items()},
         partitioners=partitioners,
         constant_methods=constant_methods,
         backend_config=backend_config,

@@ -49,7 +49,9 @@ class PreparedModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._float.signature
-        return self._calibrate(calibration.check_sample(signature, signature.flatten(args, kwargs, CalibrationError), self._masks))
+        return self._calibrate(
+            calibration.check_sample(signature, signature.flatten(args, kwargs, CalibrationError), self._masks)
+        )
 
     def _calibrate(self, sample: Flat) -> Any:
         try:
@@ -79,7 +81,10 @@ def _recover(captured: Captured, recovery: Recovery, kept: Sequence[Flat]) -> li
         gains += equalization.equalize_groups(graph, groups, _EQUALIZATION_THRESHOLD)
     checks, smooths = (bool(kept) and switch is not False for switch in (recovery.check_ranges, recovery.smooth))
     if checks or smooths:
-        wanted = [*(outliers.wanted_statistics(graph) if checks else ()), *(smoothing.wanted_statistics(graph) if smooths else ())]
+        wanted = [
+            *(outliers.wanted_statistics(graph) if checks else ()),
+            *(smoothing.wanted_statistics(graph) if smooths else ()),
+        ]
         try:
             seen = statistics.gather(graph, kept, wanted)
         except (RuntimeError, IndexError) as error:

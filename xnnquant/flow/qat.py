@@ -70,7 +70,9 @@ class QATModel(nn.Module):
         super().__init__()
         check_model(model)
         if recovery.smooth or recovery.correct_bias or recovery.optimize_rounding:
-            raise ConfigError("In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset.")
+            raise ConfigError(
+                "In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset."
+            )
         is_graph = is_exported(model)
         live: Any = copy.deepcopy(export_graph(model, (), {}, None) if is_graph else model)
         object.__setattr__(self, "_float", live)  # not a submodule: its children are adopted below
@@ -79,7 +81,9 @@ class QATModel(nn.Module):
         self._non_persistent_buffers_set = live._non_persistent_buffers_set
         self._quantizer, self._recovery, self._prefix = quantizer, recovery, prefix
         self._dynamic_shapes = by_position(dynamic_shapes, model, *split_call(example_inputs))
-        args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), split_call(example_inputs))
+        args, kwargs = pytree.tree_map_only(
+            Tensor, lambda tensor: tensor.detach().cpu().clone(), split_call(example_inputs)
+        )
         self._example = kwargs or args
         self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
         captured, placement = self._plan(review=not prefix)

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from xnnquant.errors import ModelError, XnnquantError, summary
 from xnnquant.graph.nodes import value
 from xnnquant.graph.torch_private import call_structure, pytree, size_range
+from xnnquant.graph.tracing import any_batch_size
 
 Flat = list[Any]  # the leaves of one call's arguments, in the graph's order
 
@@ -128,6 +129,7 @@ class Signature:
         with torch.no_grad():
             return module(*args, **kwargs)
 
+    @any_batch_size()
     def export(self, module: nn.Module, example: Flat) -> ExportedProgram:
         """Export a graph that has this signature, with the same sizes left variable."""
         specs = [wanted for wanted in self.inputs if isinstance(wanted, TensorInput)]

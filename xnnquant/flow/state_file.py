@@ -53,7 +53,10 @@ def _checksum(tensors: Mapping[str, Tensor]) -> int:
 def _describe(node: Node) -> dict[str, Any] | None:
     if (decision := decision_of(node)) is None:
         return None
-    scheme = decision.scheme and {"is_dynamic": decision.scheme.is_dynamic, **dataclasses.asdict(decision.scheme.weights)}
+    scheme = decision.scheme and {
+        "is_dynamic": decision.scheme.is_dynamic,
+        **dataclasses.asdict(decision.scheme.weights),
+    }
     return {field.name: getattr(decision, field.name) for field in dataclasses.fields(decision)} | {"scheme": scheme}
 
 
@@ -77,7 +80,11 @@ def _recipe(quantizer: XNNPACKQuantizer, graph: GraphModule) -> dict[str, Any]:
 
 
 def write_state(
-    path: PathLike, method: Method, quantizer: XNNPACKQuantizer, evidence: Evidence, fingerprint: Mapping[str, list[int]]
+    path: PathLike,
+    method: Method,
+    quantizer: XNNPACKQuantizer,
+    evidence: Evidence,
+    fingerprint: Mapping[str, list[int]],
 ) -> None:
     tensors: dict[str, Tensor] = {}
     try:
@@ -145,7 +152,9 @@ def read_state(path: PathLike) -> SavedState:
     except KeyError as error:
         raise FileFormatError(f"{path} is not an xnnquant state. Pass a file that save_state wrote.") from error
     except (safetensors.SafetensorError, ValueError, TypeError, RecursionError) as error:
-        raise FileFormatError(f"{path} is truncated, damaged or not a state file. Save it again. {summary(error)}") from error
+        raise FileFormatError(
+            f"{path} is truncated, damaged or not a state file. Save it again. {summary(error)}"
+        ) from error
     if version > STATE_VERSION:
         raise FileFormatError(
             f"{path} has state version {version}, and this xnnquant reads up to {STATE_VERSION}. Upgrade xnnquant."

@@ -56,12 +56,20 @@ class QuantizedParts:
 
 
 class _ConvertedPart(nn.Module):
-    """Stands where the float part stood, and answers for its plain attributes, which the parent may read."""
+    """Stands where the float part stood, and answers for its attributes, which the parent may read."""
 
     def __init__(self, result: QuantizedModel, original: nn.Module) -> None:
         super().__init__()
         self.graph, self._signature = result.module, result._method.signature
-        vars(self).update({name: item for name, item in vars(original).items() if name not in vars(self)})
+        vars(self)["_original"] = original  # not as a submodule
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+            return getattr(self._original, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._signature.call(self.graph, self._signature.check(self._signature.flatten(args, kwargs)))
@@ -166,7 +174,9 @@ def _first_calls(model: nn.Module, names: list[str], samples: list[Any]) -> dict
         _run(model, samples)
     for name in names:
         if not calls[name]:
-            raise CalibrationError(f"The model never called {name!r} on the first {len(samples)} samples. Leave it out.")
+            raise CalibrationError(
+                f"The model never called {name!r} on the first {len(samples)} samples. Leave it out."
+            )
     return calls
 
 

@@ -15,6 +15,7 @@ from xnnquant.flow.capture import add_prefix, export_graph, is_exported
 from xnnquant.flow.signature import Signature, TensorInput
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import GUARDS, pytree
+from xnnquant.graph.tracing import any_batch_size
 from xnnquant.quantizer import XNNPACKQuantizer, select
 from xnnquant.recovery import equalization
 from xnnquant.recovery.channels import ChannelGroup, scaled_arguments
@@ -114,6 +115,7 @@ class Traces:
         return known[-1]
 
 
+@any_batch_size()
 def _export(model: nn.Module, args: Args, kwargs: Kwargs, earlier: list[list[Any]]) -> tuple[GraphModule, Any]:
     """A size that has changed once will change again, so it is traced as a variable if the model allows."""
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), (args, kwargs))

@@ -105,7 +105,9 @@ class _Runner(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._signature
-        outputs = data.run_in_batches(signature, signature.flatten(args, kwargs), lambda flat: self._run(signature.check(flat)))
+        outputs = data.run_in_batches(
+            signature, signature.flatten(args, kwargs), lambda flat: self._run(signature.check(flat))
+        )
         return pytree.tree_unflatten(outputs, signature.out_spec)
 
 
@@ -180,7 +182,10 @@ class _Search:
         if not any(time for totals in times.values() for time in totals.values()):
             warn("This runtime gave no times for the layers, so tune minimizes size instead.")
             return options
-        return {name: [dataclasses.replace(o, cost=times[o.config][name]) for o in listed] for name, listed in options.items()}
+        return {
+            name: [dataclasses.replace(o, cost=times[o.config][name]) for o in listed]
+            for name, listed in options.items()
+        }
 
     def run(self, options: dict[str, list[Option]], max_trials: int, progress: tqdm) -> _Trial:
         """Bisects the ladder by predicted noise. The best that passes in simulation must pass on the runtime too."""

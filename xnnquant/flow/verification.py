@@ -63,4 +63,8 @@ def disagreement(actual: Any, expected: Any, in_float: Any) -> str | None:
     actual, expected, in_float = (tensor[finite].double() for tensor in (actual, expected, in_float))
     error, size = float(torch.dist(actual, expected)), float(expected.norm())
     allowed = NOISE_FACTOR * float(torch.dist(expected, in_float)) + SIGNAL_SHARE * size + 1e-6
-    return None if error <= allowed else f"is off by {error:.3g}, against a size of {size:.3g} and a tolerance of {allowed:.3g}"
+    return (
+        None
+        if error <= allowed
+        else f"is off by {error:.3g}, against a size of {size:.3g} and a tolerance of {allowed:.3g}"
+    )

@@ -56,12 +56,15 @@ def unused_path(module: nn.Module, wanted: str) -> str:
 def drop_unused(module: GraphModule) -> None:
     """Forget the tensors that no node reads, so that they reach neither checkpoints nor programs."""
     used = {node.target for node in module.graph.find_nodes(op="get_attr")}
-    called = tuple(f"{node.target}." for node in module.graph.find_nodes(op="call_module"))
-    named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
-    for path, _ in named:
-        if path not in used and not path.startswith(called):
-            parent, _, name = path.rpartition(".")
-            delattr(module.get_submodule(parent), name)
+    containers: list[tuple[str, nn.Module]] = [("", module)]
+    for prefix, container in containers:
+        # Any other kind of module, such as an observer, owns its tensors, and may be shared with another graph.
+        containers += [
+            (f"{prefix}{name}.", child) for name, child in container.named_children() if type(child) is nn.Module
+        ]
+        for name in [*container._parameters, *container._buffers]:
+            if prefix + name not in used:
+                delattr(container, name)
 
 
 def viewed_base(node: Node) -> Node:

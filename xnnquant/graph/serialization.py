@@ -23,7 +23,10 @@ _OPERATORS = "getitem add sub mul truediv floordiv mod neg pow eq ne lt le gt ge
 _FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")},
-    **{f"torch.sym_{name}": getattr(torch, f"sym_{name}") for name in ("int", "float", "max", "min", "not", "ite", "sum")},
+    **{
+        f"torch.sym_{name}": getattr(torch, f"sym_{name}")
+        for name in ("int", "float", "max", "min", "not", "ite", "sum")
+    },
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
@@ -106,7 +109,11 @@ def decode_graph(
             if not re.fullmatch(r"[\w\-: ]+(\.[\w\-: ]+)*", path) or re.search(r"(^|\.)__\w+__(\.|$)", path):
                 raise ValueError(f"{path!r} is not a tensor's name")
             is_graph = "graph" in entry
-            found[path] = decode_graph(entry["graph"], tensors, restore, None, f"{prefix}{path}/") if is_graph else tensors[prefix + path]
+            found[path] = (
+                decode_graph(entry["graph"], tensors, restore, None, f"{prefix}{path}/")
+                if is_graph
+                else tensors[prefix + path]
+            )
             node = graph.create_node("get_attr", path)
         elif entry["op"] == "output":
             node = graph.output(args[0])

@@ -13,13 +13,14 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 from xnnquant.config.schemes import Activations, Scheme, build_observer
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten, calls, operand, rank, sole_user, tensor_inputs
+from xnnquant.graph.nodes import aten, calls, operand, rank, tensor_inputs
 from xnnquant.observers.points import ActivationPoint, DynamicPoint, FollowerPoint, Point, WeightPoint
 from xnnquant.planning.decisions import Decision, decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, is_static
-from xnnquant.rewrites.activations import clamp_bounds
+from xnnquant.planning.planner import fused_chain
+from xnnquant.rewrites.activations import visible_range
 
 Edge = tuple[Node, Node]  # a tensor, and one operator that reads it
 
@@ -39,7 +40,10 @@ def place_points(module: GraphModule, *, train_all: bool | None = None) -> Place
     """Args: train_all: Whether to fake-quantize, or None to do as each config's `is_qat` says."""
     placer = _Placer(module, train_all)
     for node, decision in decided_nodes(module):
-        if decision.scheme and node not in placer.fused:
+        if is_annotated(node):  # by an earlier quantizer of our kind, whose result keeps its point
+            if isinstance(spec := node.meta[Q_ANNOTATION_KEY].output_qspec, _PointSpec):
+                placer.placement.outputs[node] = spec.observer_or_fake_quant_ctr.point
+        elif decision.scheme and node not in placer.fused:
             placer.place(node, decision, decision.scheme)
     placer.link_peers()
     return placer.placement
@@ -105,9 +109,7 @@ class _Placer:
         return self.of_float_tensor[key]
 
     def activation(self, node: Node, name: str, scheme: Scheme, side: Activations) -> ActivationPoint:
-        trains, after = self.trains(scheme), sole_user(node)
-        # A clamp that cannot fuse still lets the range be spent on what survives it.
-        clip = clamp_bounds(after) if after and kind_of(after) is Kind.CLAMP and is_static(after) else None
+        trains, clip = self.trains(scheme), visible_range(node)
         estimator = side.estimator("minmax" if trains or _is_answer(node) else "mse")
         learns = trains and scheme.learn_ranges
         return ActivationPoint(name, side.grid, estimator, trains=trains, learns=learns, clip=clip)

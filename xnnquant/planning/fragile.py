@@ -110,7 +110,9 @@ def _norm_statistics(nodes: list[Node]) -> set[Node]:
 
 def _is_square(node: Node) -> bool:
     is_power = _name(node) == "pow" and isinstance(node.args[1], int | float) and node.args[1] > 1
-    return is_power or _name(node) in ("square", "var", "abs") or (_name(node) == "mul" and node.args[0] is node.args[1])
+    return (
+        is_power or _name(node) in ("square", "var", "abs") or (_name(node) == "mul" and node.args[0] is node.args[1])
+    )
 
 
 def _positions(nodes: list[Node], learned: set[Node]) -> set[Node]:
@@ -119,7 +121,9 @@ def _positions(nodes: list[Node], learned: set[Node]) -> set[Node]:
     for node in nodes:
         if _name(node) in _POSITIONAL:
             seeds.update(node.all_input_nodes[-1:])
-        elif any(not leaf.is_floating_point() for leaf in pytree.tree_leaves(node.meta.get("val")) if hasattr(leaf, "dtype")):
+        elif any(
+            not leaf.is_floating_point() for leaf in pytree.tree_leaves(node.meta.get("val")) if hasattr(leaf, "dtype")
+        ):
             seeds.update(node.all_input_nodes)
     return _upstream(nodes, seeds, set(filter(_carries, nodes)) - learned)
 

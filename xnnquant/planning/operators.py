@@ -63,7 +63,9 @@ ROWS = (
         "Dynamic: not depthwise, more than one input channel, and no even kernel with padding='same'.",
         conditions.layer,
     ),
-    Row("conv1d", Kind.LAYER, layers.CONV1D, (nn.Conv1d, F.conv1d), "Static only. One variable size.", conditions.layer),
+    Row(
+        "conv1d", Kind.LAYER, layers.CONV1D, (nn.Conv1d, F.conv1d), "Static only. One variable size.", conditions.layer
+    ),
     Row(
         "conv_transpose",
         Kind.LAYER,
@@ -83,7 +85,9 @@ ROWS = (
     Row("recurrent", Kind.RECURRENT, layers.RECURRENT, (nn.LSTM, nn.GRU, nn.RNN), "Dynamic: a fixed sequence length."),
     Row("add", Kind.ARITHMETIC, (aten.add.Tensor,), (torch.add,), "", conditions.arithmetic),
     Row("sub", Kind.ARITHMETIC, (aten.sub.Tensor,), (torch.sub,), "", conditions.arithmetic),
-    Row("mul", Kind.ARITHMETIC, (aten.mul.Tensor,), (torch.mul,), "Also division by a constant.", conditions.arithmetic),
+    Row(
+        "mul", Kind.ARITHMETIC, (aten.mul.Tensor,), (torch.mul,), "Also division by a constant.", conditions.arithmetic
+    ),
     Row(
         "mean",
         Kind.ARITHMETIC,
@@ -118,7 +122,7 @@ ROWS = (
         "One variable size.",
         conditions.reshape,
     ),
-    Row("permute", Kind.MOVEMENT, (aten.permute.default,), (torch.permute, torch.transpose)),
+    Row("permute", Kind.MOVEMENT, (aten.permute.default, aten.permute_copy.default), (torch.permute, torch.transpose)),
     Row(
         "slice",
         Kind.MOVEMENT,

@@ -21,6 +21,9 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
     """Args: all_embeddings: Quantize an embedding even if no selector names it."""
     fragile, names = find_fragile(module), Counter[str]()
     for node in module.graph.nodes:
+        if is_annotated(node) and marks.DECISION in node.meta:  # by an earlier quantizer of our kind
+            names[node.meta[marks.DECISION].name.partition("#")[0]] += 1
+            continue
         node.meta.pop(marks.DECISION, None)
         row = row_of(node)
         if node.op != "call_function" or marks.is_constant(node) or not (row or weight_of(node)):
@@ -103,7 +106,12 @@ def fused_chain(node: Node) -> list[Node]:
         chain.append(norm)
     after = sole_user(chain[-1])
     fusable = FUSABLE if kind_of(node) is Kind.LAYER else [aten.relu.default] if node.target == aten.add.Tensor else []
-    if calls(after, *fusable) and not is_annotated(after) and not choice_of(after).is_veto and not conditions.clamp(after):
+    if (
+        calls(after, *fusable)
+        and is_annotated(after) <= is_annotated(node)
+        and not choice_of(after).is_veto
+        and not conditions.clamp(after)
+    ):
         chain.append(after)
     return chain
 
@@ -128,13 +136,15 @@ def _follow_inputs(module: GraphModule) -> None:
             wanted.add(node)
     quantized = {}
     for node in module.graph.nodes:
-        if kind_of(node) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE) and marks.DECISION in node.meta:
+        if (
+            kind_of(node) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
+            and marks.DECISION in node.meta
+            and not is_annotated(node)
+        ):
             decision, scheme = node.meta[marks.DECISION], quantized.get(operand(node))
             if decision.reason and node not in quantized:
                 continue
-            if conditions.any_operator(node) or row_of(node).obstacle(node):  # type: ignore[union-attr]
-                scheme = None
-            elif kind_of(node) is Kind.TABLE and not (node in wanted and decision.scheme):
+            if conditions.any_operator(node) or row_of(node).obstacle(node) or (kind_of(node) is Kind.TABLE and not (node in wanted and decision.scheme)):  # type: ignore[union-attr]
                 scheme = None
             scheme = quantized.get(node) or scheme
             node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=scheme, reason="")

@@ -91,7 +91,9 @@ def _narrowest(tensor: Node, layout: Layout) -> tuple[Node, Layout]:
     while not _is_producer(source) and (carried := _carried_inputs(source)):
         source = carried[0]
     layer = _users_layer(source)
-    return (source, Layout(layer.channel_dim)) if layer and _reaches(source, layer, tensor, layout) else (tensor, layout)
+    return (
+        (source, Layout(layer.channel_dim)) if layer and _reaches(source, layer, tensor, layout) else (tensor, layout)
+    )
 
 
 def _reaches(source: Node, layer: Layer, tensor: Node, layout: Layout) -> bool:
@@ -242,7 +244,9 @@ def rescale(module: GraphModule, group: ChannelGroup, scale: Tensor, shift: Tens
     for layer in group.consumers:
         weight = evaluate(module, layer.weight)
         if shift is not None:
-            add_to_bias(module, layer, layer.by_channel(layer.scaled(weight, inputs=group.spread(layer, shift))).sum((2, 3)))
+            add_to_bias(
+                module, layer, layer.by_channel(layer.scaled(weight, inputs=group.spread(layer, shift))).sum((2, 3))
+            )
         set_argument(module, layer.node, 1, layer.scaled(weight, inputs=group.spread(layer, scale)))
 
 

@@ -107,7 +107,9 @@ def named_groups(module: GraphModule, pairs: Sequence[tuple[str, str]]) -> list[
             raise ConfigError(f"{pair!r} is not a pair. Pass pairs=[('conv1', 'conv2'), ...].")
         for name in pair:
             if name not in by_name:
-                raise ConfigError(f"No conv or linear is named {name!r}. The closest are {closest(str(name), by_name)}.")
+                raise ConfigError(
+                    f"No conv or linear is named {name!r}. The closest are {closest(str(name), by_name)}."
+                )
         first, second = (by_name[name] for name in pair)
         group = by_consumer.get(second)
         if reason := _refusal(first, second, group):

@@ -20,6 +20,8 @@ from xnnquant.recovery.statistics import ChannelStatistics, Statistics
 
 # A channel that was quiet in the sample may be louder later, so it is never amplified by more than this.
 _QUIETEST = 1 / 8
+# Clipping always errs the same way, so it adds up over neighbouring positions where rounding cancels.
+_CLIPPING_WEIGHT = 8
 
 
 def activation_error(statistics: ChannelStatistics, scheme: Scheme) -> Tensor:
@@ -27,12 +29,18 @@ def activation_error(statistics: ChannelStatistics, scheme: Scheme) -> Tensor:
     rows = statistics.rows
     if scheme.is_dynamic:
         return simulate_dynamic(rows) - rows
-    return scheme.inputs.grid.simulate(rows, statistics.low.min(), statistics.high.max()) - rows
+    return scheme.inputs.grid.simulate(rows, statistics.lows.min(), statistics.highs.max()) - rows
 
 
-def activation_noise(statistics: ChannelStatistics, scheme: Scheme, scale: Tensor, shift: Tensor | float = 0.0) -> Tensor:
+def activation_noise(
+    statistics: ChannelStatistics, scheme: Scheme, scale: Tensor, shift: Tensor | float = 0.0
+) -> Tensor:
     """For each channel, in its present units, if the tensor were quantized as (x - shift) / scale."""
-    return activation_error(statistics.rescaled(scale, shift), scheme).square().mean(0) * scale.square()
+    moved = statistics.rescaled(scale, shift)
+    squares = activation_error(moved, scheme).square_()
+    if not scheme.is_dynamic:
+        squares = squares.where(moved.rows.abs() <= moved.magnitude.max(), squares * _CLIPPING_WEIGHT)
+    return squares.mean(0) * scale.square()
 
 
 def weight_noise(layer: Layer, weight: Tensor, scheme: Scheme, power: Tensor) -> Tensor:
@@ -89,25 +97,38 @@ class GroupNoise:
     def per_channel(self, vector: Tensor) -> Tensor:
         return vector.view(self.group.channels, -1)
 
-    def scale_for(self, strength: float, shift: Tensor | None) -> Tensor:
+    def scale_for(self, strength: float, shift: Tensor | None, half: int | None = None) -> Tensor:
+        """From the extremes of one half of the sample, or of all of it."""
         if not strength:
             return torch.ones(self.group.channels)
         seen = [found for _, _, _, found, _ in self.consumers] + [found for found, _ in self.inner]
-        moved = (found.rescaled(1.0, 0.0 if shift is None else shift).magnitude for found in seen)
-        magnitude = torch.stack([self.per_channel(each).amax(1) for each in moved]).amax(0)
+        seen = [
+            (found if half is None else found.crossed(half)).rescaled(1.0, 0.0 if shift is None else shift)
+            for found in seen
+        ]
+        magnitude = torch.stack([self.per_channel(found.magnitude).amax(1) for found in seen]).amax(0)
         return relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
 
-    def noise(self, scale: Tensor, shift: Tensor | None) -> float:
+    def noise(self, strength: float, shift: Tensor | None) -> float:
+        """Scales that fit a sample closely clip what comes later, so each half is judged by the other's."""
         total, moved = torch.zeros(()), 0.0 if shift is None else shift
-        for layer, weight, share, found, reach in self.consumers:
-            scheme: Any = scheme_of(layer.node)
+        for half in (0, 1):
+            scale = self.scale_for(strength, shift, half)
+            for layer, _, _, found, reach in self.consumers:
+                factors = self.group.spread(layer, scale)
+                total += activation_noise(found.crossed(half), _scheme(layer), factors, moved) @ reach / 2
+            for found, scheme in self.inner:
+                total += activation_noise(found.crossed(half), scheme, scale, moved) @ self.reach / 2
+        scale = self.scale_for(strength, shift)
+        for layer, weight, share, found, _ in self.consumers:
             factors = self.group.spread(layer, scale)
-            total += activation_noise(found, scheme, factors, moved) @ reach
             scaled = layer.scaled(weight, inputs=factors)
-            total += share * weight_noise(layer, scaled, scheme, found.rescaled(factors, moved).power).sum()
-        for found, scheme in self.inner:
-            total += activation_noise(found, scheme, scale, moved) @ self.reach
+            total += share * weight_noise(layer, scaled, _scheme(layer), found.rescaled(factors, moved).power).sum()
         for layer, weight, scheme, power in self.producers:
             lost = weight_noise(layer, layer.scaled(weight, outputs=1 / scale), scheme, power)
             total += (lost * scale.square()) @ self.reach
         return float(total)
+
+
+def _scheme(layer: Layer) -> Any:
+    return scheme_of(layer.node)

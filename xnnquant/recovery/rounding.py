@@ -19,7 +19,9 @@ def search_clipping(weight: Tensor, grid: WeightGrid, importance: Tensor | None 
     best, least = covering, torch.full_like(covering, torch.inf)
     for shrink in _SHRINKS:
         scale = grid.deployable(covering * shrink)
-        errors = (blocks / scale[:, None]).round_().clamp_(grid.qmin, grid.qmax).mul_(scale[:, None]).sub_(blocks).square_()
+        errors = (
+            (blocks / scale[:, None]).round_().clamp_(grid.qmin, grid.qmax).mul_(scale[:, None]).sub_(blocks).square_()
+        )
         error = (errors if weighing is None else errors.mul_(weighing)).sum(1)
         best, least = torch.where(error < least, scale, best), least.minimum(error)
     return torch.where(least.isfinite(), best, grid.deployable(covering))
@@ -31,7 +33,9 @@ def compensate(weight: Tensor, grid: WeightGrid, scale: Tensor, gram: Tensor, ro
     order = gram.diagonal().argsort(descending=True, stable=True)
     hessian = gram[order][:, order].double()
     # With few rows for its width the Gram matrix is mostly chance, so lean further towards plain rounding.
-    hessian.diagonal().mul_(1 + min(1.0, width / rows_seen / 4)).add_(0.01 * hessian.diagonal().median() + 1e-8 * hessian.diagonal().max() + 1e-30)
+    hessian.diagonal().mul_(1 + min(1.0, width / rows_seen / 4)).add_(
+        0.01 * hessian.diagonal().median() + 1e-8 * hessian.diagonal().max() + 1e-30
+    )
     factor, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
     if failed:
         return grid.quantize(weight, scale)

@@ -5,7 +5,6 @@ the least rounding noise is kept. It is folded into the producer where that is e
 added to the graph only for a large gain.
 """
 
-import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +13,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph import marks
-from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import arguments, aten, calls, rank
@@ -27,8 +25,9 @@ from xnnquant.recovery.options import Gain, Recovery, decibels
 from xnnquant.recovery.statistics import ChannelStatistics, Statistics
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
-_FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 3.0
-_CLEAN_DB = 40.0  # a layer this accurate is not worth a multiply
+_FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0
+_STATIC_GAIN_DB = 3.0  # tightening a static range has a price: data beyond the sample may exceed it
+_CLEAN_DB = 45.0  # a layer this accurate is not worth a multiply
 _FEWEST_ROWS = 16
 
 
@@ -70,12 +69,13 @@ class _Smoother:
         found = self.statistics.get((node, dim))
         return found if found and (len(found.rows) >= _FEWEST_ROWS or self.recovery.smooth) else None
 
-    def is_worth(self, gain: float, least: float) -> bool:
-        return gain > (0 if self.recovery.smooth else least)
+    def is_worth(self, gain: float, least: float, group: ChannelGroup) -> bool:
+        is_fixed = any(is_static(layer.node) for layer in (*group.consumers, *group.producing_layers))
+        return gain > (0 if self.recovery.smooth else _STATIC_GAIN_DB if is_fixed else least)
 
     def fold(self, group: ChannelGroup) -> None:
         best = self.search(group, self.shifts(group))
-        if best and self.is_worth(best[0], _FOLD_GAIN_DB):
+        if best and self.is_worth(best[0], _FOLD_GAIN_DB, group):
             gain, scale, shift, _ = best
             self.apply(group, scale, shift)
             technique = "activation-aware equalization" if group.is_between_layers else "smoothing"
@@ -90,12 +90,14 @@ class _Smoother:
                 self.statistics[tensor, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
 
     def multiply_input(self, source: Node, readers: list[Layer]) -> None:
-        readers = [layer for layer in readers if layer.is_linear and scheme_of(layer.node) and _has_private_weight(layer)]
+        readers = [
+            layer for layer in readers if layer.is_linear and scheme_of(layer.node) and _has_private_weight(layer)
+        ]
         if not readers:
             return
         group = ChannelGroup(source.meta["val"].shape[-1], [], readers, {source: Layout(-1)})
         best = self.search(group, [None])
-        if best and self.is_worth(best[0], _MULTIPLY_GAIN_DB) and (best[3] < _CLEAN_DB or self.recovery.smooth):
+        if best and self.is_worth(best[0], _MULTIPLY_GAIN_DB, group) and (best[3] < _CLEAN_DB or self.recovery.smooth):
             rescale(self.module, group, best[1])
             scaled = self.multiply(min(layer.node for layer in readers), source, 1 / best[1], -1)
             self.statistics[scaled, -1] = self.statistics[source, -1].rescaled(best[1])
@@ -111,10 +113,18 @@ class _Smoother:
             return
         if calls(last, aten.hardtanh.default) or not _is_read_in_float(last):
             return
-        scale = noise.relative_magnitude(found.magnitude)
-        before, after = (noise.activation_noise(found, scheme, s).sum() for s in (torch.ones_like(scale), scale))
+
+        def noise_at(strength: float) -> float:
+            halves = [found.crossed(half) for half in (0, 1)]
+            scales = [noise.relative_magnitude(half.magnitude) ** strength for half in halves]
+            return (
+                sum(float(noise.activation_noise(h, scheme, s).sum()) for h, s in zip(halves, scales, strict=True)) / 2
+            )
+
+        before, (after, strength) = noise_at(0), min((noise_at(each), each) for each in _STRENGTHS)
+        scale = noise.relative_magnitude(found.magnitude) ** strength
         is_noisy = decibels(found.rows.var(0).sum(), before) < _CLEAN_DB
-        if decibels(before, after) > _MULTIPLY_GAIN_DB and is_noisy:
+        if decibels(before, after) > _STATIC_GAIN_DB and is_noisy:
             rescale(self.module, ChannelGroup(len(scale), [layer.node]), scale)
             readers = list(last.users)
             restored = self.multiply(last.next, last, scale, layer.channel_dim, like=layer.node)
@@ -141,7 +151,9 @@ class _Smoother:
             return [None]
         between = [tensor for tensor in group.tensors if tensor is not producer]
         if not group.is_between_layers:
-            is_plain = all(calls(tensor, aten.reshape.default, aten.permute.default, aten.slice.Tensor) for tensor in between)
+            is_plain = all(
+                calls(tensor, aten.reshape.default, aten.permute.default, aten.slice.Tensor) for tensor in between
+            )
             return [None, found.rows.mean(0)] if is_plain else [None]
         # High-bias absorption: relu(x - c) = relu(x) - c wherever x stays above c, so c keeps a wide margin.
         floor = (found.low - (found.high - found.low) / 4).clamp(min=0)
@@ -155,14 +167,11 @@ class _Smoother:
         if not consumers or not all(inputs):
             return None
         model = noise.GroupNoise(self.module, group, consumers, self.statistics)
-        plain = torch.ones(group.channels)
-        options = [(plain, None)]
-        for shift, strength in itertools.product(shifts, (0.0, *_STRENGTHS)):
-            if strength or shift is not None:
-                options.append((model.scale_for(strength, shift), shift))
-        noises = [model.noise(scale, shift) for scale, shift in options]
-        best = min(range(len(options)), key=noises.__getitem__)
-        return decibels(noises[0], noises[best]), *options[best], decibels(model.signal, noises[0])
+        options = [(strength, shift) for shift in shifts for strength in (0.0, *_STRENGTHS)]
+        noises = [model.noise(*option) for option in options]
+        strength, shift = options[noises.index(min(noises))]
+        gain, sqnr = decibels(noises[0], min(noises)), decibels(model.signal, noises[0])
+        return gain, model.scale_for(strength, shift), shift, sqnr
 
 
 def _has_borders(layer: Layer) -> bool:

@@ -10,17 +10,37 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from xnnquant.graph.attributes import copy_graph
 
-_ROWS = 512
+# How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
+_ROWS, _VALUES = 512, 1 << 18
 
 
 @dataclass(frozen=True)
 class ChannelStatistics:
-    low: Tensor  # of each channel, over the whole sample
-    high: Tensor
-    rows: Tensor  # [positions, channels], drawn evenly from it
+    """Kept for two halves of the sample, so that a choice made on one half can be tried on the other."""
+
+    lows: Tensor  # [halves, channels]
+    highs: Tensor
+    rows: Tensor  # [positions, channels], drawn evenly from the sample
+    halves: Tensor  # for each row, the half that it came from
 
     def rescaled(self, scale: Tensor | float, shift: Tensor | float = 0.0) -> "ChannelStatistics":
-        return ChannelStatistics(*((part - shift) / scale for part in (self.low, self.high, self.rows)))
+        lows, highs, rows = ((part - shift) / scale for part in (self.lows, self.highs, self.rows))
+        return ChannelStatistics(lows, highs, rows, self.halves)
+
+    def crossed(self, half: int) -> "ChannelStatistics":
+        """The extremes of one half with the rows of the other, which may exceed them as unseen data will."""
+        unseen = self.halves != half
+        if unseen.all() or not unseen.any():
+            return self
+        return ChannelStatistics(self.lows[half, None], self.highs[half, None], self.rows[unseen], self.halves[unseen])
+
+    @property
+    def low(self) -> Tensor:
+        return self.lows.amin(0)
+
+    @property
+    def high(self) -> Tensor:
+        return self.highs.amax(0)
 
     @property
     def magnitude(self) -> Tensor:
@@ -29,6 +49,29 @@ class ChannelStatistics:
     @property
     def power(self) -> Tensor:
         return self.rows.square().mean(0)
+
+
+class _Collector:
+    def __init__(self, dim: int, sample_count: int) -> None:
+        self.dim, self.sample_count, self.calls = dim, sample_count, 0
+        self.extremes: dict[int, tuple[Tensor, Tensor]] = {}
+        self.rows: list[tuple[int, Tensor]] = []
+
+    def add(self, tensor: Tensor, generator: torch.Generator) -> None:
+        columns = tensor.movedim(self.dim, -1).reshape(-1, tensor.shape[self.dim])
+        parts = columns.chunk(2) if self.sample_count == 1 else [columns]
+        quota = -(-max(_ROWS, _VALUES // columns.shape[1]) // (self.sample_count * len(parts)))
+        for part in parts:
+            half, self.calls = self.calls % 2, self.calls + 1
+            low, high = part.amin(0), part.amax(0)
+            old_low, old_high = self.extremes.get(half, (low, high))
+            self.extremes[half] = low.minimum(old_low), high.maximum(old_high)
+            self.rows.append((half, part[torch.randperm(len(part), generator=generator)[:quota]]))
+
+    def result(self) -> ChannelStatistics:
+        lows, highs = (torch.stack(side) for side in zip(*self.extremes.values(), strict=True))
+        halves = torch.cat([torch.full([len(rows)], half) for half, rows in self.rows])
+        return ChannelStatistics(lows, highs, torch.cat([rows for _, rows in self.rows]), halves)
 
 
 Statistics = dict[tuple[Node, int], ChannelStatistics]  # by tensor and channel dimension
@@ -44,32 +87,24 @@ def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any]
             return result
 
     with torch.no_grad():
-        Watcher(module).run(*inputs, enable_io_processing=False)
+        Watcher(module).run(
+            *(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs), enable_io_processing=False
+        )
 
 
-def gather(
-    module: GraphModule, samples: Sequence[Sequence[Any]], wanted: Iterable[tuple[Node, int]]
-) -> Statistics:
+def gather(module: GraphModule, samples: Sequence[Sequence[Any]], wanted: Iterable[tuple[Node, int]]) -> Statistics:
     """Statistics for each tensor and channel dimension. A tensor that was empty or not finite is left out."""
-    requests: dict[str, list[tuple[Node, int]]] = {}
-    for node, dim in dict.fromkeys(wanted):
-        requests.setdefault(node.name, []).append((node, dim))
-    found: Statistics = {}
-    generator, quota = torch.Generator().manual_seed(0), -(-_ROWS // len(samples))
+    collectors: dict[str, dict[tuple[Node, int], _Collector]] = {}
+    for node, dim in wanted:
+        collectors.setdefault(node.name, {})[node, dim] = _Collector(dim, len(samples))
+    generator = torch.Generator().manual_seed(0)
 
     def visit(name: str, tensor: Any) -> None:
-        for key in requests.get(name, ()) if isinstance(tensor, Tensor) and tensor.numel() else ():
-            columns = tensor.movedim(key[1], -1)[None]
-            others = tuple(range(columns.dim() - 1))
-            picks = torch.randperm(columns[..., 0].numel(), generator=generator)[:quota]
-            new = ChannelStatistics(
-                columns.amin(others), columns.amax(others), columns[torch.unravel_index(picks, columns.shape[:-1])]
-            )
-            if old := found.get(key):
-                new = ChannelStatistics(old.low.minimum(new.low), old.high.maximum(new.high), torch.cat([old.rows, new.rows]))
-            found[key] = new
+        for collector in collectors.get(name, {}).values() if isinstance(tensor, Tensor) and tensor.numel() else ():
+            collector.add(tensor, generator)
 
     runnable = copy_graph(module)  # running may change its buffers
-    for sample in samples if requests else ():
+    for sample in samples if collectors else ():
         watch(runnable, sample, visit)
+    found = {key: each.result() for by_key in collectors.values() for key, each in by_key.items() if each.rows}
     return {key: each for key, each in found.items() if each.magnitude.isfinite().all()}

@@ -1,6 +1,7 @@
 """The steps between calibration and conversion: choose each weight's integers, then cancel their mean error."""
 
 import copy
+import math
 import zlib
 
 import torch
@@ -21,6 +22,7 @@ from xnnquant.recovery.taps import Tap, find_tap, insert_tap, remove_taps
 RoundingCache = dict[object, tuple[Tensor, Tensor]]  # lets a search over precisions round each weight once
 
 _LEAST_BIAS_GAIN_DB = 0.1
+_WIDEST_CHEAP, _AMPLE_ROWS_PER_INPUT = 2048, 4
 
 
 def _weight_points(module: GraphModule) -> list[tuple[Node, str, Node]]:
@@ -39,9 +41,11 @@ def _is_shared(site: Node) -> bool:
     return sum(calls(reader, LINEAR, *CONVOLUTIONS) for reader in readers) > 1
 
 
-def _wants_rounding(point: WeightPoint, recovery: Recovery) -> bool:
-    is_coarse = point.grid.qmax < 127 or point.grid.axis is None
-    wanted = is_coarse if recovery.optimize_rounding is None else recovery.optimize_rounding
+def _wants_rounding(node: Node, site: Node, point: WeightPoint, recovery: Recovery, rows: float = math.inf) -> bool:
+    """Per-channel 8-bit weights gain little, so they get it only where it is cheap and the data is ample."""
+    is_coarse, width = point.grid.qmax < 127 or point.grid.axis is None, shape(operand(site))[1]
+    is_cheap = node.target == LINEAR and width <= _WIDEST_CHEAP and rows >= _AMPLE_ROWS_PER_INPUT * width
+    wanted = is_coarse or is_cheap if recovery.optimize_rounding is None else recovery.optimize_rounding
     return wanted and point.observer is None and not point.grid.power_of_two
 
 
@@ -51,7 +55,7 @@ def insert_taps(module: GraphModule, recovery: Recovery) -> None:
             continue
         weight = operand(site)
         site.meta["val"], site.meta[marks.CONSTANT] = weight.meta["val"], True
-        layer, rounds = Layer(node), _wants_rounding(point_at(module, site), recovery)
+        layer, rounds = Layer(node), _wants_rounding(node, site, point_at(module, site), recovery)
         channels = shape(weight)[0] if layer.is_transposed else shape(weight)[1] * layer.groups
         if rounds or recovery.correct_bias is not False:
             insert_tap(module, layer, channels, rounds and layer.is_linear and not _is_shared(site), number)
@@ -68,7 +72,7 @@ def refine_weights(module: GraphModule, recovery: Recovery, cache: RoundingCache
         layer = None if node.target == aten.embedding.default else Layer(node)
         tap = find_tap(module, layer) if layer else None
         tap = tap if tap and tap.is_usable else None
-        if _wants_rounding(point, recovery):
+        if _wants_rounding(node, site, point, recovery, float(tap.gram_count) if tap else 0):
             known = None if layer and _is_shared(site) else tap
             gains += _choose_integers(name, layer, weight, point, known, {} if cache is None else cache)
         if layer and tap and recovery.correct_bias is not False:

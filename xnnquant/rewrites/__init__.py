@@ -22,6 +22,7 @@ from xnnquant.rewrites import (
     operands,
     pooling,
     recurrent,
+    regions,
     softmax,
     upsampling,
 )
@@ -48,6 +49,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     normalize(module, trainable=trainable)
     if not trainable:
         fold_norms(module)
+    regions.spell_out_linears_in_control_flow(module)
     duplicates.merge_duplicates(module)
     recurrent.unroll_recurrent_layers(module)
     attention.expand_attention(module)

@@ -17,6 +17,13 @@ from xnnquant.rewrites.affine import fold_into
 FUSABLE = (aten.relu.default, aten.hardtanh.default)
 _CLAMPS = (aten.clamp.default, aten.clip.default, aten.clamp_min.default, aten.clamp_max.default, aten.relu6.default)
 
+# Outside these, each function is within 0.0005 of its limit.
+_SATURATION = {
+    aten.hardswish.default: (-3.0, math.inf),
+    aten.gelu.default: (-4.0, math.inf),
+    aten.silu.default: (-10.0, math.inf),
+}
+
 
 def clamp_bounds(node: Node) -> tuple[float, float] | None:
     """The constant limits of any spelling of a clamp."""
@@ -29,6 +36,16 @@ def clamp_bounds(node: Node) -> tuple[float, float] | None:
     if isinstance(low, Node) or isinstance(high, Node):
         return None
     return -math.inf if low is None else float(low), math.inf if high is None else float(high)
+
+
+def visible_range(node: Node) -> tuple[float, float] | None:
+    """Beyond these limits a tensor's only reader gives a constant, so no range needs to be spent there."""
+    reader = sole_user(node)
+    if reader is not None:
+        return _SATURATION.get(reader.target) or (clamp_bounds(reader) if reader.args[:1] == (node,) else None)
+    gates = [user for user in node.users if calls(user, aten.sigmoid.default)]
+    product = sole_user(gates[0]) if len(gates) == 1 and len(node.users) == 2 else None
+    return _SATURATION[aten.silu.default] if product in node.users and calls(product, aten.mul.Tensor) else None
 
 
 def static_layer_behind(node: Node) -> Layer | None:

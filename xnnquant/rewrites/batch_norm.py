@@ -48,7 +48,9 @@ def _fixed_norms(module: GraphModule) -> list[Node]:
     return [
         node
         for node in editable_calls(module, aten.batch_norm.default)
-        if not arguments(node)["training"] and is_float32(node) and all(map(marks.is_constant, node.all_input_nodes[1:]))
+        if not arguments(node)["training"]
+        and is_float32(node)
+        and all(map(marks.is_constant, node.all_input_nodes[1:]))
     ]
 
 

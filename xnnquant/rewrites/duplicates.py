@@ -14,7 +14,11 @@ def merge_duplicates(module: GraphModule) -> None:
     learned: set[Node] = set()
     first: dict[str, Node] = {}
     for node in list(module.graph.nodes):
-        if weight_of(node) or node in state or any(source in learned for source in node.all_input_nodes if not is_size(source)):
+        if (
+            weight_of(node)
+            or node in state
+            or any(source in learned for source in node.all_input_nodes if not is_size(source))
+        ):
             learned.add(node)
         elif marks.is_pure(node) and is_editable(node) and not node.meta.get(marks.KEEP_CALL):
             twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)

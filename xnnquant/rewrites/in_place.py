@@ -96,6 +96,7 @@ class _Versions:
             return node
         if node not in views:
             views[node] = _view_again(emit, node, self.read(emit, self.parent[node]))
+            views[node].meta = node.meta | {"val": value(views[node])}  # it is that view, not a part of its reader
         return views[node]
 
     def write(self, emit: Builder, node: Node) -> None:

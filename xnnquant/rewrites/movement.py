@@ -45,9 +45,11 @@ def unify_movement(module: GraphModule) -> None:
 
 def _is_only_work(node: Node) -> bool:
     """Simplifying this could leave an input returned as it is, which a delegate cannot do."""
-    return any(user.op == "output" for user in node.users) and all(
-        source.op == "placeholder" for source in node.all_input_nodes
-    ) and node.target not in (*_CATS, *_STACKS)
+    return (
+        any(user.op == "output" for user in node.users)
+        and all(source.op == "placeholder" for source in node.all_input_nodes)
+        and node.target not in (*_CATS, *_STACKS)
+    )
 
 
 def _piece_to_slice(emit: Builder, node: Node) -> None:

@@ -20,6 +20,11 @@ _SPELLINGS = {
 
 
 def unify_arithmetic(module: GraphModule) -> None:
+    for node in editable_calls(module, aten.pow.Tensor_Scalar):
+        if is_float32(node.args[0]) and node.args[1] == 3:  # as in a spelled-out GELU; the portable kernel is slow
+            emit = Builder(module, node)
+            emit.keep_float("part of a power")
+            emit.replace(emit(aten.mul.Tensor, emit(aten.mul.Tensor, node.args[0], node.args[0]), node.args[0]))
     for node in editable_calls(module, *_SPELLINGS):
         given, target = arguments(node), _SPELLINGS[node.target]
         left, right, alpha = given["self"], given["other"], given.get("alpha", 1)
@@ -52,12 +57,19 @@ def give_each_call_its_operands(module: GraphModule) -> None:
 def _separate_constants(emit: Builder, node: Node) -> None:
     for constant in filter(marks.is_constant, node.all_input_nodes):
         if is_float32(constant) and rank(constant) < rank(node) == 4:
-            node.replace_input_with(constant, emit.reshape(constant, [1] * (4 - rank(constant)) + list(shape(constant))))
+            node.replace_input_with(
+                constant, emit.reshape(constant, [1] * (4 - rank(constant)) + list(shape(constant)))
+            )
         elif len(constant.users) > 1 and (rank(node) == 4 or choice_of(node).is_static):
             node.replace_input_with(constant, emit(aten.alias.default, constant))
 
 
 def _separate_bias(module: GraphModule, layer: Layer) -> None:
     """A static bias is quantized for its call's input scale."""
-    if layer.bias and len(layer.bias.users) > 1 and choice_of(layer.node).is_static and not marks.is_constant(layer.node):
+    if (
+        layer.bias
+        and len(layer.bias.users) > 1
+        and choice_of(layer.node).is_static
+        and not marks.is_constant(layer.node)
+    ):
         layer.node.update_arg(2, Builder(module, layer.node)(aten.alias.default, layer.bias))

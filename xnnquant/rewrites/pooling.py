@@ -102,7 +102,9 @@ def _expand_average(emit: Builder, node: Node, source: Node) -> None:
         emit.replace(emit(aten.alias.default, source) if source.op == "placeholder" else source)
     elif is_uniform and choice_of(node).is_static:
         weight = emit.constant(torch.full([channels, 1, *window], taps))
-        emit.replace(as_helper_layer(emit(aten.conv2d.default, source, weight, None, stride, padding, [1, 1], channels)))
+        emit.replace(
+            as_helper_layer(emit(aten.conv2d.default, source, weight, None, stride, padding, [1, 1], channels))
+        )
     elif given["divisor_override"] is None and not any(overhang) and (is_uncounted or not any(padding)):
         emit.replace(emit(aten.avg_pool2d.default, source, window, stride, padding, False, False))
     elif not symbolic_count(sizes):

@@ -1,4 +1,4 @@
-"""Inline the subgraphs that export makes of `torch.no_grad()` and disabled-autocast blocks."""
+"""Export's subgraphs: `torch.no_grad()` and disabled-autocast blocks are inlined, and control flow stays float."""
 
 import operator
 
@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.graph import attributes
 from xnnquant.graph.editing import Builder, bypass
-from xnnquant.graph.nodes import aten, calls, calls_to, is_tensor
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, is_tensor
 from xnnquant.graph.torch_private import pytree
 
 _GRAD_MODE = torch.ops.higher_order.wrap_with_set_grad_enabled
@@ -23,6 +23,20 @@ def inline_regions(module: GraphModule, *, trainable: bool = False) -> None:
     while regions := inlinable():
         for region in regions:
             _inline(module, region, stop_gradients=trainable and not region.args[0])
+
+
+def spell_out_linears_in_control_flow(module: GraphModule) -> None:
+    """The partitioner keeps a linear from being decomposed, and then fails on one in a branch, which it cannot take."""
+    for reader in module.graph.find_nodes(op="get_attr"):
+        if isinstance(body := attributes.fetch(module, reader.target), GraphModule):
+            body = attributes.copy_graph(body)
+            attributes.store(module, reader.target, body)
+            spell_out_linears_in_control_flow(body)
+            for linear in calls_to(body, aten.linear.default):
+                emit, (source, weight, bias) = Builder(body, linear), arguments(linear).values()
+                product = emit(aten.matmul.default, source, emit(aten.t.default, weight))
+                emit.replace(emit(aten.add.Tensor, product, bias) if bias else product)
+            body.recompile()
 
 
 def _inline(module: GraphModule, region: Node, stop_gradients: bool) -> None:

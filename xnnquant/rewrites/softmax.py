@@ -20,7 +20,9 @@ def guard_feature_map_softmax(module: GraphModule) -> None:
         if node.op == "placeholder" and is_tensor(node):
             if not node.meta["val"].is_contiguous():
                 maybe_nhwc.add(node)
-        elif node.target not in _RESETS_LAYOUT and (_wants_nhwc(node) or not maybe_nhwc.isdisjoint(node.all_input_nodes)):
+        elif node.target not in _RESETS_LAYOUT and (
+            _wants_nhwc(node) or not maybe_nhwc.isdisjoint(node.all_input_nodes)
+        ):
             maybe_nhwc.add(node)
     for node in editable_calls(module, *SOFTMAXES):
         if operand(node) in maybe_nhwc and rank(node) == 4 and node.args[1] in (-1, 3):

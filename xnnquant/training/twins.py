@@ -42,7 +42,9 @@ class Anchors:
     @staticmethod
     def of(module: GraphModule, placement: Placement) -> "Anchors":
         site = sites(module)
-        outputs = {site[node]: point for node, point in placement.outputs.items() if not isinstance(point, FollowerPoint)}
+        outputs = {
+            site[node]: point for node, point in placement.outputs.items() if not isinstance(point, FollowerPoint)
+        }
         inputs = {
             (site[reader], reader.all_input_nodes.index(source)): point
             for (source, reader), point in placement.edges.items()
@@ -77,7 +79,10 @@ class Anchors:
 
 def read_from(module: GraphModule, live: nn.Module) -> None:
     """Make a trace read `live`'s own parameters and buffers on each call, wherever they have moved since."""
-    names = {name for name, _ in (*live.named_parameters(remove_duplicate=False), *live.named_buffers(remove_duplicate=False))}
+    names = {
+        name
+        for name, _ in (*live.named_parameters(remove_duplicate=False), *live.named_buffers(remove_duplicate=False))
+    }
     readers = [node for node in module.graph.find_nodes(op="get_attr") if node.target in names]
     for node in readers:
         node.target = f"live.{node.target}"

@@ -1,0 +1,1 @@
+"""Measurements of xnnquant on real models. See docs/benchmark.md."""

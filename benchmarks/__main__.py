@@ -1,0 +1,88 @@
+"""Build, score and time every program, and print the tables of docs/benchmark.md.
+
+    python -m benchmarks DATA [--models resnet18 ...] [--work FOLDER]
+
+Programs and scores already in the work folder are reused; delete them to measure again. Latency is
+measured anew on each run.
+"""
+
+import argparse
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from tabulate import tabulate
+
+from benchmarks import flow_times, measure
+from benchmarks.variants import model_file, variants_of
+from benchmarks.workloads import WORKLOADS, Sample
+from xnnquant.backend.lowering import kernel_kind
+from xnnquant.backend.program import summarize
+from xnnquant.backend.runtime import profile
+
+HEADERS = (
+    *("Model", "Program", "Metric", "Top-1 change", "Agreement", "SQNR, dB", "MB", "Of float", "ms, 1 thread"),
+    *("ms, 2 threads", "Delegates", "Calls outside", "Time outside weighted kernels", "Build, s", "Peak MB"),
+)
+
+
+def scored(data: Path, work: Path, model: str, variant: str) -> dict:
+    record = model_file(work, model, variant).with_suffix(".json")
+    if not record.exists():
+        print(f"Building {model}, {variant}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "benchmarks.build", data, work, model, variant], check=True)
+    return json.loads(record.read_text())
+
+
+def anatomy(path: Path, sample: Sample) -> list:
+    if path.suffix != ".pte":
+        return [""] * 3
+    program = path.read_bytes()
+    summary, events = summarize(program), profile(program, list(sample), runs=2)
+    rest = sum(time for name, time in events if kernel_kind(name) not in ("layer", "matmul"))
+    return [summary.delegates, sum(summary.operators_outside.values()), f"{rest / sum(t for _, t in events):.0%}"]
+
+
+def rows_of(data: Path, work: Path, model: str, seconds: float) -> list[list]:
+    records = {variant: scored(data, work, model, variant) for variant in variants_of(model)}
+    paths = {variant: model_file(work, model, variant) for variant in records}
+    sample, latency = WORKLOADS[model](data).evaluation[0], {}
+    for threads in (2, 1):
+        measure.use_threads(threads)
+        jobs = {variant: functools.partial(measure.load(path, threads), sample) for variant, path in paths.items()}
+        latency[threads] = measure.interleaved_medians(jobs, seconds)
+        del jobs
+    return [
+        [
+            *(model, variant, f"{record['metric']:.2f}" if "metric" in record else ""),
+            f"{record['change']:+.2f} ± {record['interval']:.2f}" if "change" in record else "",
+            f"{record['agreement']:.1f}%" if "agreement" in record else "",
+            "" if variant == "float" else f"{record['sqnr']:.1f}",
+            *(f"{record['mb']:.1f}", f"{record['mb'] / record['parameter_mb']:.3f}"),
+            *(f"{latency[threads][variant]:.1f}" for threads in (1, 2)),
+            *anatomy(paths[variant], sample),
+            *(f"{record['build_seconds']:.0f}{'†' * (record.get('threads') == 1)}", f"{record['peak_mb']:.0f}"),
+        ]
+        for variant, record in records.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder of images and text; see docs/benchmark.md")
+    parser.add_argument("--models", nargs="*", choices=[*WORKLOADS, "flow-times"], default=[*WORKLOADS, "flow-times"])
+    parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
+    parser.add_argument("--seconds", type=float, default=5, help="how long to time each model's programs")
+    arguments = parser.parse_args()
+    arguments.work.mkdir(parents=True, exist_ok=True)
+    models = [model for model in arguments.models if model in WORKLOADS]
+    rows = [row for model in models for row in rows_of(arguments.data, arguments.work, model, arguments.seconds)]
+    print(tabulate(rows, HEADERS, "github", disable_numparse=True))
+    if "flow-times" in arguments.models:
+        print(f"\n{flow_times.table(WORKLOADS['mobilenetv2'](arguments.data))}")
+
+
+if __name__ == "__main__":
+    main()

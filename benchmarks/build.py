@@ -1,0 +1,39 @@
+"""Build and score one program. It runs as a process of its own, so that peak memory is its own."""
+
+import json
+import resource
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks import measure
+from benchmarks.variants import BUILDERS, model_file
+from benchmarks.workloads import WORKLOADS
+
+
+def main(data: Path, folder: Path, model: str, variant: str) -> None:
+    workload = WORKLOADS[model](data)
+    path = model_file(folder, model, variant)
+    start = time.perf_counter()
+    BUILDERS[variant](workload, path)
+    record = {
+        "build_seconds": time.perf_counter() - start,
+        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "mb": path.stat().st_size / 1e6,
+        "parameter_mb": sum(parameter.nbytes for parameter in workload.model.parameters()) / 1e6,
+    }
+    reference = folder / f"{model}.reference.pt"
+    if not reference.exists():
+        torch.save(measure.outputs(lambda sample: workload.model(*sample), workload), reference)
+    expected, threads = torch.load(reference), torch.get_num_threads()
+    measure.use_threads(threads)
+    # The float program gives PyTorch's results, so it needs no pass over the data of its own.
+    actual = expected if variant == "float" else measure.outputs(measure.load(path, threads), workload)
+    record |= measure.score(workload, actual, expected) | {"threads": threads}
+    path.with_suffix(".json").write_text(json.dumps(record))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]), *sys.argv[3:])

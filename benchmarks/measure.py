@@ -1,0 +1,77 @@
+"""Accuracy and latency of a model file on its runtime."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from executorch.extension.pybindings import portable_lib
+from executorch.runtime import Runtime
+from torch import Tensor
+
+from benchmarks.workloads import Sample, Workload
+
+import executorch.kernels.quantized  # noqa: F401  # isort: skip  (needs the runtime loaded first)
+
+Runner = Callable[[Sample], Tensor]
+
+
+def use_threads(threads: int) -> None:
+    """Size ExecuTorch's one thread pool. Programs loaded before this call must not run again."""
+    portable_lib._unsafe_reset_threadpool(threads)
+
+
+def load(path: Path, threads: int) -> Runner:
+    if path.suffix == ".onnx":
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows the next program
+        session = onnxruntime.InferenceSession(path, options)
+        return lambda sample: torch.from_numpy(
+            session.run(None, {f"input{index}": tensor.numpy() for index, tensor in enumerate(sample)})[0]
+        )
+    method = Runtime.get().load_program(path).load_method("forward")
+    return lambda sample: method.execute(sample)[0]
+
+
+def outputs(run: Runner, workload: Workload) -> Tensor:
+    with torch.no_grad():
+        return torch.cat([run(sample) for sample in workload.evaluation])
+
+
+def score(workload: Workload, actual: Tensor, reference: Tensor) -> dict[str, float]:
+    """The task's metric and SQNR. A top-1 difference comes with its paired 95% interval."""
+    signal = sum(float(row.double().square().sum()) for row in reference)
+    noise = sum(float((a - b).double().square().sum()) for a, b in zip(actual, reference, strict=True))
+    result = {"sqnr": 10 * math.log10(signal / max(noise, 1e-30))}
+    if workload.metric == "top-1":
+        hits, float_hits = ((logits.argmax(-1) == workload.labels).double() for logits in (actual, reference))
+        change = 100 * (hits - float_hits)
+        result |= {
+            "metric": 100 * float(hits.mean()),
+            "change": float(change.mean()),
+            "interval": 1.96 * float(change.std()) / math.sqrt(len(change)),
+            "agreement": 100 * float((actual.argmax(-1) == reference.argmax(-1)).double().mean()),
+        }
+    elif workload.metric == "perplexity":
+        pairs = zip(actual, workload.labels, strict=True)
+        result["metric"] = math.exp(statistics.mean(float(F.cross_entropy(x[:-1], y[1:])) for x, y in pairs))
+    return result
+
+
+def interleaved_medians(jobs: dict[str, Callable[[], object]], seconds: float = 10) -> dict[str, float]:
+    """Median milliseconds of each job, taking turns so that all meet the same disturbances."""
+    times: dict[str, list[float]] = {name: [] for name in jobs}
+    deadline, rounds = time.perf_counter() + seconds, 0
+    while rounds < 8 or time.perf_counter() < deadline:
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            times[name].append(1000 * (time.perf_counter() - start))
+        rounds += 1
+    return {name: statistics.median(taken[1:]) for name, taken in times.items()}

@@ -1,0 +1,77 @@
+"""Every program that the benchmark builds, and for which models."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import xnnquant
+from benchmarks import peers
+from benchmarks.workloads import Workload
+from xnnquant import Recovery, XNNPACKQuantizer
+from xnnquant import get_symmetric_quantization_config as config
+
+NO_RECOVERY = Recovery(False, False, False, False, False)
+
+
+def static(per_channel: bool = True) -> XNNPACKQuantizer:
+    return XNNPACKQuantizer().set_global(config(is_per_channel=per_channel))
+
+
+def four_bit() -> XNNPACKQuantizer:
+    """4-bit linears in groups of 32; embeddings and convolutions keep 8 bits."""
+    grouped = config(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=32)
+    quantizer = XNNPACKQuantizer().set_global(config(is_per_channel=True, is_dynamic=True))
+    return quantizer.set_module_type(nn.Linear, grouped)
+
+
+def ours(
+    workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None, **options: Recovery
+) -> None:
+    samples = workload.calibration
+    xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer(), **options).save(path)
+
+
+def tuned(workload: Workload, path: Path) -> None:
+    """The search sees only `workload.tuning`, which is apart from the evaluation data."""
+
+    def top1(model: nn.Module) -> float:
+        with torch.no_grad():
+            return 100 * sum(int(model(*x).argmax()) == label for x, label in workload.tuning) / len(workload.tuning)
+
+    samples = workload.calibration
+    xnnquant.tune(workload.model, samples[0], samples, evaluate=top1, max_drop=1.0).save(path)
+
+
+BUILDERS: dict[str, Callable[[Workload, Path], None]] = {
+    "float": peers.float_program,
+    "stock-static": peers.stock_static,
+    "stock-dynamic": peers.stock_dynamic,
+    "onnxruntime": peers.onnx_runtime,
+    "xnnquant": ours,
+    "xnnquant-plain": functools.partial(ours, recovery=NO_RECOVERY),
+    "xnnquant-static": functools.partial(ours, quantizer=static),
+    "xnnquant-per-tensor": functools.partial(ours, quantizer=functools.partial(static, per_channel=False)),
+    "xnnquant-4bit": functools.partial(ours, quantizer=four_bit),
+    "xnnquant-4bit-plain": functools.partial(ours, quantizer=four_bit, recovery=NO_RECOVERY),
+    "xnnquant-tuned": tuned,
+}
+_COMPARED = ("float", "stock-static", "stock-dynamic", "onnxruntime", "xnnquant")
+_EXTRA = {
+    "resnet50": ("xnnquant-per-tensor",),
+    "distilbert": ("xnnquant-4bit", "xnnquant-tuned"),
+    "distilgpt2": ("xnnquant-plain",),
+    "vit-b16": ("xnnquant-static", "xnnquant-4bit"),
+}
+
+
+def variants_of(model: str) -> tuple[str, ...]:
+    if model == "smollm2":
+        return "float", "xnnquant-4bit-plain", "xnnquant-4bit"
+    return _COMPARED + _EXTRA.get(model, ())
+
+
+def model_file(folder: Path, model: str, variant: str) -> Path:
+    return folder / f"{model}.{variant}.{'onnx' if variant == 'onnxruntime' else 'pte'}"

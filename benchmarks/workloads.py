@@ -1,0 +1,149 @@
+"""The benchmark's models, each with its calibration data, evaluation data and metric."""
+
+import functools
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import timm
+import torch
+import transformers
+from PIL import Image
+from scipy import signal
+from scipy.io import wavfile
+from torch import Tensor, nn
+
+CALIBRATION_SAMPLES = 32
+TOKENS = 64
+TEXT_WINDOWS = 48
+SPEECH_CLIPS = 16
+
+Sample = tuple[Tensor, ...]
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    calibration: list[Sample]
+    evaluation: list[Sample]
+    metric: str | None = None  # "top-1", "perplexity", or None where there is no task to score
+    labels: Tensor | None = None
+    tuning: Sequence[tuple[Sample, int]] = ()  # labelled samples for a search, apart from the evaluation data
+
+
+class FirstOutput(nn.Module):
+    """Gives a transformers model positional inputs and a plain tensor as its output."""
+
+    def __init__(self, model: nn.Module, *input_names: str, **options: object) -> None:
+        super().__init__()
+        self.model, self.input_names, self.options = model, input_names, options
+        self.eval()
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.input_names, inputs, strict=True)), **self.options)[0]
+
+
+def _imagenet(model: nn.Module, data: Path, mean: tuple, std: tuple, trained: bool = True) -> Workload:
+    def photo(index: int) -> Sample:
+        pixels = np.array(Image.open(data / "imagenet" / f"{index:03}.jpg").convert("RGB"))
+        image = (torch.from_numpy(pixels) / 255 - torch.tensor(mean)) / torch.tensor(std)
+        return (image.permute(2, 0, 1)[None].contiguous(),)
+
+    calibration = [photo(index) for index in range(0, 1000, 32)]
+    unseen = [index for index in range(1000) if index % 8]
+    if not trained:
+        fit_batch_norm(model, torch.cat([image for (image,) in calibration]))
+        return Workload(model, calibration, [photo(index) for index in unseen[::14]])
+    return Workload(model, calibration, [photo(index) for index in unseen], "top-1", torch.tensor(unseen))
+
+
+def fit_batch_norm(model: nn.Module, images: Tensor) -> None:
+    """Without real statistics, the activations of a randomly initialized network fade to nothing."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(images)
+    model.eval()
+
+
+def timm_classifier(name: str, data: Path) -> Workload:
+    trained = name.startswith("timm/")
+    torch.manual_seed(0)
+    model = timm.create_model(f"hf_hub:{name}" if trained else name, pretrained=trained).eval()
+    return _imagenet(model, data, model.pretrained_cfg["mean"], model.pretrained_cfg["std"], trained)
+
+
+def vision_transformer(name: str, data: Path) -> Workload:
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    return _imagenet(FirstOutput(model, "pixel_values"), data, (0.5,) * 3, (0.5,) * 3)
+
+
+def _labelled_sentences(path: Path) -> list[list[str]]:
+    return [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+def sentiment_classifier(name: str, data: Path) -> Workload:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+
+    def encode(sentence: str) -> Sample:
+        encoded = tokenizer(sentence, padding="max_length", truncation=True, max_length=TOKENS, return_tensors="pt")
+        return encoded["input_ids"], encoded["attention_mask"]
+
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
+    training, dev = (_labelled_sentences(data / f"sst2-{part}.tsv") for part in ("calibration", "dev"))
+    return Workload(
+        FirstOutput(model, "input_ids", "attention_mask"),
+        [encode(sentence) for sentence, _ in training[:CALIBRATION_SAMPLES]],
+        [encode(sentence) for sentence, _ in dev],
+        "top-1",
+        torch.tensor([int(label) for _, label in dev]),
+        [(encode(sentence), int(label)) for sentence, label in training],
+    )
+
+
+def language_model(name: str, data: Path) -> Workload:
+    text = (data / "wikitext2-valid.txt").read_text(encoding="utf-8")[:200_000]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False)["input_ids"]
+    windows = [(window.clone(),) for window in tokens.split(TOKENS, dim=1)[:-1]]
+    half = len(windows) // 2
+    calibration = windows[half :: half // CALIBRATION_SAMPLES][:CALIBRATION_SAMPLES]
+    evaluation = windows[: half : half // TEXT_WINDOWS][:TEXT_WINDOWS]
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    labels = torch.cat([window for (window,) in evaluation])
+    return Workload(FirstOutput(model, "input_ids", use_cache=False), calibration, evaluation, "perplexity", labels)
+
+
+def speech_encoder(name: str, data: Path) -> Workload:
+    """The data folder has no audio, so espeak-ng reads its sentences aloud."""
+    extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
+    sentences = [sentence for sentence, _ in _labelled_sentences(data / "sst2-dev.tsv")]
+
+    def clip(index: int) -> Sample:
+        with tempfile.NamedTemporaryFile(suffix=".wav") as file:
+            text = " ".join(sentences[3 * index : 3 * index + 3])
+            subprocess.run(["espeak-ng", "--stdin", "-w", file.name], input=text.encode(), check=True)
+            rate, sound = wavfile.read(file.name)
+        sound = signal.resample_poly(sound / 32768, extractor.sampling_rate, rate)
+        return (extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"],)
+
+    clips = [clip(index) for index in range(CALIBRATION_SAMPLES + SPEECH_CLIPS)]
+    encoder = transformers.WhisperModel.from_pretrained(name).encoder
+    return Workload(FirstOutput(encoder, "input_features"), clips[:CALIBRATION_SAMPLES], clips[CALIBRATION_SAMPLES:])
+
+
+WORKLOADS: dict[str, Callable[[Path], Workload]] = {
+    "resnet18": functools.partial(timm_classifier, "timm/resnet18.a1_in1k"),
+    "resnet50": functools.partial(timm_classifier, "timm/resnet50.a1_in1k"),
+    "mobilenetv2": functools.partial(timm_classifier, "mobilenetv2_100"),
+    "mobilenetv3": functools.partial(timm_classifier, "mobilenetv3_large_100"),
+    "efficientnet-b0": functools.partial(timm_classifier, "efficientnet_b0"),
+    "distilbert": functools.partial(sentiment_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
+    "distilgpt2": functools.partial(language_model, "distilbert/distilgpt2"),
+    "whisper-tiny": functools.partial(speech_encoder, "openai/whisper-tiny"),
+    "vit-b16": functools.partial(vision_transformer, "google/vit-base-patch16-224"),
+    "smollm2": functools.partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
+}

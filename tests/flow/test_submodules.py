@@ -1,0 +1,73 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.kit import STATIC, assert_same_state, chain, conv, everywhere, run, sqnr
+from xnnquant import CalibrationError, ConfigError, quantize_submodules
+
+
+class Head(nn.Module):
+    classes = 3
+
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.out = nn.Linear(4, 16), nn.Linear(16, 3)
+
+    def forward(self, rows, *, gain):
+        return self.out(self.hidden(rows * gain).relu())
+
+
+class Detector(nn.Module):
+    """Python decides how many rows reach the head, so it does not export whole."""
+
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.head, self.unused = chain(conv(), nn.ReLU(), conv()), Head(), nn.Linear(1, 1)
+        self.eval()
+
+    def forward(self, image):
+        rows = self.backbone(image).flatten(2)[0].T
+        return self.head(rows[: 2 + int(image[0, 0, 0].argmax())], gain=2.0)[:, : self.head.classes]
+
+
+def photos():
+    return [torch.randn(1, 4, 8, 8) for _ in range(24)]
+
+
+def test_parts_are_quantized_in_place_and_become_methods():
+    model, data = Detector(), photos()
+    before = copy.deepcopy(model.state_dict())
+    quantizer = everywhere(STATIC).set_module_name("head.out", None)
+    result = quantize_submodules(model, ["backbone", "head"], iter(data), quantizer=quantizer)
+    assert all(25 < sqnr(model(image), result.model(image)) < 70 for image in data[:4])
+    assert set(result.parts["head"].weights) == {"head.hidden.weight"}
+    program, rows = result.to_pte(), model.backbone(data[0]).flatten(2)[0].T[:5].detach().contiguous()
+    assert sqnr(model.backbone(data[0]), run(program, [data[0]], "backbone")[0]) > 30
+    assert sqnr(model.head(rows, gain=2.0), run(program, [rows, 2.0], "head")[0]) > 30
+    assert_same_state(model, before)
+
+
+def test_parts_train():
+    data = photos()
+    result = quantize_submodules(Detector(), ["backbone"], data, qat=True)
+    before = result.parts["backbone"].weights["backbone.0.weight"].data
+    optimizer = torch.optim.SGD(result.model.train().parameters(), 1.0)
+    result.model(data[0]).sum().backward()
+    optimizer.step()
+    assert not torch.equal(result.parts["backbone"].weights["backbone.0.weight"].data, before)
+    assert sqnr(result.model.eval().backbone(data[1]), run(result.to_pte(), [data[1]], "backbone")[0]) > 38
+
+
+@pytest.mark.parametrize(
+    ("names", "error", "message"),
+    [
+        (["bakcbone"], ConfigError, "closest are 'backbone'"),
+        (["head", "head.out"], ConfigError, "within"),
+        (["unused"], CalibrationError, "never called"),
+    ],
+)
+def test_bad_names(names, error, message):
+    with pytest.raises(error, match=message):
+        quantize_submodules(Detector(), names, photos())

@@ -1,0 +1,73 @@
+import pytest
+import torch
+from torch import nn
+
+import xnnquant
+from tests.kit import Net, mlp, precisions, sqnr
+from xnnquant import ConfigError, XNNPACKQuantizer, XnnquantWarning, tune
+
+
+def samples():
+    return [torch.randn(32, 64) for _ in range(8)]
+
+
+def unequal():
+    """`minor` hardly matters to the output, and `major` does."""
+    return Net(lambda m, x: m.major(x) + 0.01 * m.minor(x).tanh(), major=nn.Linear(64, 64), minor=nn.Linear(64, 64))
+
+
+@pytest.mark.parametrize(
+    ("budget", "major", "minor"),
+    [(10, "int4", "int4"), (35, "int8", "int4"), (55, "float", "int4"), (75, "float", "int8")],
+)
+def test_spends_precision_where_it_matters(budget, major, minor):
+    model, data = unequal(), samples()
+    result = tune(model, data[0], iter(data), min_sqnr=budget)
+    found = precisions(result.module)
+    assert major in found["major"]
+    assert minor in found["minor"]
+    assert sqnr(model(unseen := samples()[0]), result(unseen)) > budget
+    assert "met the budget" in str(result.report)
+
+
+def test_the_choice_is_ordinary_selectors(tmp_path):
+    model, data = unequal(), samples()
+    result = tune(model, data[0], data, min_sqnr=10, quantizer=XNNPACKQuantizer().set_module_name("minor", None))
+    assert precisions(result.module)["minor"] == "float"
+    result.quantizer.save_recipe(tmp_path / "r.yaml")
+    again = xnnquant.quantize(model, data[0], data, quantizer=XNNPACKQuantizer.from_recipe(tmp_path / "r.yaml"))
+    assert again.to_pte() == result.to_pte()
+
+
+def test_a_users_metric_at_any_batch_size_within_a_limit_on_trials():
+    model, data, scores = mlp(64, 64, 64, 8), samples(), []
+    test = torch.randn(70, 64)
+
+    def evaluate(candidate):
+        scores.append(-float((candidate.eval()(test) - model(test)).abs().mean()))
+        return scores[-1]
+
+    result = tune(model, data[0], data, evaluate=evaluate, max_drop=0.002, max_trials=3)
+    assert len(scores) <= 1 + 3 + 2  # the float model, the trials, and confirmations on the runtime
+    assert (result(test[:32]) - model(test[:32])).abs().mean() < 0.0025
+    assert result.weights
+
+
+def test_a_budget_that_cannot_be_met_gives_the_best_result():
+    model, data, first = unequal(), samples(), iter([1.0])
+    with pytest.warns(XnnquantWarning, match="could not meet the budget.*a drop of 1"):
+        result = tune(model, data[0], data, evaluate=lambda _: next(first, 0.0), max_drop=0.1, max_trials=2)
+    assert result(data[0]).shape == (32, 64)
+
+
+def test_the_speed_objective_keeps_the_budget():
+    model, data = unequal(), samples()
+    assert sqnr(model(data[0]), tune(model, data[0], data, min_sqnr=30, objective="speed")(data[0])) > 29
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_drop": 1}, {"min_sqnr": 20, "objective": "fast"}, {"min_sqnr": 20, "max_trials": 0}]
+)
+def test_bad_arguments(options):
+    with pytest.raises(ConfigError):
+        tune(unequal(), samples()[0], samples(), **options)

@@ -1,0 +1,148 @@
+"""Each technique, against the same flow with only that technique forbidden."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch import nn
+
+import xnnquant
+from tests.kit import (
+    DYNAMIC,
+    FOUR_BIT,
+    GROUPED,
+    PER_TENSOR,
+    STATIC,
+    Net,
+    chain,
+    conv,
+    everywhere,
+    mlp,
+    precisions,
+    sqnr,
+)
+from xnnquant import ConfigError, Recovery, XnnquantWarning
+from xnnquant.errors import quietly
+
+NONE = Recovery(False, False, False, False, False)
+
+
+def compare(model, draw, chosen, **switches):
+    """The SQNR gained on the runtime, on unseen data, and the result with the technique."""
+    samples, unseen = [draw() for _ in range(8)], draw()
+    with quietly():
+        plain, better = (
+            xnnquant.quantize(model, unseen, samples, quantizer=everywhere(chosen), recovery=recovery)
+            for recovery in (NONE, dataclasses.replace(NONE, **switches))
+        )
+    expected = model(unseen)
+    return sqnr(expected, better(unseen)) - sqnr(expected, plain(unseen)), better
+
+
+def techniques(result):
+    return {gain.technique for gain in result.report.recovery if gain.decibels > 0}
+
+
+def rows(width=64):
+    return torch.randn(64, width)
+
+
+def with_outliers(first, second):
+    first.weight.data[:2] *= 60
+    second.weight.data[:, :2] /= 60
+    return first, second
+
+
+@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
+@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+def test_smoothing_folds_into_a_norm(chosen, kind):
+    gain, result = compare(chain(*with_outliers(kind(64), nn.Linear(64, 32))), rows, chosen, smooth=None)
+    assert gain > 10
+    assert techniques(result) == {"smoothing"}
+
+
+def test_smoothing_pays_for_a_multiply_only_where_it_gains():
+    first, second = with_outliers(nn.Linear(64, 64), nn.Linear(64, 64))
+    gain, result = compare(chain(first, nn.GELU(), second, nn.GELU(), nn.Linear(64, 8)), rows, DYNAMIC, smooth=None)
+    assert gain > 8
+    assert [(g.technique, g.layer) for g in result.report.recovery] == [("smoothing with a multiply", "2")]
+
+
+def test_a_static_layers_outlier_outputs_get_a_multiply():
+    first, second = with_outliers(nn.Linear(64, 64), nn.Linear(64, 32))
+    gain, result = compare(chain(first, nn.Softplus(), second), rows, STATIC, smooth=None)
+    assert gain > 8
+    assert "output smoothing with a multiply" in techniques(result)
+
+
+def test_activations_show_an_imbalance_that_weights_do_not():
+    model = chain(conv(8, 8, 1, groups=8), nn.ReLU(), conv(8, 8, groups=8))
+    sizes = torch.tensor([1, 1, 1, 1, 1, 1, 1, 50]).view(8, 1, 1)
+    model[0].weight.data.fill_(1)
+    model[2].weight.data[-1] /= 50
+    gain, result = compare(model, lambda: torch.rand(2, 8, 8, 8) * sizes, STATIC, smooth=True)
+    assert gain > 0
+    assert any("activation-aware" in name for name in techniques(result))
+
+
+def test_high_biases_are_absorbed():
+    model = mlp(64, 16, 16)
+    model[0].bias.data[:] = 40
+    model[2].bias.data -= model[2].weight.data.sum(1) * 40
+    gain, result = compare(model, rows, STATIC, smooth=None, equalize=None, correct_bias=None)
+    assert gain > 6
+    assert any("bias absorption" in name for name in techniques(result))
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "chosen"),
+    [
+        (lambda: nn.Linear(64, 32, bias=False), (64, 64), FOUR_BIT),
+        (lambda: conv(8, 8, groups=2), (2, 8, 8, 8), PER_TENSOR),
+    ],
+)
+def test_bias_correction(layer, shape, chosen):
+    model = chain(layer())
+    if chosen is PER_TENSOR:  # a weight that takes the whole range, on an input that is always zero
+        model[0].weight.data[0, 0, 0, 0] = 8
+    live = (torch.arange(shape[1]) > 0).view(-1, *[1] * (len(shape) - 2))
+    gain, result = compare(model, lambda: (torch.randn(shape) + 4) * live, chosen, correct_bias=None)
+    assert gain > 5
+    assert techniques(result) == {"bias correction"}
+
+
+@pytest.mark.parametrize("chosen", [FOUR_BIT, GROUPED])
+def test_rounding_compensates_and_lands_on_the_deployed_grid(chosen):
+    mixing = torch.randn(16, 160)
+    gain, result = compare(mlp(160, 32), lambda: rows(16) @ mixing + 0.3 * rows(160), chosen, optimize_rounding=None)
+    assert gain > 6
+    assert techniques(result) == {"error-compensating rounding"}
+    probe = torch.eye(160)[:64]  # the dynamic quantization of these is exact
+    deployed = (result(probe) - result(0 * probe)).T
+    torch.testing.assert_close(deployed, result.weights["0.weight"].dequantize()[:, :64], atol=1e-6, rtol=1e-4)
+
+
+def test_a_sum_that_wipes_out_an_operand_returns_to_float():
+    model = Net(lambda m, x: (m.small(x) + m.big(x))[:, 1:], small=nn.Linear(64, 8), big=nn.Linear(64, 8, bias=False))
+    model.big.weight.data[0] *= 500
+    model.big.weight.data[1:] = 0
+    gain, result = compare(model, rows, STATIC, check_ranges=None)
+    assert gain > 20
+    assert precisions(result.module)["add"] == "float"
+
+
+def test_a_poor_result_warns_and_names_the_worst_layer():
+    model = mlp(64, 64, 64, 8)
+    model[2].weight.data[0, 0] = -300
+    model[4].bias.data.zero_()
+    model[2].bias.data.zero_()
+    options = {"quantizer": everywhere(PER_TENSOR), "recovery": dataclasses.replace(NONE, check_ranges=None)}
+    with pytest.warns(XnnquantWarning, match="poor.*worst layers are '2'"):
+        xnnquant.quantize(model, rows(), [rows()], **options)
+
+
+def test_switches_are_checked():
+    with pytest.raises(ConfigError, match="None, True or False"):
+        Recovery(smooth="yes")
+    with pytest.raises(ConfigError, match="Use quantize"):
+        xnnquant.prepare(mlp(64, 8), rows(), recovery=Recovery(smooth=True))

@@ -1,0 +1,110 @@
+import json
+import re
+import subprocess
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from tests.kit import run, sqnr
+from xnnquant.cli import main
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.head = nn.Conv2d(3, 4, 3), nn.Linear(144, 8)
+
+    def forward(self, image, Offset):
+        return self.head(self.conv(image).relu().flatten(1)) + Offset
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A model, and calibration files in each format, in the working directory."""
+    monkeypatch.chdir(tmp_path)
+    model, data = Model().eval(), {"image": torch.randn(9, 3, 8, 8), "Offset": torch.randn(9, 8)}
+    example = tuple(array[:2].clone() for array in data.values())
+    torch.export.save(torch.export.export(model, example), "model.pt2")
+    np.savez("data.npz", **{name: array.double().numpy() for name, array in data.items()})
+    safetensors.torch.save_file(data, "data.safetensors")
+    torch.save(data, "data.pt")
+    return model, example
+
+
+def command(*arguments):
+    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+
+
+def test_quantize_writes_its_files_and_nothing_but_its_own_words(project, tmp_path):
+    model, example = project
+    line = "quantize model.pt2 --calibration data.npz -o out.pte --report r.html --json r.json"
+    done = command("-m", "xnnquant", *line.split())
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout.startswith("layer")
+    assert sqnr(model(*example), run((tmp_path / "out.pte").read_bytes(), example)[0]) > 30
+    assert json.loads((tmp_path / "r.json").read_text())["program"]["delegates"] == 1
+    assert "<svg" in (tmp_path / "r.html").read_text()
+
+
+def test_every_format_gives_the_same_program_and_inspect_reads_it(project, tmp_path, capsys):
+    for name in ("data.npz", "data.safetensors", "data.pt"):
+        assert main(["quantize", "model.pt2", "--calibration", name, "-o", f"{name}.pte"]) == 0
+    assert len({path.read_bytes() for path in tmp_path.glob("*.pte")}) == 1
+    capsys.readouterr()
+    assert main(["inspect", "data.pt.pte"]) == 0
+    assert (
+        "1 delegate\nOperators outside the delegates: none\nKernel libraries to link: xnnpack_backend"
+        in capsys.readouterr().out
+    )
+
+
+def test_explain_with_a_recipe(project, tmp_path, capsys):
+    (tmp_path / "r.yaml").write_text("version: 1\nglobal: automatic\nmodule_names:\n  head: float")
+    assert main(["explain", "model.pt2", "--recipe", "r.yaml"]) == 0
+    rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert ["conv", "conv2d", "static"] in rows
+    assert ["head", "linear", "float"] in rows
+
+
+def test_min_sqnr_tunes(project, capsys):
+    assert main(["quantize", "model.pt2", "--calibration", "data.pt", "-o", "out.pte", "--min-sqnr", "15"]) == 0
+    assert "int4" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("quantize absent.pt2 -o out.pte", "no model file"),
+        ("quantize data.npz -o out.pte", "not a model"),
+        ("quantize model.pt2 -o model.pt2", "would be overwritten"),
+        ("quantize model.pt2 -o absent/out.pte", "folder that exists"),
+        ("quantize model.pt2 -o out.pte --calibration misnamed.npz", "no array named 'image'.*'images'"),
+        ("quantize model.pt2 -o out.pte --calibration objects.npz", "more than plain arrays"),
+        ("quantize model.pt2 -o out.pte --calibration module.pt", "more than plain arrays"),
+        ("quantize model.pt2 -o out.pte --calibration many.npz", "beyond the limit"),
+        ("quantize model.pt2 -o out.pte --min-sqnr 20", "needs calibration"),
+        ("inspect model.pt2", "not an ExecuTorch program"),
+    ],
+)
+def test_an_error_is_one_message_and_writes_nothing(project, tmp_path, capsys, line, message):
+    np.savez("misnamed.npz", images=np.zeros(1))
+    np.savez("objects.npz", image=np.array([{}]))
+    torch.save({"image": nn.ReLU()}, "module.pt")
+    with zipfile.ZipFile("many.npz", "w") as archive:
+        for index in range(5000):
+            archive.writestr(str(index), "")
+    assert main(line.split()) == 1
+    (error,) = capsys.readouterr().err.splitlines()
+    assert re.match(f"error: .*{message}", error)
+    assert not (tmp_path / "out.pte").exists()
+
+
+def test_help_does_not_import_torch():
+    done = command("-X", "importtime", "-m", "xnnquant", "quantize", "--help")
+    assert "--calibration" in done.stdout
+    assert "torch" not in done.stderr

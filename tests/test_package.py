@@ -1,0 +1,76 @@
+"""The package's promises about itself: its names, its layers, and what it takes from other packages."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import xnnquant
+from tests.kit import exported, mlp, tokens
+from xnnquant.backend import executorch_private
+from xnnquant.backend.stack import check_versions
+from xnnquant.graph import torch_private
+
+PACKAGE = Path(xnnquant.__file__).parent
+# Each may import only from those after it.
+LAYERS = "__main__ cli flow analysis recovery quantizer conversion training planning rewrites config observers backend graph files errors"
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS.split())
+def test_imports_point_one_way(layer):
+    allowed = [*LAYERS.split()[LAYERS.split().index(layer) :], "__version__"]
+    paths = [*PACKAGE.glob(f"{layer}/*.py"), *PACKAGE.glob(f"{layer}.py")]
+    assert paths
+    for path in paths:
+        for name in imports(path):
+            package, *rest = name.split(".")
+            assert package != "xnnquant" or rest[0] in allowed, (path, name)
+            assert package != "executorch" or (layer == "backend" and "quantizer" not in name), (path, name)
+            is_private = package != "xnnquant" and any(part.startswith("_") for part in rest)
+            assert not is_private or path.stem.endswith("_private"), (path, name)
+
+
+def test_the_public_names():
+    assert set(xnnquant.__all__) == {
+        *("XNNPACKQuantizer", "QuantizationConfig", "get_symmetric_quantization_config", "fold_batch_norm", "equalize"),
+        *("prepare", "prepare_qat", "convert", "quantize", "tune", "quantize_submodules", "load_state"),
+        *("freeze_observers", "freeze_batch_norm", "sync_observers", "Recovery", "QuantizedModel"),
+        *("XnnquantError", "ConfigError", "ModelError", "CalibrationError", "ProgramError", "FileFormatError"),
+        "XnnquantWarning",
+    }
+    assert all(getattr(xnnquant, name).__doc__ for name in xnnquant.__all__)
+
+
+def test_executorch_is_imported_only_on_first_use():
+    script = "import sys; from xnnquant import *; sys.exit(any(name.startswith('executorch') for name in sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_private_names_have_not_moved():
+    graph = exported(mlp(16, 8), tokens(), dynamic_shapes=({0: torch.export.Dim("n", max=9)},))
+    size = graph.graph.find_nodes(op="placeholder")[0].meta["val"].shape[0]
+    assert torch_private.size_range(size, size.node.expr)[1] == 9
+    assert torch_private.call_structure(graph.graph).orig_args == ["input"]
+    assert callable(getattr(graph, torch_private.GUARDS))
+    assert torch_private.running_ddp() is None
+    assert torch_private.shares_storage(tensor := torch.ones(2), tensor[1:])
+    executorch_private.define_embedding_operators()
+    assert torch_private.schema(torch.ops.quantized_decomposed.embedding_4bit.default)
+    assert not executorch_private.edge_config()._check_ir_validity
+
+
+def test_a_mismatched_torch_is_named_with_the_cure():
+    check_versions("1.6.0+cpu", "2.15.1")
+    with pytest.raises(xnnquant.XnnquantError, match=r"pip install torch==2\.14\.1 executorch==1\.5\.1"):
+        check_versions("1.5.1", "2.15.0")
