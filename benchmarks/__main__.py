@@ -28,11 +28,11 @@ HEADERS = (
 )
 
 
-def scored(data: Path, work: Path, model: str, variant: str) -> dict:
+def scored(data: Path, work: Path, model: str, variant: str, every: int) -> dict:
     record = model_file(work, model, variant).with_suffix(".json")
     if not record.exists():
         print(f"Building {model}, {variant}", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "benchmarks.build", data, work, model, variant], check=True)
+        subprocess.run([sys.executable, "-m", "benchmarks.build", data, work, model, variant, str(every)], check=True)
     return json.loads(record.read_text())
 
 
@@ -45,8 +45,8 @@ def anatomy(path: Path, sample: Sample) -> list:
     return [summary.delegates, sum(summary.operators_outside.values()), f"{rest / sum(t for _, t in events):.0%}"]
 
 
-def rows_of(data: Path, work: Path, model: str, seconds: float) -> list[list]:
-    records = {variant: scored(data, work, model, variant) for variant in variants_of(model)}
+def rows_of(data: Path, work: Path, model: str, seconds: float, every: int) -> list[list]:
+    records = {variant: scored(data, work, model, variant, every) for variant in variants_of(model)}
     paths = {variant: model_file(work, model, variant) for variant in records}
     sample, latency = WORKLOADS[model](data).evaluation[0], {}
     for threads in (2, 1):
@@ -56,7 +56,8 @@ def rows_of(data: Path, work: Path, model: str, seconds: float) -> list[list]:
         del jobs
     return [
         [
-            *(model, variant, f"{record['metric']:.2f}" if "metric" in record else ""),
+            *(model, variant + "‡" * (record.get("every", 1) > 1)),
+            f"{record['metric']:.2f}" if "metric" in record else "",
             f"{record['change']:+.2f} ± {record['interval']:.2f}" if "change" in record else "",
             f"{record['agreement']:.1f}%" if "agreement" in record else "",
             "" if variant == "float" else f"{record['sqnr']:.1f}",
@@ -75,10 +76,15 @@ def main() -> None:
     parser.add_argument("--models", nargs="*", choices=[*WORKLOADS, "flow-times"], default=[*WORKLOADS, "flow-times"])
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--seconds", type=float, default=5, help="how long to time each model's programs")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="score new programs on each Nth sample only")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
     models = [model for model in arguments.models if model in WORKLOADS]
-    rows = [row for model in models for row in rows_of(arguments.data, arguments.work, model, arguments.seconds)]
+    rows = [
+        row
+        for model in models
+        for row in rows_of(arguments.data, arguments.work, model, arguments.seconds, arguments.every)
+    ]
     print(tabulate(rows, HEADERS, "github", disable_numparse=True))
     if "flow-times" in arguments.models:
         print(f"\n{flow_times.table(WORKLOADS['mobilenetv2'](arguments.data))}")

@@ -13,7 +13,7 @@ from benchmarks.variants import BUILDERS, model_file
 from benchmarks.workloads import WORKLOADS
 
 
-def main(data: Path, folder: Path, model: str, variant: str) -> None:
+def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -> None:
     workload = WORKLOADS[model](data)
     path = model_file(folder, model, variant)
     start = time.perf_counter()
@@ -27,11 +27,14 @@ def main(data: Path, folder: Path, model: str, variant: str) -> None:
     reference = folder / f"{model}.reference.pt"
     if not reference.exists():
         torch.save(measure.outputs(lambda sample: workload.model(*sample), workload), reference)
-    expected, threads = torch.load(reference), torch.get_num_threads()
+    step = 1 if variant == "float" else int(every)
+    expected, threads = torch.load(reference)[::step], torch.get_num_threads()
+    workload.evaluation = workload.evaluation[::step]
+    workload.labels = None if workload.labels is None else workload.labels[::step]
     measure.use_threads(threads)
     # The float program gives PyTorch's results, so it needs no pass over the data of its own.
     actual = expected if variant == "float" else measure.outputs(measure.load(path, threads), workload)
-    record |= measure.score(workload, actual, expected) | {"threads": threads}
+    record |= measure.score(workload, actual, expected) | {"threads": threads, "every": step}
     path.with_suffix(".json").write_text(json.dumps(record))
 
 

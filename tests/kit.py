@@ -1,6 +1,7 @@
 """Tiny models, and both flows from a model to the real runtime."""
 
 import copy
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -64,7 +65,7 @@ def between_convs(function, channels=4):
 
 
 def mlp(*widths):
-    layers = [nn.Linear(a, b) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [nn.Linear(a, b) for a, b in itertools.pairwise(widths)]
     return chain(*[part for layer in layers for part in (layer, nn.ReLU())][:-1])
 
 

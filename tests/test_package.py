@@ -16,7 +16,8 @@ from xnnquant.graph import torch_private
 
 PACKAGE = Path(xnnquant.__file__).parent
 # Each may import only from those after it.
-LAYERS = "__main__ cli flow analysis recovery quantizer conversion training planning rewrites config observers backend graph files errors"
+LAYERS = """__main__ cli flow analysis recovery quantizer conversion training planning rewrites config observers backend
+graph files errors"""
 
 
 def imports(path):
@@ -64,7 +65,8 @@ def test_private_names_have_not_moved():
     assert torch_private.call_structure(graph.graph).orig_args == ["input"]
     assert callable(getattr(graph, torch_private.GUARDS))
     assert torch_private.running_ddp() is None
-    assert torch_private.shares_storage(tensor := torch.ones(2), tensor[1:])
+    tensor = torch.ones(2)
+    assert torch_private.shares_storage(tensor, tensor[1:])
     executorch_private.define_embedding_operators()
     assert torch_private.schema(torch.ops.quantized_decomposed.embedding_4bit.default)
     assert not executorch_private.edge_config()._check_ir_validity

@@ -42,7 +42,14 @@ def check(flow, graph):
     assert_same_state(model, before)
 
 
-FOUND = {}
+FOUND = {
+    "a float conv with uneven padding read int8": {
+        "shape": (2, 1, 4, 4),
+        "everything": "per tensor",
+        "steps": [("same", 0, "float")],
+        "also_returns": 0,
+    },
+}
 
 
 @pytest.mark.parametrize("flow", ["plugin", "own"])

@@ -237,7 +237,7 @@ def test_an_exported_program_keeps_its_shapes():
     model, inputs = chain(conv(), norm(), nn.Dropout(0.2), nn.ReLU(), conv()).train(), images(4)
     prepared = prepare_qat(torch.export.export(model, inputs), inputs, everywhere(QAT))
     step(prepared, inputs)
-    with pytest.raises(ModelError, match="nn.Module, which trains at any size"):
+    with pytest.raises(ModelError, match="Module, which trains at any size"):
         prepared(*images(3))
     assert sqnr(prepared.eval()(*inputs), convert(prepared)(*inputs)) > 38
 

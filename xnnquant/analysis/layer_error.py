@@ -12,9 +12,8 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.constants import evaluate
-from xnnquant.graph.nodes import arguments, calls, is_float32, operand, sole_user
+from xnnquant.graph.nodes import arguments, calls, inputs_among, is_float32, operand, sole_user
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
-from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.decisions import Decision, decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, is_static
@@ -81,7 +80,8 @@ def _rounded_result(node: Node) -> Node:
 def _inputs(node: Node) -> list[Node]:
     """The tensors that an operator reads at run time, as they are before any quantization for it."""
     sources = []
-    for source in pytree.tree_leaves((node.args, node.kwargs)):
+    source: Node | None
+    for source in inputs_among((node.args, node.kwargs)):
         if calls(source, *DEQUANTIZE.values()):
             source = operand(operand(source)) if calls(source.args[0], *QUANTIZE.values()) else None
         if isinstance(source, Node) and source.op != "get_attr" and not marks.is_constant(source):

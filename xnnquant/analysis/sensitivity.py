@@ -14,7 +14,6 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from xnnquant.config.schemes import Scheme
 from xnnquant.graph.attributes import copy_graph, mutated_paths
-from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, operand
 from xnnquant.graph.torch_private import pytree
@@ -33,7 +32,7 @@ def output_noise(
     for index in range(_PASSES):
         values, gradients = _backward(graph, samples[index % len(samples)], nodes, generator)
         for node, gradient in zip(nodes, gradients, strict=True):
-            errors = (_error(graph, node, values, scheme) for scheme in options[node.name])
+            errors = (_error(node, values, scheme) for scheme in options[node.name])
             noises = [torch.zeros(()) if gradient is None else (gradient * error).square().sum() for error in errors]
             totals[node.name] = totals[node.name] + torch.stack(noises).nan_to_num(0) / _PASSES
     return {name: total.tolist() for name, total in totals.items()}
@@ -69,13 +68,13 @@ def _backward(
 
 
 @torch.no_grad()
-def _error(graph: GraphModule, node: Node, values: Mapping[Node, Any], scheme: Scheme) -> Tensor:
+def _error(node: Node, values: Mapping[Node, Any], scheme: Scheme) -> Tensor:
     exact = values[node]
     if node.target == aten.embedding.default:
         rows = exact.reshape(-1, exact.shape[-1])
         return (scheme.weights.simulate(rows) - rows).view_as(exact)
     layer, source = Layer(node), values[operand(node)]
-    weight, bias = scheme.weights.simulate(values[layer.weight]), layer.bias and evaluate(graph, layer.bias)
+    weight, bias = scheme.weights.simulate(values[layer.weight]), values[layer.bias] if layer.bias else None
     if scheme.is_dynamic:
         return layer.apply(simulate_dynamic(source, -layer.channel_dim), weight, bias) - exact
     result = layer.apply(scheme.inputs.grid.simulate(source, *source.aminmax()), weight, bias)

@@ -32,7 +32,7 @@ def lower(
     etrecord: bool = False,
     initialized_buffers: Sequence[str] = (),
 ) -> Lowered:
-    """Args: initialized_buffers: Mutable buffers whose first value the program must hold; it drops the others'."""
+    """The program holds the first value of the `initialized_buffers`, and of no other mutable buffer."""
     load_kernels()
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower

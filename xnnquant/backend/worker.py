@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 
 
 def main() -> None:
@@ -11,8 +10,9 @@ def main() -> None:
     from executorch.runtime import Runtime  # noqa: I001  (the kernels need the runtime loaded first)
     import executorch.kernels.quantized  # noqa: F401
 
-    while sys.stdin.buffer.peek(1):
-        program, method_name, samples = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        program, method_name, samples = pickle.load(requests)
         reply: object
         try:
             # Each sample starts from the program's initial state.

@@ -57,7 +57,7 @@ def _without_upstream_noise() -> Iterator[None]:
         warnings.showwarning = show
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
-        if sys.stderr is sys.__stderr__:
+        if sys.stderr and sys.stderr is sys.__stderr__:
             sys.stderr.flush()
             real = stack.enter_context(open(os.dup(2), "w", buffering=1, errors="replace"))
             stack.enter_context(contextlib.redirect_stderr(real))

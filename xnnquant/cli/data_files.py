@@ -74,7 +74,7 @@ def read_calibration(path: Path, signature: Signature, example: Mapping[str, Any
 def _batches(path: Path, arrays: dict[Any, Any], name: str, spec: TensorInput) -> tuple[Tensor, ...]:
     if name not in arrays:
         raise FileFormatError(
-            f"{path} has no array named {name!r}, which the model takes. Its closest are {closest(name, map(str, arrays))}."
+            f"{path} has no array named {name!r}, an input. Its closest are {closest(name, map(str, arrays))}."
         )
     array = arrays[name]
     if not isinstance(array, Tensor) or not array.dim():

@@ -32,7 +32,6 @@ class Choice:
     scheme: Scheme | None = None
     selector: str = ""
     is_direct: bool = False  # the selector names this very layer, and not something around it
-    reason: str = ""  # why the scheme is not the selector's own
 
     @property
     def is_veto(self) -> bool:
@@ -155,7 +154,7 @@ class Resolver:
     def unmatched(self) -> dict[str, str]:
         """A sentence for each selector that has matched no node."""
         selectors, short_types = self._selectors, [kind.rpartition(".")[2] for kind in self._types]
-        candidates: list[tuple[str, str, str, Iterable[str]]] = [
+        candidates: list[tuple[str, Any, str, Iterable[str]]] = [
             *((name_label(n), getattr(n, "pattern", n), "modules", self._paths - {""}) for n in selectors.module_names),
             *((_type_label(t), type_key(t).rpartition(".")[2], "types", short_types) for t in selectors.module_types),
             *((f"operator {o}", operator_name(o), "operators", self._operators) for o in selectors.operator_types),

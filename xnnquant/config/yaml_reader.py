@@ -54,14 +54,15 @@ def read(path: PathLike) -> tuple[Any, Place]:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         where = f", line {mark.line + 1}" if mark else ""
         raise FileFormatError(
-            f"{path}{where}: this is not valid YAML: {problem}. Indent with spaces, and quote a name that starts with '*'."
+            f"{path}{where}: invalid YAML: {problem}. Indent with spaces, and quote a name that starts with '*'."
         ) from error
 
 
 def _check_events(text: str, place: Place) -> None:
     """The event stream needs no recursion, so depth is checked there, before a tree is built."""
     depth = 0
-    for event in yaml.parse(text, _Loader):
+    events: Any = yaml.parse(text, _Loader)
+    for event in events:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         where = f"{place}, line {event.start_mark.line + 1}"
         if depth > MOST_DEPTH:

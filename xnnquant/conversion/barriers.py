@@ -9,26 +9,27 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph.editing import Builder, is_annotated
 from xnnquant.graph.nodes import aten, calls, is_float32, operator_name, sole_user, tensor_inputs
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
-from xnnquant.planning.decisions import decision_of
+from xnnquant.planning.decisions import decision_of, scheme_of
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import is_static
 
 # Operators outside the table that lowering may turn into a single one that needs equal scales.
 _MAY_BECOME_MOVEMENT = ("stack", "cat", "pool", "atleast", "repeat", "tile", "pad", "shuffle", "_copy", "roll")
+_PADDING = (aten.constant_pad_nd.default, aten.pad.default, aten.conv1d.padding, aten.conv2d.padding)
 
 
 def insert_barriers(module: GraphModule) -> None:
     for node in list(module.graph.nodes):
         sources = tensor_inputs(node)
-        if node.op != "call_function" or is_static(node) or is_annotated(node) or not sources:
+        if node.op != "call_function" or scheme_of(node) or is_annotated(node) or not sources:
             continue
-        if all(calls(source, DEQUANTIZE[Unit.TENSOR]) and is_float32(source) for source in sources) and _at_risk(node):
+        inputs = sources[:1] if node.target in _PADDING else sources
+        if all(calls(source, DEQUANTIZE[Unit.TENSOR]) and is_float32(source) for source in inputs) and _at_risk(node):
             emit = Builder(module, node)
             node.replace_input_with(sources[0], emit(aten.mul.Tensor, sources[0], emit.scalar(1, sources[0])))
 
 
 def _at_risk(node: Node) -> bool:
-    if node.target == aten.constant_pad_nd.default:  # lowering quantizes its result, whoever reads it
+    if node.target in _PADDING:  # lowering quantizes a pad's result, whoever reads it
         return True
     after = sole_user(node)
     if calls(after, aten.relu.default) and node.target == aten.add.Tensor:

@@ -54,7 +54,7 @@ class Emitter:
         return is_private_pad and len(arguments(pad)["pad"]) <= 2 * (rank(node) - 2)
 
     def read_inputs(self, reader: Node) -> None:
-        """The partitioner absorbs a dequantize into its reader, and changes its layout for it, so each use has its own."""
+        """Lowering absorbs a dequantize into its reader, and changes its layout for it, so each use has its own."""
         emit, reads = Builder(self.module, reader), self.wiring.reads[reader]
         reader.args, reader.kwargs = map_arg(
             (reader.args, reader.kwargs),

@@ -13,7 +13,7 @@ from xnnquant.conversion.wiring import Wiring
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, operand
-from xnnquant.observers.grids import SMALLEST_SCALE, ActivationGrid, to_power_of_two
+from xnnquant.observers.grids import SMALLEST_SCALE, ActivationGrid, Rounding, to_power_of_two
 from xnnquant.observers.points import ActivationPoint, FollowerPoint
 from xnnquant.planning.annotation import connected
 from xnnquant.planning.operators import Kind, kind_of
@@ -40,7 +40,7 @@ class Scale:
     def raise_to(self, least: float) -> bool:
         if self.step >= least:
             return False
-        rounding = "ceil" if self.grid.power_of_two else None
+        rounding: Rounding | None = "ceil" if self.grid.power_of_two else None
         self.step = float(to_power_of_two(torch.tensor(least * (1 if rounding else 1.001)), rounding))
         return True
 

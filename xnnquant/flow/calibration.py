@@ -60,14 +60,15 @@ def as_iterable(calibration: Any) -> Iterable[Any]:
             f"Calibration data must be an iterable of input tuples, tensors or keyword dicts, and this is a "
             f"{type(calibration).__name__}."
         )
-    return calibration  # type: ignore[return-value]
+    return calibration
 
 
 def read_samples(calibration: Any, signature: Signature, masks: set[str]) -> Iterator[Flat]:
     count = 0
     for count, sample in enumerate(as_iterable(calibration), 1):
         try:
-            flat = signature.flatten(*_without_labels(signature, *split_call(sample)), CalibrationError)
+            args, kwargs = _without_labels(signature, *split_call(sample))
+            flat = signature.flatten(args, kwargs, CalibrationError)
             yield from (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
         except CalibrationError as error:
             raise CalibrationError(f"Calibration sample {count - 1}: {error}") from None
@@ -85,7 +86,7 @@ def _without_labels(signature: Signature, args: tuple[Any, ...], kwargs: dict[st
 
 
 def _rebatched(signature: Signature, flat: Flat) -> Iterator[tuple[Flat, int | None]]:
-    """Cut a batch of another size to the graph's, with each piece's count of real rows. Those fill a short one again."""
+    """Cut a batch to the graph's size, with each piece's count of real rows. A short piece repeats its rows."""
     pairs = list(zip(flat, signature.inputs, strict=True))
     misfits = {
         index: (len(leaf), wanted.sizes[0])

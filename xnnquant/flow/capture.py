@@ -134,7 +134,8 @@ def capture_as_is(model: Model, example_inputs: Any, dynamic_shapes: Any) -> Cap
         order = {name: index for index, name in enumerate(inspect.signature(model.forward).parameters)}  # type: ignore[union-attr]
         kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
     dynamic_shapes = by_position(dynamic_shapes, model, args, kwargs)
-    graph = export_graph(model, *pytree.tree_map_only(Tensor, plain_layout, (args, kwargs)), dynamic_shapes)
+    args, kwargs = pytree.tree_map_only(Tensor, plain_layout, (args, kwargs))
+    graph = export_graph(model, args, kwargs, dynamic_shapes)
     if any(is_tensor(node) and value(node).device.type != "cpu" for node in graph.graph.nodes):
         raise ModelError("The model or its example inputs are not on the CPU. Move them there with .cpu().")
     signature = Signature.of(graph)

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationConfig
@@ -19,7 +20,7 @@ from xnnquant.planning import fallbacks
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
 
-Config = QuantizationConfig | None
+Config: TypeAlias = QuantizationConfig | None
 STATIC = preset(is_per_channel=True)
 DYNAMIC = preset(is_per_channel=True, is_dynamic=True)
 FOUR_BIT_GROUPS = preset(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=32)

@@ -145,7 +145,7 @@ class QATModel(nn.Module):
     def _convert(self) -> QuantizedModel:
         with torch.autocast("cpu", enabled=False):
             captured, placement = self._plan()
-            trained = {point.name: point for point in self.quantization.children()}
+            trained = {str(point.name): point for point in self.quantization.children()}
             for point in placement.points():
                 if point.name in trained:
                     point.load_state_dict(trained[point.name].state_dict())

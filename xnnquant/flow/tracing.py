@@ -26,7 +26,8 @@ from xnnquant.rewrites.regions import inline_regions
 from xnnquant.training import modes
 from xnnquant.training.twins import Anchors, read_from
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -86,7 +87,7 @@ class Traces:
         anchors: Anchors,
         prefix: str,
     ) -> Trace:
-        """Args: mode: Whether the model is training, and whether the batch norms of an exported one are frozen."""
+        """`mode` is whether the model is training, and whether the batch norms of an exported one are frozen."""
         flat, structure = pytree.tree_flatten((args, kwargs))
         kinds = [(leaf.dtype, leaf.device, leaf.dim()) if isinstance(leaf, Tensor) else repr(leaf) for leaf in flat]
         sizes = [] if is_exported(model) else [getattr(leaf, "shape", None) for leaf in flat]

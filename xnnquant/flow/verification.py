@@ -49,8 +49,10 @@ def verify(program: bytes, method: str, probes: Sequence[Probe]) -> None:
 def disagreement(actual: Any, expected: Any, in_float: Any) -> str | None:
     if not isinstance(expected, Tensor):
         return None
-    if not isinstance(actual, Tensor) or (actual.dtype, actual.dim()) != (expected.dtype, expected.dim()):
-        return f"is {getattr(actual, 'dtype', type(actual))} {list(getattr(actual, 'shape', ()))}, and not {expected.dtype} {list(expected.shape)}"
+    if not isinstance(actual, Tensor):
+        return f"is a {type(actual).__name__}, and not a tensor"
+    if (actual.dtype, actual.dim()) != (expected.dtype, expected.dim()):
+        return f"is {actual.dtype} {list(actual.shape)}, and not {expected.dtype} {list(expected.shape)}"
     if expected.shape != in_float.shape:  # its size depends on the data, and so on the rounding
         return None
     if actual.shape != expected.shape:

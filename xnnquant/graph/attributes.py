@@ -28,7 +28,7 @@ def exists(module: nn.Module, path: str) -> bool:
     return True
 
 
-def store(module: nn.Module, path: str, item: Any) -> None:
+def store(module: nn.Module, path: Any, item: Any) -> None:
     *parents, name = path.split(".")
     for parent in parents:
         if not hasattr(module, parent):

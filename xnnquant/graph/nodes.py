@@ -4,11 +4,11 @@ import math
 from typing import Any, TypeGuard
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.graph.torch_private import schema
 
-aten = torch.ops.aten
+aten: Any = torch.ops.aten
 
 
 def calls(node: object, *targets: object) -> TypeGuard[Node]:
@@ -34,6 +34,13 @@ def arguments(node: Node) -> dict[str, Any]:
         else node.kwargs.get(argument.name, argument.default_value)
         for index, argument in enumerate(schema(node.target).arguments)
     }
+
+
+def inputs_among(arguments: Any) -> list[Node]:
+    """The nodes in an argument list, in order and with repeats."""
+    found: list[Node] = []
+    map_arg(arguments, found.append)
+    return found
 
 
 def value(node: Node) -> Any:

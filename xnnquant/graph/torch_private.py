@@ -21,7 +21,7 @@ def schema(target: Any) -> Any:
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def running_ddp() -> DistributedDataParallel | None:
@@ -38,7 +38,7 @@ def copy_call_structure(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
     target.set_codegen(source._codegen)
 
 
-def size_range(size: torch.SymInt, expression: Any) -> tuple[int, int | None]:
+def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
     """The least and, if it has one, the greatest value of an expression in `size`'s symbols."""
     bounds = size.node.shape_env.bound_sympy(expression)
     return int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None

@@ -37,7 +37,7 @@ class Placement:
 
 
 def place_points(module: GraphModule, *, train_all: bool | None = None) -> Placement:
-    """Args: train_all: Whether to fake-quantize, or None to do as each config's `is_qat` says."""
+    """`train_all` says whether to fake-quantize; None leaves that to each config's `is_qat`."""
     placer = _Placer(module, train_all)
     for node, decision in decided_nodes(module):
         if is_annotated(node):  # by an earlier quantizer of our kind, whose result keeps its point
@@ -133,7 +133,7 @@ def connected(ties: list[tuple[Any, Any]]) -> list[list[Any]]:
 
 
 def _is_answer(node: Node) -> bool:
-    """Whether no layer reads this tensor on its way out. Its extremes are then what the user wants, and are not clipped."""
+    """Whether this tensor leaves the model through no further layer. Its extremes then matter most."""
     pending, seen = list(node.users), 0
     while pending and seen < 32:
         user, seen = pending.pop(), seen + 1

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import weight_of
-from xnnquant.graph.nodes import aten, calls, is_float32, is_tensor, operator_name, tensor_inputs
+from xnnquant.graph.nodes import aten, calls, inputs_among, is_float32, is_tensor, operator_name, tensor_inputs
 from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.operators import Kind, kind_of
 
@@ -77,13 +77,18 @@ def _masks(nodes: list[Node], magnitudes: dict[Node, float], learned: set[Node])
     # A mask that arrives as an input shows only by its place: added to scores on their way to a softmax.
     carriers = set(filter(_carries, nodes))
     scores = _upstream(nodes, {node.all_input_nodes[0] for node in nodes if _name(node) in _SOFTMAXES}, carriers)
-    given = {source for node in nodes if _name(node) == "scaled_dot_product_attention" for source in node.args[3:4]}
+    given = {
+        source
+        for node in nodes
+        if _name(node) == "scaled_dot_product_attention"
+        for source in inputs_among(node.args[3:4])
+    }
     for node in nodes:
         if node in scores:
             is_applied = _name(node) in ("add", "sub") and not learned.issuperset(tensor_inputs(node))
             if is_applied or not huge.isdisjoint(node.all_input_nodes):
                 huge.add(node)
-    return huge | _upstream(nodes, huge | given, huge | (carriers - learned))  # type: ignore[operator]
+    return huge | _upstream(nodes, huge | given, huge | (carriers - learned))
 
 
 def _norm_statistics(nodes: list[Node]) -> set[Node]:
@@ -116,7 +121,7 @@ def _is_square(node: Node) -> bool:
 
 
 def _positions(nodes: list[Node], learned: set[Node]) -> set[Node]:
-    """Arithmetic on raw inputs that ends as an angle, an index or a comparison, where a rounding step is a wrong answer."""
+    """Arithmetic on raw inputs that ends as an angle, an index or a comparison, where one step changes the answer."""
     seeds = set()
     for node in nodes:
         if _name(node) in _POSITIONAL:

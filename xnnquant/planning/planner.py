@@ -5,6 +5,7 @@ from collections import Counter
 
 from torch.fx import GraphModule, Node
 
+from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import Choice, choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.editing import is_annotated
@@ -16,9 +17,11 @@ from xnnquant.planning.fragile import find_fragile
 from xnnquant.planning.operators import Kind, Row, kind_of, row_of
 from xnnquant.rewrites.activations import FUSABLE
 
+_FOLLOWING = (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
+
 
 def plan(module: GraphModule, *, all_embeddings: bool) -> None:
-    """Args: all_embeddings: Quantize an embedding even if no selector names it."""
+    """With `all_embeddings`, an embedding is quantized even if no selector names it."""
     fragile, names = find_fragile(module), Counter[str]()
     for node in module.graph.nodes:
         if is_annotated(node) and marks.DECISION in node.meta:  # by an earlier quantizer of our kind
@@ -55,7 +58,7 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
     name, operator = layer_name(node), row.name if row else operator_name(node.target)
     if node.meta.get(marks.HELPER):
         operator = operator_name(node.meta.get(marks.OPERATOR, node.target))
-    decision = Decision(name, operator, choice.selector, weight=weight and _weight_name(node, name))
+    decision = Decision(name, operator, choice.selector, weight=_weight_name(node, name) if weight else None)
     is_layer = weight is not None or (row is not None and row.kind in (Kind.LAYER, Kind.UNSUPPORTED))
 
     def stays_float(reason: str, asked: bool = True) -> Decision:
@@ -64,7 +67,7 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
     if is_annotated(node):
         return dataclasses.replace(decision, selector="another quantizer", reason="it was annotated already")
     if choice.scheme is None:
-        reason = choice.reason or ("excluded by its selector" if choice.is_veto else "no selector gives it a config")
+        reason = "excluded by its selector" if choice.is_veto else "no selector gives it a config"
         return stays_float(reason if is_layer or choice.is_veto else "", asked=False)
     if row is None or row.kind is Kind.UNSUPPORTED:
         return stays_float(row.limits.rstrip(".") if row else "the delegate has no int8 form of it with this weight")
@@ -82,15 +85,15 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
 
 
 def _with_scheme(decision: Decision, node: Node, row: Row, choice: Choice) -> Decision:
-    scheme, reasons = choice.scheme, []
+    scheme = choice.scheme
+    reasons: list[str] = []
     if scheme and row.kind is Kind.LAYER:
         scheme, reasons = fallbacks.fit_layer(Layer(node), scheme)
     elif scheme and row.kind is Kind.EMBEDDING:
         scheme, reasons = fallbacks.fit_embedding(shape(node)[-1], scheme)
     elif row.kind is Kind.RECURRENT:
         return dataclasses.replace(decision, scheme=scheme, reason="only a dynamic config quantizes its weights")
-    reason = "; ".join(filter(None, [choice.reason, *reasons]))
-    return dataclasses.replace(decision, scheme=scheme, reason=reason, is_fallback=bool(reasons))
+    return dataclasses.replace(decision, scheme=scheme, reason="; ".join(reasons), is_fallback=bool(reasons))
 
 
 def is_static(node: Node) -> bool:
@@ -134,25 +137,22 @@ def _follow_inputs(module: GraphModule) -> None:
     for node in reversed(module.graph.nodes):
         if node.users and all(_reads_int8(user, wanted) for user in node.users):
             wanted.add(node)
-    quantized = {}
+    quantized: dict[Node, Scheme | None] = {}
     for node in module.graph.nodes:
-        if (
-            kind_of(node) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
-            and marks.DECISION in node.meta
-            and not is_annotated(node)
-        ):
+        row = row_of(node)
+        if row and row.kind in _FOLLOWING and marks.DECISION in node.meta and not is_annotated(node):
             decision, scheme = node.meta[marks.DECISION], quantized.get(operand(node))
             if decision.reason and node not in quantized:
                 continue
-            if conditions.any_operator(node) or row_of(node).obstacle(node) or (kind_of(node) is Kind.TABLE and not (node in wanted and decision.scheme)):  # type: ignore[union-attr]
+            is_idle_table = row.kind is Kind.TABLE and not (node in wanted and decision.scheme)
+            if is_idle_table or conditions.any_operator(node) or row.obstacle(node):
                 scheme = None
-            scheme = quantized.get(node) or scheme
-            node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=scheme, reason="")
+            node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=quantized.get(node) or scheme, reason="")
         if is_static(node) and node not in quantized and kind_of(node) is not Kind.RECURRENT:
             quantized.update(dict.fromkeys(fused_chain(node), scheme_of(node)))
 
 
 def _reads_int8(user: Node, wanted: set[Node]) -> bool:
-    if kind_of(user) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE):
+    if kind_of(user) in _FOLLOWING:
         return is_static(user) and user in wanted
     return is_static(user)

@@ -70,7 +70,8 @@ class ChannelGroup:
 
 def find_groups(module: GraphModule) -> list[ChannelGroup]:
     """One group around each layer's input. Those with an `obstacle` cannot be rescaled."""
-    groups, seen = [], set()
+    groups: list[ChannelGroup] = []
+    seen: set[tuple[Node, int]] = set()
     for node in module.graph.nodes:
         layer = _users_layer(node)
         if layer and (layer.input, layer.channel_dim) not in seen and is_float32(layer.input):

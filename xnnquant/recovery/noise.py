@@ -88,9 +88,9 @@ class GroupNoise:
         self.inner = []  # int8 tensors of the group that no layer reads, such as the branches of a residual sum
         for layer in group.producing_layers:
             scheme, last = scheme_of(layer.node), fused_chain(layer.node)[-1]
-            found, fed = (statistics.get((tensor, layer.channel_dim)) for tensor in (last, layer.input))
-            if found and scheme and is_static(layer.node) and all(last is not other.input for other in consumers):
-                self.inner.append((found, scheme))
+            made, fed = (statistics.get((tensor, layer.channel_dim)) for tensor in (last, layer.input))
+            if made and scheme and is_static(layer.node) and all(last is not other.input for other in consumers):
+                self.inner.append((made, scheme))
             if scheme and scheme.weights.axis is None and fed:
                 self.producers.append((layer, evaluate(module, layer.weight), scheme, fed.power))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
+from typing import SupportsFloat
 
 from xnnquant.errors import ConfigError
 
@@ -38,6 +39,6 @@ class Gain:
     decibels: float  # by how much it lowered the rounding noise that it acts on
 
 
-def decibels(before: float, after: float) -> float:
+def decibels(before: SupportsFloat, after: SupportsFloat) -> float:
     """The ratio of two powers. Zeros give a large finite number, so that results stay sortable and valid JSON."""
     return 10 * math.log10(max(float(before), 1e-30) / max(float(after), 1e-30))

@@ -1,6 +1,7 @@
 """Every way to move data, written with the five operators that the delegate has: reshape, permute, slice, cat, pad."""
 
 import operator
+from typing import cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -56,10 +57,10 @@ def _piece_to_slice(emit: Builder, node: Node) -> None:
     split = operand(node)
     if not calls(split, *_SPLITS) or not is_static(operand(split)) or not is_static(node):
         return
-    dim, index = arguments(split)["dim"], node.args[1]
+    dim, index = arguments(split)["dim"], cast(int, node.args[1])
     pieces = split.meta["val"]
     lengths = [1 if split.target == aten.unbind.int else piece.shape[dim] for piece in pieces]
-    piece = emit.slice(operand(split), dim, sum(lengths[:index]), lengths[index])  # type: ignore[misc, call-overload]
+    piece = emit.slice(operand(split), dim, sum(lengths[:index]), lengths[index])
     emit.replace(emit.reshape(piece, shape(node)))
 
 

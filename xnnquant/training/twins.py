@@ -68,7 +68,7 @@ class Anchors:
             for index, source in enumerate(node.all_input_nodes):
                 if point := self.inputs.get((site[node], index)):
                     layer = Layer.of(node) if isinstance(point, WeightPoint) else None
-                    edges.append((*(weight_edge(module, layer, point) if layer else (source, node)), point))  # type: ignore[arg-type]
+                    edges.append((*(weight_edge(module, layer, point) if layer else (source, node)), point))
         for source, reader, point in sorted(edges, key=lambda edge: edge[1]):
             reader.replace_input_with(source, through(point, source, reader))
         for node in site:
