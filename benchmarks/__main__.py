@@ -9,6 +9,7 @@ measured anew on each run.
 import argparse
 import functools
 import json
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,12 @@ HEADERS = (
     *("Model", "Program", "Metric", "Top-1 change", "Agreement", "SQNR, dB", "MB", "Of float", "ms, 1 thread"),
     *("ms, 2 threads", "Delegates", "Calls outside", "Time outside weighted kernels", "Build, s", "Peak MB"),
 )
+TECHNIQUES = {
+    "Equalization": ("equalization",),
+    "Smoothing": ("activation-aware", "smoothing", "output smoothing"),
+    "Bias correction": ("bias",),
+    "Rounding": ("clipping", "error-compensating"),
+}
 
 
 def scored(data: Path, work: Path, model: str, variant: str, every: int) -> dict:
@@ -70,6 +77,17 @@ def rows_of(data: Path, work: Path, model: str, seconds: float, every: int) -> l
     ]
 
 
+def gains_table(work: Path, models: list[str]) -> str:
+    rows = []
+    for model in models:
+        for variant in variants_of(model):
+            gains = json.loads(model_file(work, model, variant).with_suffix(".json").read_text()).get("gains") or {}
+            cells = [[g for name, found in gains.items() if name.startswith(starts) for g in found] for starts in TECHNIQUES.values()]
+            if any(cells):
+                rows.append([model, variant, *(f"{statistics.mean(c):.1f} dB in {len(c)}" if c else "" for c in cells)])
+    return tabulate(rows, ("Model", "Program", *TECHNIQUES), "github")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of images and text; see docs/benchmark.md")
@@ -86,6 +104,7 @@ def main() -> None:
         for row in rows_of(arguments.data, arguments.work, model, arguments.seconds, arguments.every)
     ]
     print(tabulate(rows, HEADERS, "github", disable_numparse=True))
+    print(f"\n{gains_table(arguments.work, models)}")
     if "flow-times" in arguments.models:
         print(f"\n{flow_times.table(WORKLOADS['mobilenetv2'](arguments.data))}")
 

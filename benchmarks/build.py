@@ -17,8 +17,9 @@ def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -
     workload = WORKLOADS[model](data)
     path = model_file(folder, model, variant)
     start = time.perf_counter()
-    BUILDERS[variant](workload, path)
+    gains = BUILDERS[variant](workload, path)
     record = {
+        "gains": gains,
         "build_seconds": time.perf_counter() - start,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "mb": path.stat().st_size / 1e6,

@@ -1,5 +1,6 @@
 """Every program that the benchmark builds, and for which models."""
 
+import collections
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -29,9 +30,14 @@ def four_bit() -> XNNPACKQuantizer:
 
 def ours(
     workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None, **options: Recovery
-) -> None:
-    samples = workload.calibration
-    xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer(), **options).save(path)
+) -> dict[str, list[float]]:
+    """Returns each recovery technique's gains. `result.report` has them too, but would add its own time."""
+    samples, gains = workload.calibration, collections.defaultdict(list)
+    result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer(), **options)
+    result.save(path)
+    for gain in result._evidence.gains:
+        gains[gain.technique].append(gain.decibels)
+    return gains
 
 
 def tuned(workload: Workload, path: Path) -> None:
@@ -45,7 +51,7 @@ def tuned(workload: Workload, path: Path) -> None:
     xnnquant.tune(workload.model, samples[0], samples, evaluate=top1, max_drop=1.0).save(path)
 
 
-BUILDERS: dict[str, Callable[[Workload, Path], None]] = {
+BUILDERS: dict[str, Callable[[Workload, Path], object]] = {
     "float": peers.float_program,
     "stock-static": peers.stock_static,
     "stock-dynamic": peers.stock_dynamic,

@@ -27,6 +27,15 @@ class LoadedMethod:
             raise ProgramError(f"The program failed on these inputs. {summary(error)}") from error
 
 
+def input_capacities(program: bytes, method: str, positions: list[int]) -> list[tuple[int, ...]]:
+    """The largest sizes that the program has room for, at these tensor inputs."""
+    load_kernels()
+    from executorch.runtime import Runtime
+
+    loaded = Runtime.get().load_program(program)
+    return [tuple(loaded.metadata(method).input_tensor_meta(position).sizes()) for position in positions]
+
+
 def profile(program: bytes, inputs: list[Any], runs: int = 4) -> list[tuple[str, float]]:
     """Each kernel's name and median milliseconds, in running order, from the runtime's ETDump."""
     method = LoadedMethod(program, enable_etdump=True, debug_buffer_size=0)

@@ -57,8 +57,8 @@ def _without_upstream_noise() -> Iterator[None]:
         warnings.showwarning = show
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable(logging.CRITICAL)
-        if sys.stderr and sys.stderr is sys.__stderr__:
-            sys.stderr.flush()
+        sys.stderr.flush()
+        if sys.stderr is sys.__stderr__:
             real = stack.enter_context(open(os.dup(2), "w", buffering=1, errors="replace"))
             stack.enter_context(contextlib.redirect_stderr(real))
             stack.callback(os.dup2, real.fileno(), 2)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
 from xnnquant.errors import ModelError, summary
-from xnnquant.flow.signature import Flat, Signature, is_channels_last, split_call
+from xnnquant.flow.signature import Flat, Signature, is_channels_last, is_variable, split_call
 from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.nodes import is_tensor, value
 from xnnquant.graph.quantized import is_quantization
@@ -139,7 +139,7 @@ def capture_as_is(model: Model, example_inputs: Any, dynamic_shapes: Any) -> Cap
     if any(is_tensor(node) and value(node).device.type != "cpu" for node in graph.graph.nodes):
         raise ModelError("The model or its example inputs are not on the CPU. Move them there with .cpu().")
     signature = Signature.of(graph)
-    if is_exported(model) and dynamic_shapes and not any(".." in str(each) for each in signature.inputs):
+    if is_exported(model) and dynamic_shapes and not any(map(is_variable, signature.inputs)):
         raise ModelError(
             "An exported program keeps the shapes it was exported with. Give dynamic_shapes to torch.export."
         )

@@ -63,6 +63,10 @@ class TensorInput:
         return fits and tensor.dtype == self.dtype and tensor.dim() == len(self.sizes)
 
 
+def is_variable(spec: object) -> bool:
+    return isinstance(spec, TensorInput) and any(isinstance(size, Variable) for size in spec.sizes)
+
+
 def is_channels_last(tensor: Tensor) -> bool:
     return tensor.dim() == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xnnquant.backend.runtime import input_capacities
 from xnnquant.backend.sandbox import run_isolated
-from xnnquant.errors import ProgramError
-from xnnquant.flow.signature import Flat
+from xnnquant.errors import ProgramError, warn
+from xnnquant.flow.signature import Flat, Signature, Variable, is_variable
 
 NOISE_FACTOR = 2.0  # times the RMS distance between the graph and the float model
 SIGNAL_SHARE = 0.03  # plus this share of the graph's RMS output
@@ -43,6 +44,19 @@ def verify(program: bytes, method: str, probes: Sequence[Probe]) -> None:
                     f"The program disagrees with the converted graph: output {index} of {method!r} {fault}. "
                     "This is a fault of the delegate or of xnnquant, and nothing was written. To find the layer, "
                     "keep parts of the model in float with set_module_name(name, None)."
+                )
+
+
+def check_capacity(program: bytes, method: str, signature: Signature) -> None:
+    """Lowering traces the graph again, and may narrow a dynamic size without a word."""
+    inputs = {position: spec for position, spec in enumerate(signature.inputs) if is_variable(spec)}
+    capacities = input_capacities(program, method, list(inputs)) if inputs else []
+    for spec, capacity in zip(inputs.values(), capacities, strict=True):
+        for dim, (size, room) in enumerate(zip(spec.sizes, capacity, strict=True)):
+            if isinstance(size, Variable) and size.high and room < size.factor * size.high + size.offset:
+                warn(
+                    f"Dimension {dim} of {spec.name!r} was to be {size}, and ExecuTorch's lowering has limited it "
+                    f"to {room}. Larger inputs will be refused. Example inputs of the largest size may avoid that."
                 )
 
 

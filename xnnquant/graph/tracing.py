@@ -8,6 +8,7 @@ import torch
 
 @contextlib.contextmanager
 def any_batch_size() -> Iterator[None]:
-    """Tracing a conv asks whether NNPACK would take its batch, and the answer silently caps a variable one at 15."""
-    with torch.backends.nnpack.flags(enabled=False):
+    """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15."""
+    unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
+    with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False, **unchanged):
         yield
