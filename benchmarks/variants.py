@@ -57,7 +57,6 @@ BUILDERS: dict[str, Callable[[Workload, Path], object]] = {
     "stock-dynamic": peers.stock_dynamic,
     "onnxruntime": peers.onnx_runtime,
     "xnnquant": ours,
-    "xnnquant-plain": functools.partial(ours, recovery=NO_RECOVERY),
     "xnnquant-static": functools.partial(ours, quantizer=static),
     "xnnquant-per-tensor": functools.partial(ours, quantizer=functools.partial(static, per_channel=False)),
     "xnnquant-4bit": functools.partial(ours, quantizer=four_bit),
@@ -68,7 +67,6 @@ _COMPARED = ("float", "stock-static", "stock-dynamic", "onnxruntime", "xnnquant"
 _EXTRA = {
     "resnet50": ("xnnquant-per-tensor",),
     "distilbert": ("xnnquant-4bit", "xnnquant-tuned"),
-    "distilgpt2": ("xnnquant-plain",),
     "vit-b16": ("xnnquant-static", "xnnquant-4bit"),
 }
 

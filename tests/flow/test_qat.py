@@ -160,7 +160,7 @@ def test_freezing():
     assert not torch.equal(prepared.stem[1].running_mean, model.stem[1].running_mean)
     xnnquant.freeze_batch_norm(prepared)
     xnnquant.freeze_observers(prepared)
-    point = prepared.quantization.get_submodule("stem-0/output")
+    point = prepared.xnnquant.get_submodule("stem-0/output")
     scale, buffers = point.scale, copy.deepcopy(dict(prepared.named_buffers()))
     step(prepared.train(), (10 * images()[0],), torch.optim.AdamW(prepared.parameters()))
     torch.testing.assert_close(dict(prepared.named_buffers()), buffers, rtol=0, atol=0)
@@ -169,7 +169,7 @@ def test_freezing():
 
 def test_evaluation_calibrates_only_until_training_starts():
     prepared = prepare_qat(chain(conv()), images(), everywhere(QAT))
-    point = prepared.quantization.get_submodule("0/input")
+    point = prepared.xnnquant.get_submodule("0/input")
     calibrate(prepared.eval(), images(), (torch.full((2, 4, 8, 8), 50.0),))
     step(prepared.train(), images())
     assert 49 < (high := float(point.bounds[1])) < 50
@@ -230,7 +230,7 @@ def test_a_checkpoint_resumes_exactly_in_a_new_process(tmp_path):
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=FIXTURES.parents[1], capture_output=True)
     assert_same_state(prepared, torch.load(tmp_path / "end.pt"))
     with pytest.raises(FileFormatError, match="version 2"):
-        prepared.load_state_dict({**prepared.state_dict(), "quantization.version": torch.tensor(2)})
+        prepared.load_state_dict({**prepared.state_dict(), "xnnquant.version": torch.tensor(2)})
 
 
 def test_an_exported_program_keeps_its_shapes():

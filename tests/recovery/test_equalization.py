@@ -95,7 +95,6 @@ def test_dead_channels_are_safe():
         (lambda m, x: m.b(m.a(x).transpose(1, 3)[..., :4, :]), ("a", "b"), "another dimension"),
         (lambda m, x: m.b(m.b(m.a(x))), ("a", "b"), "shares its weight|model's output"),
         (lambda m, x: m.narrow(m.a(x)[:, :3]), ("a", "narrow"), "4 output channels, and the second 3"),
-        (lambda m, x: m.b(m.a(x)), ("a", "bb"), "closest are 'b'"),
     ],
 )
 def test_a_pair_that_is_not_exact_is_left_alone_and_refused_by_name(forward, pair, reason):
@@ -109,6 +108,8 @@ def test_a_pair_that_is_not_exact_is_left_alone_and_refused_by_name(forward, pai
 def test_named_pairs_change_only_those():
     model = chain(uneven(conv()), uneven(conv()), conv())
     state = equalize(exported(model, images()), [("1", "2")]).state_dict()
+    with pytest.raises(ConfigError, match="closest are '2'"):
+        equalize(exported(model, images()), [("1", "22")])
     assert [torch.equal(state[f"{i}.weight"], model[i].weight) for i in range(3)] == [True, False, False]
 
 

@@ -90,11 +90,11 @@ class QATModel(nn.Module):
         self._anchors = Anchors.of(captured.graph, placement)
         points = [point for point in placement.points() if not isinstance(point, FollowerPoint)]
         frozen = [live.training and not norm.training for norm in self._norms()]
-        self.quantization = _QuantizationState(points, frozen).to(attributes.device_of(live))
+        self.xnnquant = _QuantizationState(points, frozen).to(attributes.device_of(live))
         self._reduce = StepReducer([point for point in points if isinstance(point, ActivationPoint)]).forward
         self._traces = Traces()
         self.training = is_graph or live.training
-        self.quantization.train(self.training)
+        self.xnnquant.train(self.training)
         self.register_load_state_dict_post_hook(_refreeze)
 
     def _norms(self) -> list[nn.Module]:
@@ -119,16 +119,16 @@ class QATModel(nn.Module):
     def train(self, mode: bool = True) -> Self:
         self.training = mode
         self._float.train(mode)  # the model's own override, if it has one
-        self.quantization.train(mode)
+        self.xnnquant.train(mode)
         _refreeze(self)
         return self
 
     def _freeze_norms(self) -> None:
-        self.quantization.frozen_norms.fill_(1)
+        self.xnnquant.frozen_norms.fill_(1)
         _refreeze(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        mode = self.training, is_exported(self._float) and bool(self.quantization.frozen_norms[-1])
+        mode = self.training, is_exported(self._float) and bool(self.xnnquant.frozen_norms[-1])
         trace = self._traces.find(self._float, mode, args, kwargs, self._quantizer, self._anchors, self._prefix)
         outputs = trace(args, kwargs)
         self._reduce()
@@ -145,7 +145,7 @@ class QATModel(nn.Module):
     def _convert(self) -> QuantizedModel:
         with torch.autocast("cpu", enabled=False):
             captured, placement = self._plan()
-            trained = {str(point.name): point for point in self.quantization.children()}
+            trained = {str(point.name): point for point in self.xnnquant.children()}
             for point in placement.points():
                 if point.name in trained:
                     point.load_state_dict(trained[point.name].state_dict())
@@ -163,7 +163,7 @@ def _cpu_copy(tensor: Tensor) -> Tensor:
 
 
 def _refreeze(model: QATModel, *_: object) -> None:
-    for norm, is_frozen in zip(model._norms(), model.quantization.frozen_norms.tolist(), strict=False):
+    for norm, is_frozen in zip(model._norms(), model.xnnquant.frozen_norms.tolist(), strict=False):
         if is_frozen:
             norm.eval()
 
