@@ -82,7 +82,10 @@ def gains_table(work: Path, models: list[str]) -> str:
     for model in models:
         for variant in variants_of(model):
             gains = json.loads(model_file(work, model, variant).with_suffix(".json").read_text()).get("gains") or {}
-            cells = [[g for name, found in gains.items() if name.startswith(starts) for g in found] for starts in TECHNIQUES.values()]
+            cells = [
+                [g for name, found in gains.items() if name.startswith(starts) for g in found]
+                for starts in TECHNIQUES.values()
+            ]
             if any(cells):
                 rows.append([model, variant, *(f"{statistics.mean(c):.1f} dB in {len(c)}" if c else "" for c in cells)])
     return tabulate(rows, ("Model", "Program", *TECHNIQUES), "github")

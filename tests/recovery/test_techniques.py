@@ -71,7 +71,7 @@ def test_smoothing_pays_for_a_multiply_only_where_it_gains():
 def test_a_static_layers_outlier_outputs_get_a_multiply():
     first, second = with_outliers(nn.Linear(64, 64), nn.Linear(64, 32))
     gain, result = compare(chain(first, nn.Softplus(), second), rows, STATIC, smooth=None)
-    assert gain > 4
+    assert gain > 8
     assert "output smoothing with a multiply" in techniques(result)
 
 

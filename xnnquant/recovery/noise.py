@@ -43,6 +43,13 @@ def activation_noise(
     return squares.mean(0) * scale.square()
 
 
+def output_noise(statistics: ChannelStatistics, scheme: Scheme, strength: float) -> Tensor:
+    """For each channel of a static layer's result, with its channels evened out by `strength`."""
+    halves = (statistics.crossed(half) for half in (0, 1))
+    noises = [activation_noise(half, scheme, relative_magnitude(half.magnitude) ** strength) for half in halves]
+    return torch.stack(noises).mean(0)
+
+
 def weight_noise(layer: Layer, weight: Tensor, scheme: Scheme, power: Tensor) -> Tensor:
     """For each output channel, given the power of each input channel."""
     error = layer.by_channel(scheme.weights.simulate(weight).sub_(weight).square_()).sum(3)

@@ -27,6 +27,7 @@ from xnnquant.recovery.statistics import ChannelStatistics, Statistics
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
 _FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0
 _STATIC_GAIN_DB = 3.0  # tightening a static range has a price: data beyond the sample may exceed it
+_WIPED_GAIN_DB = 12.0
 _CLEAN_DB = 45.0  # a layer this accurate is not worth a multiply
 _FEWEST_ROWS = 16
 
@@ -114,23 +115,29 @@ class _Smoother:
         if calls(last, aten.hardtanh.default) or not _is_read_in_float(last):
             return
 
-        def noise_at(strength: float) -> float:
-            halves = [found.crossed(half) for half in (0, 1)]
-            scales = [noise.relative_magnitude(half.magnitude) ** strength for half in halves]
-            return (
-                sum(float(noise.activation_noise(h, scheme, s).sum()) for h, s in zip(halves, scales, strict=True)) / 2
-            )
+        options = [noise.output_noise(found, scheme, strength) for strength in (0.0, *_STRENGTHS)]
+        variance = found.rows.var(0)
+        # Loud channels hide the loss of quiet ones in the total, so each is also weighed against itself.
+        weighings = (
+            (torch.ones_like(variance), _STATIC_GAIN_DB),
+            (torch.where(variance > 0, 1 / variance, 0), _WIPED_GAIN_DB),
+        )
+        for weighing, least in weighings:
+            before, *others = (float(option @ weighing) for option in options)
+            after, strength = min(zip(others, _STRENGTHS, strict=True))
+            if decibels(before, after) > least and decibels(variance @ weighing, before) < _CLEAN_DB:
+                self.scale_output(layer, last, noise.relative_magnitude(found.magnitude) ** strength)
+                self.gains.append(
+                    Gain("output smoothing with a multiply", layer_name(layer.node), decibels(before, after))
+                )
+                return
 
-        before, (after, strength) = noise_at(0), min((noise_at(each), each) for each in _STRENGTHS)
-        scale = noise.relative_magnitude(found.magnitude) ** strength
-        is_noisy = decibels(found.rows.var(0).sum(), before) < _CLEAN_DB
-        if decibels(before, after) > _STATIC_GAIN_DB and is_noisy:
-            rescale(self.module, ChannelGroup(len(scale), [layer.node]), scale)
-            readers = list(last.users)
-            restored = self.multiply(last.next, last, scale, layer.channel_dim, like=layer.node)
-            for reader in readers:
-                reader.replace_input_with(last, restored)
-            self.gains.append(Gain("output smoothing with a multiply", layer_name(layer.node), decibels(before, after)))
+    def scale_output(self, layer: Layer, last: Node, scale: Tensor) -> None:
+        rescale(self.module, ChannelGroup(len(scale), [layer.node]), scale)
+        readers = list(last.users)
+        restored = self.multiply(last.next, last, scale, layer.channel_dim, like=layer.node)
+        for reader in readers:
+            reader.replace_input_with(last, restored)
 
     def multiply(self, before: Node, source: Node, factors: Tensor, dim: int, like: Node | None = None) -> Node:
         emit, sizes = Builder(self.module, before), [1] * rank(source)
