@@ -1,11 +1,12 @@
-"""Small random models, as plain data that Hypothesis can draw, shrink and print."""
+"""Small random models, as plain data that Hypothesis can draw and print."""
 
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
 from torch import nn
+from torch.export import Dim
 
-from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, STATIC, config, norm
+from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, STATIC, Net, config, norm
 from xnnquant import XNNPACKQuantizer
 
 CONFIGS = {
@@ -16,17 +17,22 @@ CONFIGS = {
     "symmetric": config(True, symmetric_activations=True, power_of_two=True),
     "float": None,
 }
-# Each step keeps the shape [batch, channels, height, width], so that any two results can meet.
-LAYERS = {
-    "conv": lambda c, w: nn.Conv2d(c, c, 3, padding=1),
-    "depthwise": lambda c, w: nn.Conv2d(c, c, 3, padding=1, groups=c, bias=False),
-    "same": lambda c, w: nn.Conv2d(c, c, 2, padding="same"),
-    "transposed": lambda c, w: nn.ConvTranspose2d(c, c, 3, padding=1),
-    "conv norm": lambda c, w: nn.Sequential(nn.Conv2d(c, c, 1), norm(c), nn.ReLU6()),
-    "linear": lambda c, w: nn.Linear(w, w),
-    "layer norm": lambda c, w: nn.LayerNorm(w),
-    "prelu": lambda c, w: nn.PReLU(c),
-}
+
+
+def _as_signal(*layers):
+    return Net(lambda m, x: m.inner(x.flatten(2)).reshape(x.shape), inner=nn.Sequential(*layers))
+
+
+def _as_tokens(function, **parts):
+    return Net(lambda m, x: function(m, x.flatten(2).mT).mT.reshape(x.shape), **parts)
+
+
+def _weighted(function, *sizes):
+    return Net(function, w=nn.Parameter(torch.randn(sizes)))
+
+
+def _cropped(*layers):
+    return Net(lambda m, x: m.inner(x)[:, :, : x.shape[2], : x.shape[3]], inner=nn.Sequential(*layers))
 
 
 def _write(x, y):
@@ -35,50 +41,121 @@ def _write(x, y):
     return result.mul_(0.5).relu_()
 
 
+def _write_through_view(x, y):
+    result = x * 2
+    result.flatten(2)[:, 0].add_(y.flatten(2)[:, -1])
+    return result
+
+
+# Each step keeps the shape [batch, channels, height, width], so that any two results can meet.
+LAYERS = {
+    "conv": lambda c, w: nn.Conv2d(c, c, 3, padding=1),
+    "depthwise": lambda c, w: nn.Conv2d(c, c, 3, padding=1, groups=c, bias=False),
+    "dilated": lambda c, w: nn.Conv2d(c, c, (1, 3), padding=(0, 2), dilation=2),
+    "same": lambda c, w: nn.Conv2d(c, c, 2, padding="same"),
+    "replicated": lambda c, w: nn.Conv2d(c, c, 3, padding=1, padding_mode="replicate"),
+    "padded": lambda c, w: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(c, c, 2), nn.ReLU(inplace=True)),
+    "transposed": lambda c, w: nn.ConvTranspose2d(c, c, 3, padding=1),
+    "down and up": lambda c, w: _cropped(nn.Conv2d(c, 2 * c, 3, 2, 1), nn.ConvTranspose2d(2 * c, c, 2, 2, groups=c)),
+    "subpixel": lambda c, w: _cropped(nn.Conv2d(c, 4 * c, 1, 2), nn.PixelShuffle(2)),
+    "conv norm": lambda c, w: nn.Sequential(nn.Conv2d(c, c, 1), norm(c), nn.ReLU6()),
+    "bottleneck": lambda c, w: nn.Sequential(nn.Conv2d(c, 5, 1), nn.ReLU(), nn.Conv2d(5, c, 1, bias=False)),
+    "conv1d": lambda c, w: _as_signal(nn.Conv1d(c, c, 3, padding=1)),
+    "causal conv1d": lambda c, w: _as_signal(
+        nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(c, c, 3, groups=c), norm(c, nn.BatchNorm1d), nn.ReLU()
+    ),
+    "transposed conv1d": lambda c, w: _as_signal(nn.ConvTranspose1d(c, c, 2, 2), nn.MaxPool1d(2)),
+    "linear": lambda c, w: nn.Linear(w, w),
+    "mlp": lambda c, w: nn.Sequential(nn.Linear(w, 32), nn.GELU(), nn.Linear(32, w, bias=False), nn.ReLU()),
+    "token linear": lambda c, w: _as_tokens(lambda m, x: m.inner(x), inner=nn.Linear(c, c)),
+    "self-attention": lambda c, w: _as_tokens(
+        lambda m, x: m.inner(*[x.tanh()] * 3)[0], inner=nn.MultiheadAttention(c, 1, batch_first=True)
+    ),
+    "excite": lambda c, w: Net(lambda m, x: x * m.fc(x.mean((2, 3))).sigmoid()[..., None, None], fc=nn.Linear(c, c)),
+    "matmul": lambda c, w: _weighted(lambda m, x: x @ m.w, w, w),
+    "einsum": lambda c, w: _weighted(lambda m, x: torch.einsum("bchw,cd->bdhw", x, m.w), c, c),
+    "gain": lambda c, w: _weighted(lambda m, x: m.w * x, c, 1, 1),
+    "offset": lambda c, w: _weighted(lambda m, x: m.w - x, w),
+    "prefix": lambda c, w: _weighted(lambda m, x: torch.cat([m.w.expand(x.shape[0], c, 1, w), x], 2)[:, :, :-1], w),
+    "batch norm": lambda c, w: norm(c),
+    "layer norm": lambda c, w: nn.LayerNorm(w, eps=0.1),
+    "group norm": lambda c, w: nn.GroupNorm(1, c, eps=0.1),
+    "prelu": lambda c, w: nn.PReLU(c),
+}
 FUNCTIONS = {
     "add": torch.add,
     "add relu": lambda x, y: (x + y).relu(),
+    "add in place": lambda x, y: (x * 3).add_(y, alpha=2).clamp_(0, 6),
     "sub": torch.sub,
     "gate": lambda x, y: x * y.mean((2, 3), keepdim=True).sigmoid(),
     "mul": lambda x, y: x * y.tanh(),
+    "mul relu": lambda x, y: (x * y.clamp(-1, 1)).relu(),
+    "div": lambda x, y: x / (y.abs() + 1),
     "maximum": torch.maximum,
+    "where": lambda x, y: torch.where(torch.arange(x.shape[3]) > 0, x, y),
     "cat channels": lambda x, y: torch.cat([x, y], 1)[:, 1 : 1 + x.shape[1]],
     "cat width": lambda x, y: F.avg_pool2d(torch.cat([x, y], 3), (1, 2)),
+    "cat batch": lambda x, y: torch.sub(*torch.cat([x, y.relu()]).chunk(2)),
+    "glu": lambda x, y: F.glu(torch.cat([x, y], 1), 1),
     "stack": lambda x, y: torch.stack([x, y]).mean(0),
+    "unbind": lambda x, y: torch.stack([*x.unbind(1)[1:], y[:, 0]], 1),
     "write": _write,
+    "write through a view": _write_through_view,
     "attention": lambda x, y: F.scaled_dot_product_attention(x.tanh(), y.tanh(), y, is_causal=True),
+    "bmm": lambda x, y: (x.tanh() @ y.tanh().mT).softmax(-1) @ y,
+    "centre": lambda x, y: x - y.mean(-1, keepdim=True),
+    "channel mean": lambda x, y: x + y.mean(1, keepdim=True),
+    "channel max": lambda x, y: x + y.amax(1, keepdim=True),
+    "sum": lambda x, y: x + y.sum(2).unsqueeze(2),
+    "broadcast": lambda x, y: F.adaptive_avg_pool2d(y, 1).expand_as(x) + x,
+    "global max": lambda x, y: x + F.adaptive_max_pool2d(y, 1),
+    "identity": lambda x, _: F.dropout(x.contiguous(), training=False).clone(),
     "relu": lambda x, _: x.relu(),
     "clamp": lambda x, _: x.clamp(-0.5, 2),
+    "clamp above zero": lambda x, _: x.clamp(min=0.25),
+    "leaky relu": lambda x, _: F.leaky_relu(x, 0.2),
+    "sigmoid": lambda x, _: x.sigmoid(),
     "silu": lambda x, _: F.silu(x),
     "hardswish": lambda x, _: F.hardswish(x),
     "hardsigmoid": lambda x, _: F.hardsigmoid(x),
     "gelu": lambda x, _: F.gelu(x),
     "elu": lambda x, _: F.elu(x),
+    "neg": lambda x, _: -x,
+    "root": lambda x, _: (x.abs() + 1).sqrt(),
+    "rms": lambda x, _: x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt(),
     "softmax": lambda x, _: x.softmax(-1),
+    "channel softmax": lambda x, _: x.softmax(1),
     "shift": lambda x, _: 2 - x / 3,
     "huge": lambda x, _: x * 1e3,
     "tiny": lambda x, _: x * 1e-4,
     "max pool": lambda x, _: F.max_pool2d(x, 3, 1, 1),
+    "average pool": lambda x, _: F.avg_pool2d(x, 3, 1, 1),
     "pad": lambda x, _: F.pad(x, (1, 0, 0, 1))[:, :, 1:, :-1],
+    "pad channels": lambda x, _: F.pad(x, (0, 0, 0, 0, 1, 0))[:, :-1],
     "resample": lambda x, _: F.max_pool2d(F.interpolate(x, scale_factor=2), 2),
+    "bilinear": lambda x, _: F.interpolate(x, scale_factor=2, mode="bilinear")[:, :, ::2, ::2],
     "shuffle": lambda x, _: x.transpose(1, 3).reshape(x.shape),
+    "channels last": lambda x, _: x.permute(0, 2, 3, 1).tanh().permute(0, 3, 1, 2),
+    "roll": lambda x, _: x.roll(1, 3),
     "cumsum": lambda x, _: x.cumsum(2),
     "flip": lambda x, _: x.flip(1),
 }
 
 _STEP = st.tuples(
-    st.sampled_from([*LAYERS, "again"]) | st.sampled_from(list(FUNCTIONS)),
+    st.sampled_from([*LAYERS, "again", "again", *FUNCTIONS]),
     st.integers(0, 3),  # how many results back its second operand is
-    st.sampled_from([None] * 12 + list(CONFIGS)),  # a selector for this step
+    st.sampled_from([None] * 18 + list(CONFIGS)),  # a selector for this step
 )
 GRAPHS = st.fixed_dictionaries(
     {
         "shape": st.tuples(
-            st.integers(1, 2), st.sampled_from([3, 1, 4]), st.sampled_from([4, 1, 5]), st.sampled_from([6, 2, 7])
+            st.integers(1, 2), st.sampled_from([3, 1, 4]), st.sampled_from([4, 1, 5]), st.sampled_from([6, 2, 7, 4])
         ),
-        "everything": st.sampled_from(["static", *CONFIGS]),
-        "steps": st.lists(_STEP, min_size=3, max_size=8),
+        "everything": st.sampled_from(["static"] * 4 + [*CONFIGS, "automatic", "automatic"]),
+        "steps": st.lists(_STEP, min_size=3, max_size=6),
         "also_returns": st.integers(0, 3),
+        "twist": st.sampled_from([None] * 4 + ["no stem", "channels last", "variable batch"]),
+        "vetoed": st.sampled_from([None] * 12 + ["add", "mul", "relu", "cat", "reshape", "conv2d"]),
     }
 )
 
@@ -93,10 +170,11 @@ class Step(nn.Module):
 
 
 class RandomModel(nn.Module):
-    def __init__(self, shape, steps, also_returns):
+    def __init__(self, shape, steps, also_returns, has_stem):
         super().__init__()
         self.distances, self.also_returns = [distance for _, distance, _ in steps], also_returns
-        self.stem = layer = nn.Conv2d(shape[1], shape[1], 1)
+        layer = nn.Conv2d(shape[1], shape[1], 1)
+        self.stem = layer if has_stem else nn.Tanh()
         self.steps = nn.ModuleList()
         for name, _, _ in steps:
             layer = LAYERS[name](shape[1], shape[3]) if name in LAYERS else layer
@@ -110,10 +188,17 @@ class RandomModel(nn.Module):
         return (results[-1], results[-1 - self.also_returns]) if self.also_returns else results[-1]
 
 
-def build(shape, everything, steps, also_returns):
+def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=None, vetoed=None):
+    """A model, its inputs, its dynamic shapes and a quantizer. The plugin flow has no automatic choice: it is static."""
     torch.manual_seed(0)
-    quantizer = XNNPACKQuantizer().set_global(CONFIGS[everything])
+    quantizer = XNNPACKQuantizer().set_global(CONFIGS.get(everything, STATIC))
     for index, (_, _, selected) in enumerate(steps):
         if selected:
             quantizer.set_module_name(f"steps.{index}", CONFIGS[selected])
-    return RandomModel(shape, steps, also_returns), (torch.randn(shape),), quantizer
+    if vetoed:
+        quantizer.set_filter_function(lambda node: not node.name.startswith(vetoed))
+    model, example = RandomModel(shape, steps, also_returns, twist != "no stem"), torch.randn(shape)
+    if twist == "channels last":
+        example = example.contiguous(memory_format=torch.channels_last)
+    shapes = ({0: Dim.AUTO(max=4)},) if twist == "variable batch" and shape[0] > 1 else None
+    return model, (example,), shapes, quantizer

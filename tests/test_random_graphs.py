@@ -1,45 +1,66 @@
-"""Never silently wrong, on random graphs. For a long run: XNNQUANT_GRAPHS=500 XNNQUANT_SEED=1 pytest this file."""
+"""Never silently wrong, on random graphs. CONTRIBUTING.md has the command for a long run."""
 
 import copy
 import os
+import re
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from torch.utils._pytree import tree_leaves
 
 import xnnquant
 from tests.kit import assert_same_state, exported, lower, plugin_convert, run
 from tests.random_graphs import GRAPHS, build
-from xnnquant.analysis.weights import weight_at
+from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.program import summarize
+from xnnquant.backend.runtime import profile
 from xnnquant.errors import quietly
 from xnnquant.flow.verification import disagreement
 from xnnquant.planning.decisions import decided_nodes
+
+WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool|.*upsample")
 
 
 @torch.no_grad()
 @quietly()
 def check(flow, graph):
-    model, inputs, quantizer = build(**graph)
+    model, inputs, shapes, quantizer = build(**graph)
     before, expected = copy.deepcopy(model.state_dict()), tree_leaves(model(*inputs))
     if flow == "own":
-        result = xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer)
-        rewritten, converted, program = result._evidence.reference, result.module, result.to_pte(verify=False)
+        quantizer = None if graph.get("everything") == "automatic" else quantizer
+        result = xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, dynamic_shapes=shapes)
+        rewritten, converted, program = result._evidence.reference, result.module, result.to_pte()
+        rows, summary = result.report.layers, result.report.program
     else:
-        rewritten = quantizer.transform_for_annotation(exported(model, inputs))
-        converted = plugin_convert(model, inputs, quantizer)
-        program = lower(converted, inputs)
+        rewritten = quantizer.transform_for_annotation(exported(model, inputs, dynamic_shapes=shapes))
+        converted = plugin_convert(model, inputs, quantizer, dynamic_shapes=shapes)
+        program = lower(converted, inputs, dynamic_shapes=shapes)
+        rows, summary = [decision for _, decision in decided_nodes(converted)], summarize(program)
+
     precise = tree_leaves(copy.deepcopy(model).double()(inputs[0].double()))
     for exact, plain, after in zip(precise, expected, tree_leaves(rewritten(*inputs)), strict=True):
         assert torch.dist(after.double(), exact) <= 1e-3 * exact.norm() + 100 * torch.dist(plain.double(), exact) + 1e-9
     for outputs in zip(run(program, inputs), tree_leaves(converted(*inputs)), expected, strict=True):
-        assert not disagreement(*outputs)
-    assert not [name for name in summarize(program).operators_outside if name.startswith(("quantized", "torchao"))]
-    for node, decision in decided_nodes(converted):
-        if decision.operator in ("linear", "conv2d", "conv_transpose"):
-            assert (weight_at(converted, node) is None) == (decision.precision == "float")
+        assert not (fault := disagreement(*outputs)), fault
+    stranded = [name for name in summary.operators_outside if name.startswith(("quantized", "torchao"))]
+    assert not stranded, stranded
+    reported = [row.name for row in rows if WITH_WEIGHTED_KERNEL.match(row.operator) and "int" in row.precision]
+    ran = [name for name, _ in profile(program, list(inputs), runs=1) if kernel_kind(name) == "layer" and ", Q" in name]
+    assert len(reported) == len(ran), (reported, ran)
     assert_same_state(model, before)
+    return converted
+
+
+def runs_in_float(graph):
+    """The promise covers only the models that ExecuTorch runs correctly without any quantizer."""
+    model, inputs, shapes, _ = build(**graph)
+    try:
+        outputs = run(lower(model, inputs, dynamic_shapes=shapes), inputs)
+        torch.testing.assert_close(outputs, tree_leaves(model(*inputs)), rtol=1e-2, atol=1e-3)
+    except Exception:
+        return False
+    return True
 
 
 FOUND = {
@@ -47,7 +68,6 @@ FOUND = {
         "shape": (2, 1, 4, 4),
         "everything": "per tensor",
         "steps": [("same", 0, "float")],
-        "also_returns": 0,
     },
 }
 
@@ -70,6 +90,10 @@ def test_random_graphs(flow):
     )
     @given(GRAPHS)
     def holds(graph):
-        check(flow, graph)
+        try:
+            check(flow, graph)
+        except Exception:
+            assume(runs_in_float(graph))
+            raise
 
     holds()

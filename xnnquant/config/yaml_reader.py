@@ -13,6 +13,7 @@ from xnnquant.files import PathLike
 MOST_BYTES = 4 << 20
 MOST_DEPTH = 16
 _MOST_VALUES = 1_000_000  # with aliases expanded
+_TOO_DEEP = f"nested more than {MOST_DEPTH} levels deep, the limit for a recipe."
 _SCALAR_TAGS = tuple(f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float"))
 _Loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -51,6 +52,8 @@ def read(path: PathLike) -> tuple[Any, Place]:
     except UnicodeDecodeError as error:
         raise FileFormatError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from error
     except yaml.YAMLError as error:
+        if "nesting depth" in str(error):  # some builds of libyaml have a limit of their own, and reach it first
+            raise FileFormatError(f"{path}: {_TOO_DEEP}") from error
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
         where = f", line {mark.line + 1}" if mark else ""
         raise FileFormatError(
@@ -66,7 +69,7 @@ def _check_events(text: str, place: Place) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         where = f"{place}, line {event.start_mark.line + 1}"
         if depth > MOST_DEPTH:
-            raise FileFormatError(f"{where}: nested more than {MOST_DEPTH} levels deep, the limit for a recipe.")
+            raise FileFormatError(f"{where}: {_TOO_DEEP}")
         if getattr(event, "tag", None):
             raise FileFormatError(f"{where}: a recipe is plain data, and cannot have the tag {event.tag}. Remove it.")
 
