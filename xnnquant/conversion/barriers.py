@@ -7,6 +7,7 @@ operator that needs one scale on both sides, such as cat, the program would then
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph.editing import Builder, is_annotated
+from xnnquant.graph.layers import CONV1D
 from xnnquant.graph.nodes import aten, calls, is_float32, operator_name, sole_user, tensor_inputs
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
 from xnnquant.planning.decisions import decision_of, scheme_of
@@ -14,7 +15,14 @@ from xnnquant.planning.operators import Kind, kind_of
 
 # Operators outside the table that lowering may turn into a single one that needs equal scales.
 _MAY_BECOME_MOVEMENT = ("stack", "cat", "pool", "atleast", "repeat", "tile", "pad", "shuffle", "_copy", "roll")
-_PADDING = (aten.constant_pad_nd.default, aten.pad.default, aten.conv1d.padding, aten.conv2d.padding)
+# Lowering quantizes the result of a pad, or of the reshape that it puts before a 1-D conv, whoever reads it.
+_INHERITING = (
+    aten.constant_pad_nd.default,
+    aten.pad.default,
+    aten.conv2d.padding,
+    *CONV1D,
+    aten.conv_transpose1d.default,
+)
 
 
 def insert_barriers(module: GraphModule) -> None:
@@ -22,14 +30,14 @@ def insert_barriers(module: GraphModule) -> None:
         sources = tensor_inputs(node)
         if node.op != "call_function" or scheme_of(node) or is_annotated(node) or not sources:
             continue
-        inputs = sources[:1] if node.target in _PADDING else sources
+        inputs = sources[:1] if node.target in _INHERITING else sources
         if all(calls(source, DEQUANTIZE[Unit.TENSOR]) and is_float32(source) for source in inputs) and _at_risk(node):
             emit = Builder(module, node)
             node.replace_input_with(sources[0], emit(aten.mul.Tensor, sources[0], emit.scalar(1, sources[0])))
 
 
 def _at_risk(node: Node) -> bool:
-    if node.target in _PADDING:  # lowering quantizes a pad's result, whoever reads it
+    if node.target in _INHERITING:
         return True
     after = sole_user(node)
     if calls(after, aten.relu.default) and node.target == aten.add.Tensor:

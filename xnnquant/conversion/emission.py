@@ -13,6 +13,7 @@ from xnnquant.graph import marks, origins
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import LINEAR
+from xnnquant.graph.layouts import maybe_nhwc
 from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value
 from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, CHOOSE_PER_TOKEN, DEQUANTIZE, QUANTIZE, Unit, pack_nibbles
 from xnnquant.observers.grids import SMALLEST_SCALE
@@ -29,13 +30,17 @@ class Emitter:
         self.stored: dict[object, tuple[Tensor, Node]] = {}
 
     def emit_all(self) -> None:
+        feature_maps = maybe_nhwc(self.module)
         for node in list(self.module.graph.nodes):
             source = node.args[0] if node in self.wiring.dynamic else None
             if node in self.wiring.reads and not self.reads_absorbed_pad(node):
                 self.read_inputs(node)
             if point := self.wiring.dynamic.get(node):
                 if (source, point) not in self.shared:
-                    self.shared[source, point] = self.dynamic(Builder(self.module, node), operand(node), point)
+                    emit, tensor = Builder(self.module, node), operand(node)
+                    if calls(node, LINEAR) and source in feature_maps:
+                        tensor = _in_ordinary_layout(emit, tensor)
+                    self.shared[source, point] = self.dynamic(emit, tensor, point)
                 node.update_arg(0, self.shared[source, point])
             if calls(node, aten.permute.default) and is_static(node):
                 # A reshape of a permuted view lowers to a copy and a view, which would run in float.
@@ -70,7 +75,7 @@ class Emitter:
 
     def dynamic(self, emit: Builder, source: Node, point: DynamicPoint) -> Node:
         """Per token where the graph can say so, since that is what the runtime does."""
-        per_token = point.dims == 1 and rank(source) > 1
+        per_token = point.dims == 1 and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
         if per_token:
             unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
             options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8
@@ -119,6 +124,12 @@ class Emitter:
         node.target, node.kwargs = embedding_operator(grid.bits), {}
         node.args = data, steps, None, grid.qmin, grid.qmax, indices
         node.meta[marks.CONSTANT] = False
+
+
+def _in_ordinary_layout(emit: Builder, source: Node) -> Node:
+    """Lowering would restore the layout between a dynamic linear and its dequantize, and fail. A reshape does it first."""
+    sizes = emit.sizes(source)
+    return emit.reshape(emit.reshape(source, [emit.product(sizes[:-1]), sizes[-1]]), sizes)
 
 
 def _base_name(weight: Node) -> str:
