@@ -26,6 +26,9 @@ def fit_layer(layer: Layer, scheme: Scheme) -> tuple[Scheme | None, list[str]]:
     elif grid.group_size and not scheme.is_dynamic:
         scheme = dataclasses.replace(scheme, is_dynamic=True)
         reasons.append("dynamic, because XNNPACK has groups only for dynamic layers")
+    elif grid.bits == 4 and scheme.is_dynamic and width % 2:
+        scheme = scheme.with_weights(**_EIGHT_BITS)
+        reasons.append(f"8-bit weights, because XNNPACK's dynamic 4-bit kernel is wrong for an odd width ({width})")
     if scheme.is_dynamic and (obstacle := dynamic_obstacle(layer)):
         return None, [f"{obstacle}; a static config quantizes it"]
     if scheme.weights.axis is None and (scheme.is_dynamic or scheme.weights.bits == 4):
