@@ -189,7 +189,7 @@ class RandomModel(nn.Module):
 
 
 def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=None, vetoed=None):
-    """A model, its inputs, its dynamic shapes and a quantizer. The plugin flow has no automatic choice: it is static."""
+    """A model, its inputs, its dynamic shapes and a quantizer. For "automatic", that quantizer is static."""
     torch.manual_seed(0)
     quantizer = XNNPACKQuantizer().set_global(CONFIGS.get(everything, STATIC))
     for index, (_, _, selected) in enumerate(steps):

@@ -14,11 +14,11 @@ from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.nodes import arguments, calls, inputs_among, is_float32, operand, sole_user
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
+from xnnquant.graph.running import watch
 from xnnquant.planning.decisions import Decision, decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, is_static
-from xnnquant.recovery.options import decibels
-from xnnquant.recovery.statistics import watch
+from xnnquant.recovery.gains import decibels
 from xnnquant.rewrites.activations import visible_range
 
 EXACT_DB = 120.0  # about what float32 itself can tell apart

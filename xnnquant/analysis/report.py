@@ -20,7 +20,7 @@ from xnnquant.files import PathLike, write_atomically
 from xnnquant.graph import attributes
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable
-from xnnquant.recovery.options import Gain
+from xnnquant.recovery.gains import Gain
 
 JSON_VERSION = 1
 _SUGGESTIONS = 3

@@ -127,7 +127,7 @@ class Emitter:
 
 
 def _in_ordinary_layout(emit: Builder, source: Node) -> Node:
-    """Lowering would restore the layout between a dynamic linear and its dequantize, and fail. A reshape does it first."""
+    """Lowering would restore it between a dynamic linear and its dequantize, and fail. A reshape does so first."""
     sizes = emit.sizes(source)
     return emit.reshape(emit.reshape(source, [emit.product(sizes[:-1]), sizes[-1]]), sizes)
 

@@ -11,7 +11,7 @@ from xnnquant.graph.nodes import aten
 from xnnquant.observers.points import ActivationPoint, FollowerPoint
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, is_read_whole_by_layer, is_static
+from xnnquant.planning.planner import fused_chain, is_static, read_whole_by_layers
 
 # How much wider than an operand the result may be. The parts of a cat are read for themselves, so they need more steps.
 _WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
@@ -36,6 +36,7 @@ def require_ranges(wiring: Wiring, followers: set[ActivationPoint]) -> None:
 def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bool) -> None:
     spans: dict[ActivationPoint, float] = {}
     undone: dict[Node, str] = {}
+    quantized_anyway = read_whole_by_layers(module)
     for node, decision in decided_nodes(module):
         if not is_static(node) or kind_of(node) in _WEIGHTED or not wiring.inputs_of(node):
             continue
@@ -44,7 +45,7 @@ def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bo
         reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
         if any(point.has_data and not point.has_range for point in (*inputs, output) if point):
             reason = f"{decision.name} saw infinite values"
-        elif not reason and compare_operands and node.target in _WIDEST and not is_read_whole_by_layer(chain[-1]):
+        elif not reason and compare_operands and node.target in _WIDEST and chain[-1] not in quantized_anyway:
             widths = [width for point in inputs if (width := spans.setdefault(point, _span(point)))]
             if widths and max(widths) > _WIDEST[node.target] * min(widths):
                 reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"

@@ -1,6 +1,8 @@
 """From what the user passes as a model to a private, exported copy of it."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,6 +108,18 @@ def require_eval_mode(model: nn.Module) -> None:
             f"The model is in training mode (at {training[0]!r}), so dropout and batch norm would act as in "
             "training. Call model.eval() first, or use prepare_qat to train it."
         )
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    before = {module: module.training for module in model.modules()}
+    try:
+        if not is_exported(model):  # an exported module refuses to switch
+            model.train(training)
+        yield
+    finally:
+        for module, was_training in before.items():
+            module.training = was_training
 
 
 def by_position(dynamic_shapes: Any, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

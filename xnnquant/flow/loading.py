@@ -8,12 +8,11 @@ from torch import nn
 from xnnquant.config import recipes
 from xnnquant.errors import FileFormatError, summary
 from xnnquant.files import PathLike
-from xnnquant.flow.capture import Model, capture_as_is, check_model
+from xnnquant.flow.capture import Model, capture_as_is, check_model, in_mode
 from xnnquant.flow.finishing import flat_outputs
 from xnnquant.flow.lowering import Method
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.state_file import fingerprint_of, read_state
-from xnnquant.flow.tracing import in_mode
 from xnnquant.flow.verification import Probe
 from xnnquant.graph.torch_private import copy_call_structure
 from xnnquant.quantizer import XNNPACKQuantizer, from_selectors

@@ -1,6 +1,7 @@
 """Post-training quantization: a module that calibrates when it is called, and its conversion."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from xnnquant.planning import planner
 from xnnquant.planning.annotation import place_points
 from xnnquant.quantizer import XNNPACKQuantizer, decide
 from xnnquant.recovery import equalization, outliers, smoothing, statistics, weights
-from xnnquant.recovery.options import Gain, Recovery
+from xnnquant.recovery.gains import Gain
+from xnnquant.recovery.options import Recovery
 from xnnquant.rewrites import rewrite
 
 _ANALYSIS_SAMPLES = 4
@@ -54,10 +56,8 @@ class PreparedModel(nn.Module):
         )
 
     def _calibrate(self, sample: Flat) -> Any:
-        try:
+        with _blaming_the_sample():
             outputs = self._float.signature.call(self.observed, sample)
-        except (RuntimeError, IndexError) as error:
-            raise CalibrationError(f"The model fails on a calibration sample. {summary(error)}") from error
         if len(self._samples) < _ANALYSIS_SAMPLES:
             self._samples.append(sample)
         return outputs
@@ -70,6 +70,14 @@ class PreparedModel(nn.Module):
         evidence = Evidence(self._float.graph, list(self._samples), gains, list(self._notes))
         converted = finishing.convert_graph(observed)
         return finishing.finish(converted, self._float, self._quantizer, self._recovery, evidence, self._fingerprint)
+
+
+@contextlib.contextmanager
+def _blaming_the_sample() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, IndexError) as error:
+        raise CalibrationError(f"The model fails on a calibration sample. {summary(error)}") from error
 
 
 @torch.no_grad()
@@ -85,10 +93,8 @@ def _recover(captured: Captured, recovery: Recovery, kept: Sequence[Flat]) -> li
             *(outliers.wanted_statistics(graph) if checks else ()),
             *(smoothing.wanted_statistics(graph) if smooths else ()),
         ]
-        try:
+        with _blaming_the_sample():
             seen = statistics.gather(graph, kept, wanted)
-        except (RuntimeError, IndexError) as error:
-            raise CalibrationError(f"The model fails on a calibration sample. {summary(error)}") from error
         if checks:
             outliers.keep_outliers_in_float(graph, seen)
             planner.plan(graph, all_embeddings=True)

@@ -11,11 +11,22 @@ from torch import Tensor, nn
 from xnnquant.analysis.report import Evidence
 from xnnquant.errors import ConfigError, FileFormatError
 from xnnquant.flow import finishing
-from xnnquant.flow.capture import Captured, Model, by_position, capture_as_is, check_model, export_graph, is_exported
+from xnnquant.flow.capture import (
+    Captured,
+    Model,
+    by_position,
+    capture_as_is,
+    check_model,
+    export_graph,
+    in_mode,
+    is_exported,
+)
+from xnnquant.flow.qat_equalization import equalize_in_place
+from xnnquant.flow.qat_traces import Traces
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import split_call
+from xnnquant.flow.stand_in import StandIn
 from xnnquant.flow.state_file import fingerprint_of
-from xnnquant.flow.tracing import Traces, equalize_in_place, in_mode
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.distributed import StepReducer
@@ -53,10 +64,8 @@ class _QuantizationState(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class QATModel(nn.Module):
+class QATModel(StandIn):
     """Has the submodules and parameters of a copy of the model, under their own names, and runs traces of it."""
-
-    _float: nn.Module
 
     def __init__(
         self,
@@ -67,7 +76,6 @@ class QATModel(nn.Module):
         dynamic_shapes: Any,
         prefix: str = "",
     ) -> None:
-        super().__init__()
         check_model(model)
         if recovery.smooth or recovery.correct_bias or recovery.optimize_rounding:
             raise ConfigError(
@@ -75,7 +83,7 @@ class QATModel(nn.Module):
             )
         is_graph = is_exported(model)
         live: Any = copy.deepcopy(export_graph(model, (), {}, None) if is_graph else model)
-        object.__setattr__(self, "_float", live)  # not a submodule: its children are adopted below
+        super().__init__(live)
         self._modules.update(live._modules)
         self._parameters, self._buffers = live._parameters, live._buffers
         self._non_persistent_buffers_set = live._non_persistent_buffers_set
@@ -133,14 +141,6 @@ class QATModel(nn.Module):
         outputs = trace(args, kwargs)
         self._reduce()
         return outputs
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_"):
-                raise
-            return getattr(self._float, name)  # such as a config or a class count
 
     def _convert(self) -> QuantizedModel:
         with torch.autocast("cpu", enabled=False):

@@ -31,7 +31,7 @@ from xnnquant.graph.serialization import decode_graph, encode_graph
 from xnnquant.observers.grids import ActivationGrid, WeightGrid
 from xnnquant.planning.decisions import Decision, decided_nodes, decision_of
 from xnnquant.quantizer import XNNPACKQuantizer, selectors_of
-from xnnquant.recovery.options import Gain
+from xnnquant.recovery.gains import Gain
 
 STATE_VERSION = 1
 _KEY = "xnnquant"

@@ -21,6 +21,7 @@ from xnnquant.flow.post_training import PreparedModel
 from xnnquant.flow.qat import QATModel
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import split_call
+from xnnquant.flow.stand_in import StandIn
 from xnnquant.graph import origins
 from xnnquant.graph.torch_private import pytree
 from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select
@@ -55,21 +56,10 @@ class QuantizedParts:
         write_atomically(path, self.to_pte(**options))
 
 
-class _ConvertedPart(nn.Module):
-    """Stands where the float part stood, and answers for its attributes, which the parent may read."""
-
+class _ConvertedPart(StandIn):
     def __init__(self, result: QuantizedModel, original: nn.Module) -> None:
-        super().__init__()
+        super().__init__(original)
         self.graph, self._signature = result.module, result._method.signature
-        vars(self)["_original"] = original  # not as a submodule
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name.startswith("_"):
-                raise
-            return getattr(self._original, name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._signature.call(self.graph, self._signature.check(self._signature.flatten(args, kwargs)))

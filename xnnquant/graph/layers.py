@@ -68,6 +68,11 @@ class Layer:
         return arguments(self.node)["bias"]
 
     @property
+    def shares_weight(self) -> bool:
+        """Whether another call has the same weight, so that a change for this one would store it twice."""
+        return any(user is not self.node and Layer.of(user) for user in self.weight.users)
+
+    @property
     def is_linear(self) -> bool:
         return self.node.target == LINEAR
 

@@ -119,16 +119,16 @@ def fused_chain(node: Node) -> list[Node]:
     return chain
 
 
-def is_read_whole_by_layer(node: Node) -> bool:
-    """Then the result is quantized anyway, and float would gain nothing."""
-    pending = [node]
-    while pending:
-        for user in filter(is_static, pending.pop().users):
-            if kind_of(user) in (Kind.LAYER, Kind.RECURRENT):
-                return True
-            if user.target != aten.slice.Tensor and kind_of(user) is not Kind.JOIN and len(user.all_input_nodes) == 1:
-                pending.append(user)
-    return False
+def read_whole_by_layers(module: GraphModule) -> set[Node]:
+    """The tensors that a static layer quantizes anyway, so that computing them in float would gain nothing."""
+    found: set[Node] = set()
+    for node in filter(is_static, reversed(module.graph.nodes)):
+        passes_on = (
+            node.target != aten.slice.Tensor and kind_of(node) is not Kind.JOIN and len(node.all_input_nodes) == 1
+        )
+        if kind_of(node) in (Kind.LAYER, Kind.RECURRENT) or (passes_on and node in found):
+            found.update(node.all_input_nodes)
+    return found
 
 
 def _follow_inputs(module: GraphModule) -> None:

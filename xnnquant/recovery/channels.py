@@ -135,7 +135,7 @@ def _flood(start: Node, layout: Layout) -> ChannelGroup:
             elif not is_size(user):
                 refuse(f"{_describe(user)} does not commute with a scale")
     for layer in (*group.consumers, *group.producing_layers):
-        if sum(bool(Layer.of(user)) for user in layer.weight.users) > 1:
+        if layer.shares_weight:
             refuse(f"{_describe(layer.node)} shares its weight with another call")
     return group
 

@@ -17,7 +17,7 @@ from xnnquant.graph.nodes import arguments
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import layer_name
 from xnnquant.recovery.channels import ChannelGroup, find_groups, rescale
-from xnnquant.recovery.options import Gain, decibels
+from xnnquant.recovery.gains import Gain, decibels
 
 _DEAD = 1e-6  # a channel this far below the largest is left as it is
 _MOST_ROUNDS = 2000

@@ -1,9 +1,7 @@
-"""Which techniques may run, and the record of what each one gained."""
+"""Which techniques may run."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
-from typing import SupportsFloat
 
 from xnnquant.errors import ConfigError
 
@@ -30,15 +28,3 @@ class Recovery:
         for name, switch in dataclasses.asdict(self).items():
             if switch is not None and not isinstance(switch, bool):
                 raise ConfigError(f"Recovery({name}={switch!r}) is unknown. Use None, True or False.")
-
-
-@dataclass(frozen=True)
-class Gain:
-    technique: str
-    layer: str
-    decibels: float  # by how much it lowered the rounding noise that it acts on
-
-
-def decibels(before: SupportsFloat, after: SupportsFloat) -> float:
-    """The ratio of two powers. Zeros give a large finite number, so that results stay sortable and valid JSON."""
-    return 10 * math.log10(max(float(before), 1e-30) / max(float(after), 1e-30))

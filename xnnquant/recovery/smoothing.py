@@ -21,7 +21,8 @@ from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, is_static, layer_name
 from xnnquant.recovery import noise
 from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
-from xnnquant.recovery.options import Gain, Recovery, decibels
+from xnnquant.recovery.gains import Gain, decibels
+from xnnquant.recovery.options import Recovery
 from xnnquant.recovery.statistics import ChannelStatistics, Statistics
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
@@ -57,10 +58,6 @@ def smooth(module: GraphModule, statistics: Statistics, recovery: Recovery) -> l
     return smoother.gains
 
 
-def _has_private_weight(layer: Layer) -> bool:
-    return sum(bool(Layer.of(user)) for user in layer.weight.users) == 1
-
-
 class _Smoother:
     def __init__(self, module: GraphModule, statistics: Statistics, recovery: Recovery) -> None:
         self.module, self.statistics, self.recovery = module, statistics, recovery
@@ -91,9 +88,7 @@ class _Smoother:
                 self.statistics[tensor, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
 
     def multiply_input(self, source: Node, readers: list[Layer]) -> None:
-        readers = [
-            layer for layer in readers if layer.is_linear and scheme_of(layer.node) and _has_private_weight(layer)
-        ]
+        readers = [layer for layer in readers if layer.is_linear and scheme_of(layer.node) and not layer.shares_weight]
         if not readers:
             return
         group = ChannelGroup(source.meta["val"].shape[-1], [], readers, {source: Layout(-1)})
@@ -110,7 +105,7 @@ class _Smoother:
         """A static layer has one output scale. Where float follows anyway, a multiply gives each channel its own."""
         last, scheme = fused_chain(layer.node)[-1], scheme_of(layer.node)
         found = self.seen(last, layer.channel_dim)
-        if not (found and scheme and scheme.weights.axis is not None and _has_private_weight(layer)):
+        if not found or not scheme or scheme.weights.axis is None or layer.shares_weight:
             return
         if calls(last, aten.hardtanh.default) or not _is_read_in_float(last):
             return
@@ -187,6 +182,7 @@ def _has_borders(layer: Layer) -> bool:
 
 
 def _is_read_in_float(node: Node) -> bool:
-    return all(
-        not is_static(user) or (kind_of(user) is Kind.MOVEMENT and _is_read_in_float(user)) for user in node.users
-    )
+    readers = list(filter(is_static, node.users))
+    while readers and kind_of(readers[-1]) is Kind.MOVEMENT:
+        readers += filter(is_static, readers.pop().users)
+    return not readers

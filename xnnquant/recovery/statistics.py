@@ -1,14 +1,15 @@
 """What the calibration sample shows about the channels of a graph's tensors."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.running import watch
 
 # How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
 _ROWS, _VALUES = 512, 1 << 18
@@ -75,21 +76,6 @@ class _Collector:
 
 
 Statistics = dict[tuple[Node, int], ChannelStatistics]  # by tensor and channel dimension
-
-
-def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any], None]) -> None:
-    """Run a graph on flat inputs, and show `visit` each node's name and value."""
-
-    class Watcher(Interpreter):
-        def run_node(self, node: Node) -> Any:
-            result = super().run_node(node)
-            visit(node.name, result)
-            return result
-
-    with torch.no_grad():
-        Watcher(module).run(
-            *(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs), enable_io_processing=False
-        )
 
 
 def gather(module: GraphModule, samples: Sequence[Sequence[Any]], wanted: Iterable[tuple[Node, int]]) -> Statistics:

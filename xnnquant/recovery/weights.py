@@ -16,7 +16,8 @@ from xnnquant.observers.points import WeightPoint, point_at
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.recovery import rounding
 from xnnquant.recovery.channels import add_to_bias
-from xnnquant.recovery.options import Gain, Recovery, decibels
+from xnnquant.recovery.gains import Gain, decibels
+from xnnquant.recovery.options import Recovery
 from xnnquant.recovery.taps import Tap, find_tap, insert_tap, remove_taps
 
 RoundingCache = dict[object, tuple[Tensor, Tensor]]  # lets a search over precisions round each weight once
@@ -37,8 +38,8 @@ def _weight_points(module: GraphModule) -> list[tuple[Node, str, Node]]:
 
 def _is_shared(site: Node) -> bool:
     """Integers chosen for one call would differ from the next call's, and each would be stored."""
-    readers = [user for point in operand(site).users for user in point.users]
-    return sum(calls(reader, LINEAR, *CONVOLUTIONS) for reader in readers) > 1
+    others = (user for point in operand(site).users if point is not site for user in point.users)
+    return len(site.users) > 1 or any(calls(reader, LINEAR, *CONVOLUTIONS) for reader in others)
 
 
 def _wants_rounding(node: Node, site: Node, point: WeightPoint, recovery: Recovery, rows: float = math.inf) -> bool:

@@ -94,9 +94,13 @@ class _Versions:
         views = self.latest.get(self.base.get(node, node))
         if views is None:
             return node
-        if node not in views:
-            views[node] = _view_again(emit, node, self.read(emit, self.parent[node]))
-            views[node].meta = node.meta | {"val": value(views[node])}  # it is that view, not a part of its reader
+        stale, view = [], node
+        while view not in views:
+            stale.append(view)
+            view = self.parent[view]
+        for view in reversed(stale):
+            views[view] = _view_again(emit, view, views[self.parent[view]])
+            views[view].meta = view.meta | {"val": value(views[view])}  # it is that view, not a part of its reader
         return views[node]
 
     def write(self, emit: Builder, node: Node) -> None:

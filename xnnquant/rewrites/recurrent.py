@@ -16,7 +16,7 @@ State = list[Node]
 Step = Callable[[Builder, Node, Node, State], State]
 
 
-def can_unroll(node: Node) -> bool:
+def _can_unroll(node: Node) -> bool:
     if node.target in CELLS:
         return True
     given = arguments(node)
@@ -27,7 +27,7 @@ def unroll_recurrent_layers(module: GraphModule) -> None:
     for node in editable_calls(module, *RECURRENT, *CELLS):
         scheme = choice_of(node).scheme
         wanted = scheme and (scheme.is_dynamic or node.target in CELLS)
-        if not wanted or not weight_of(node) or not is_float32(operand(node)) or not can_unroll(node):
+        if not wanted or not weight_of(node) or not is_float32(operand(node)) or not _can_unroll(node):
             continue
         emit, step = Builder(module, node), _STEPS[operator_name(node.target).removesuffix("_cell")]
         results = _cell(emit, node, step) if node.target in CELLS else _sequence(emit, node, step)

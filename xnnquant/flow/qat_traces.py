@@ -1,7 +1,6 @@
 """The graphs that a `QATModel` runs: one trace for each mode, device and family of shapes, made on first use."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,29 +16,12 @@ from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import GUARDS, pytree
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.quantizer import XNNPACKQuantizer, select
-from xnnquant.recovery import equalization
-from xnnquant.recovery.channels import ChannelGroup, scaled_arguments
-from xnnquant.recovery.options import Gain
-from xnnquant.rewrites import normalize, rewrite
-from xnnquant.rewrites.movement import unify_movement
-from xnnquant.rewrites.regions import inline_regions
+from xnnquant.rewrites import rewrite
 from xnnquant.training import modes
 from xnnquant.training.twins import Anchors, read_from
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
-
-
-@contextlib.contextmanager
-def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
-    before = {module: module.training for module in model.modules()}
-    try:
-        if not is_exported(model):  # an exported module refuses to switch
-            model.train(training)
-        yield
-    finally:
-        for module, was_training in before.items():
-            module.training = was_training
 
 
 @dataclass(frozen=True)
@@ -130,35 +112,3 @@ def _export(model: nn.Module, args: Args, kwargs: Kwargs, earlier: list[list[Any
             exported = torch.export.export(model, args, kwargs, dynamic_shapes=shapes).module()
             return export_graph(exported, args, kwargs, None), getattr(exported, GUARDS, None)
     return export_graph(model, args, kwargs, None), None
-
-
-def equalize_in_place(model: nn.Module, args: Args, kwargs: Kwargs) -> list[Gain]:
-    """Equalize the QAT model's own parameters, where that is exact in both modes. Batch norms take the scales."""
-    device = attributes.device_of(model)
-    args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
-    found = []
-    for training in (True, False):
-        # Batch norm refuses to train on a single value for each channel, and its mode does not matter here.
-        with in_mode(model, training=training):
-            for module in model.modules():
-                module.training &= not hasattr(module, "running_mean")
-            graph = export_graph(model, args, kwargs, None)
-        inline_regions(graph, trainable=True)
-        modes.switch_to_eval(graph)
-        normalize(graph, trainable=True)
-        unify_movement(graph)
-        found.append({paths: group for group in equalization.equalizable_groups(graph) if (paths := _own_paths(group))})
-    agreed = {paths: group for paths, group in found[1].items() if paths in found[0]}
-    gains = equalization.equalize_groups(graph, list(agreed.values()), 1e-3)
-    with torch.no_grad():
-        for path in frozenset().union(*agreed):
-            attributes.fetch(model, path).copy_(attributes.fetch(graph, path))
-    return gains
-
-
-def _own_paths(group: ChannelGroup) -> frozenset[str] | None:
-    """The parameters that rescaling changes, unless one is derived from another or has a second reader."""
-    tensors = [tensor for node in group.producers for _, tensor in scaled_arguments(node)]
-    tensors += [layer.weight for layer in group.consumers]
-    is_plain = all(tensor.op == "get_attr" and len(tensor.users) == 1 for tensor in tensors)
-    return frozenset(str(tensor.target) for tensor in tensors) if is_plain else None

@@ -1,0 +1,23 @@
+"""Running a graph while looking at the values inside it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+
+def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any], None]) -> None:
+    """Run a graph on flat inputs, and show `visit` each node's name and value."""
+
+    class Watcher(Interpreter):
+        def run_node(self, node: Node) -> Any:
+            result = super().run_node(node)
+            visit(node.name, result)
+            return result
+
+    with torch.no_grad():
+        Watcher(module).run(
+            *(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs), enable_io_processing=False
+        )
