@@ -9,21 +9,25 @@ import argparse
 import json
 import math
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
 from tabulate import tabulate
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import xnnquant
 from benchmarks import peers
 from benchmarks.families import FAMILIES
+from benchmarks.workloads import Sample
 from xnnquant.analysis.layer_error import output_sqnr
 from xnnquant.backend.sandbox import run_isolated
+from xnnquant.errors import summary
 from xnnquant.graph.layers import weight_of
 from xnnquant.planning.decisions import decided_nodes
+
+CALIBRATION_SAMPLES = 8
 
 
 def quantized_share(result: xnnquant.QuantizedModel) -> float:
@@ -37,31 +41,36 @@ def quantized_share(result: xnnquant.QuantizedModel) -> float:
     return sum(quantized.values()) / (sum(quantized.values()) + sum(floats.values()))
 
 
-def try_family(name: str) -> list[str]:
-    torch.manual_seed(0)
-    task, make = FAMILIES[name]
-    model, draw = make()
-    samples, unseen, shares = [draw() for _ in range(8)], draw(), []
-    with torch.no_grad():
-        expected = tree_leaves(model(*unseen))
+def with_xnnquant(model: nn.Module, samples: list[Sample]) -> tuple[bytes, str]:
+    result = xnnquant.quantize(model, samples[0], samples)
+    return result.to_pte(), f"{quantized_share(result):.0%}"
 
-    def outcome(build: Callable[[], bytes]) -> str:
-        stage = "fails to build"
-        try:
-            program, stage = build(), "fails to run"
-            return f"{output_sqnr(expected, run_isolated(program, 'forward', [list(unseen)])[0]):.0f} dB"
-        except Exception as error:
-            print(f"{name} {stage}: {type(error).__name__}: {str(error)[:600]}", file=sys.stderr)
-            return stage
 
-    def ours() -> bytes:
-        result = xnnquant.quantize(model, samples[0], samples)
-        shares.append(f"{quantized_share(result):.0%}")
-        return result.to_pte()
-
+def with_stock(model: nn.Module, samples: list[Sample]) -> tuple[bytes]:
     quantizer = stock.XNNPACKQuantizer().set_global(stock.get_symmetric_quantization_config(is_per_channel=True))
-    builds = lambda: peers.lower(model, unseen), lambda: peers.with_plugin(model, quantizer, samples), ours
-    return [name, task, *map(outcome, builds), *shares]
+    return (peers.with_plugin(model, quantizer, samples),)
+
+
+BUILDERS = {
+    "float": lambda model, samples: (peers.lower(model, samples[0]),),
+    "stock": with_stock,
+    "xnnquant": with_xnnquant,
+}
+
+
+def outcome(family: str, builder: str) -> list[str]:
+    """The SQNR of the worst output on an unseen sample, or the stage that failed. Then any further cells."""
+    torch.manual_seed(0)
+    model, draw = FAMILIES[family][1]()
+    *samples, unseen = [draw() for _ in range(CALIBRATION_SAMPLES + 1)]
+    with torch.no_grad():
+        expected, stage = tree_leaves(model(*unseen)), "fails to build"
+    try:
+        (program, *cells), stage = BUILDERS[builder](model, samples), "fails to run"
+        return [f"{output_sqnr(expected, run_isolated(program, 'forward', [list(unseen)])[0]):.0f} dB", *cells]
+    except Exception as error:
+        print(f"{family}, {builder}: {stage}. {summary(error)}", file=sys.stderr)
+        return [stage]
 
 
 def main() -> None:
@@ -69,13 +78,17 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(FAMILIES))
     parser.add_argument("--work", type=Path, default=Path("build/architectures"))
     arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(FAMILIES):
+        parser.error(f"no family is named {', '.join(sorted(unknown))}; see --help")
     arguments.work.mkdir(parents=True, exist_ok=True)
     rows = []
     for name in arguments.names or FAMILIES:
-        if not (record := arguments.work / f"{name}.json").exists():
-            record.write_text(json.dumps(try_family(name)))
-        rows.append(json.loads(record.read_text()))
-    print(tabulate(rows, ("Family", "Task", "Float", "Stock static", "xnnquant", "Weights quantized"), "github"))
+        rows.append([name, FAMILIES[name][0]])
+        for builder in BUILDERS:
+            if not (record := arguments.work / f"{name}.{builder}.json").exists():
+                record.write_text(json.dumps(outcome(name, builder)))
+            rows[-1] += json.loads(record.read_text())
+    print(tabulate(rows, ("Family", "Task", "Float", "Stock", "xnnquant", "Weights quantized"), "github"))
 
 
 if __name__ == "__main__":

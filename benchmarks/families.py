@@ -103,6 +103,12 @@ def mobilenet_v3() -> nn.Module:
     return torchvision.models.MobileNetV3(settings[:5], 64, num_classes=10)
 
 
+def mixer() -> nn.Module:
+    model = timm.models.MlpMixer(10, 64, num_blocks=1, embed_dim=32)
+    model.head.reset_parameters()  # it starts as zeros, which would hide every error
+    return model
+
+
 def ssdlite() -> nn.Module:
     return Detector(detection.ssdlite.SSDLiteHead([32, 32], [2, 2], 3, nn.BatchNorm2d))
 
@@ -124,7 +130,7 @@ FAMILIES: dict[str, tuple[str, Callable[[], Family]]] = {
     "NFNet": ("classification", from_timm("test_nfnet")),
     "ConvNeXt": ("classification", from_timm("convnext_atto", depths=(1, 1, 1, 1), ls_init_value=0.5)),
     "ViT": ("classification", from_timm("vit_tiny_patch16_224", img_size=64, depth=1)),
-    "MLP-Mixer": ("classification", vision(lambda: timm.models.MlpMixer(10, 64, num_blocks=1, embed_dim=32))),
+    "MLP-Mixer": ("classification", vision(mixer)),
     "DeepLabV3": (
         "segmentation",
         vision(lambda: segmentation.DeepLabV3(Features(), segmentation.deeplabv3.DeepLabHead(16, 3, (2, 4)))),

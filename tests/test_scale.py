@@ -70,22 +70,25 @@ def test_work_is_linear_in_the_depth(name):
     assert work(40) <= 12 * work(4)
 
 
-def test_more_samples_cost_linear_work_and_no_memory():
-    def cost(count):
-        held = []
+def test_work_is_linear_in_the_samples():
+    def work(count):
+        return lines_run(lambda: xnnquant.quantize(residual(), images(), (images() for _ in range(count))))
 
-        def samples():
+    work(1)
+    assert work(400) <= 12 * work(40)
+
+
+def test_more_samples_cost_no_more_memory():
+    held = []
+
+    def samples():
+        for count in (40, 360):
             yield from (images() for _ in range(count))
             gc.collect()
-            tensors = (item for item in gc.get_objects() if type(item) is torch.Tensor)
-            held.append(sum(tensor.nbytes for tensor in tensors))
+            held.append(sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor))
 
-        return lines_run(lambda: xnnquant.quantize(residual(), images(), samples())), *held
-
-    cost(1)
-    (work, memory), (more_work, more_memory) = cost(40), cost(400)
-    assert more_work <= 12 * work
-    assert 0 < more_memory <= memory
+    xnnquant.quantize(residual(), images(), samples())
+    assert 0 < held[1] <= held[0]
 
 
 @pytest.mark.parametrize("flow", ["plugin", "own"])

@@ -123,10 +123,9 @@ def read_whole_by_layers(module: GraphModule) -> set[Node]:
     """The tensors that a static layer quantizes anyway, so that computing them in float would gain nothing."""
     found: set[Node] = set()
     for node in filter(is_static, reversed(module.graph.nodes)):
-        passes_on = (
-            node.target != aten.slice.Tensor and kind_of(node) is not Kind.JOIN and len(node.all_input_nodes) == 1
-        )
-        if kind_of(node) in (Kind.LAYER, Kind.RECURRENT) or (passes_on and node in found):
+        kind = kind_of(node)
+        passes_on = node.target != aten.slice.Tensor and kind is not Kind.JOIN and len(node.all_input_nodes) == 1
+        if kind in (Kind.LAYER, Kind.RECURRENT) or (passes_on and node in found):
             found.update(node.all_input_nodes)
     return found
 

@@ -6,7 +6,7 @@ added to the graph only for a large gain.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,10 +15,10 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import Layer, layers
-from xnnquant.graph.nodes import arguments, aten, calls, rank
+from xnnquant.graph.nodes import arguments, aten, calls, rank, shape
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, is_static, layer_name
+from xnnquant.planning.planner import fused_chain, is_static, layer_name, plan
 from xnnquant.recovery import noise
 from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
 from xnnquant.recovery.gains import Gain, decibels
@@ -30,6 +30,7 @@ _FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0
 _STATIC_GAIN_DB = 3.0  # tightening a static range has a price: data beyond the sample may exceed it
 _WIPED_GAIN_DB = 12.0
 _CLEAN_DB = 45.0  # a layer this accurate is not worth a multiply
+_POOR_CONV_DB = 33.0
 _FEWEST_ROWS = 16
 
 
@@ -52,10 +53,18 @@ def smooth(module: GraphModule, statistics: Statistics, recovery: Recovery) -> l
             continue
         for source in dict.fromkeys(layer.input for layer in group.consumers):
             smoother.multiply_input(source, [layer for layer in group.consumers if layer.input is source])
+    plan(module, all_embeddings=True)  # a table before a multiply is float now
     for layer in layers(module):
         if is_static(layer.node) and layer.node not in folded and not layer.node.meta.get(marks.HELPER):
             smoother.multiply_output(layer)
     return smoother.gains
+
+
+class _Rescaling(NamedTuple):
+    scale: Tensor
+    shift: Tensor | None
+    gain: float  # in dB
+    sqnr: float  # of the consumers, without it
 
 
 class _Smoother:
@@ -73,12 +82,11 @@ class _Smoother:
 
     def fold(self, group: ChannelGroup) -> None:
         best = self.search(group, self.shifts(group))
-        if best and self.is_worth(best[0], _FOLD_GAIN_DB, group):
-            gain, scale, shift, _ = best
-            self.apply(group, scale, shift)
+        if best and self.is_worth(best.gain, _FOLD_GAIN_DB, group):
+            self.apply(group, best.scale, best.shift)
             technique = "activation-aware equalization" if group.is_between_layers else "smoothing"
-            is_absorbed = shift is not None and group.is_between_layers
-            self.gains.append(Gain(technique + " with bias absorption" * is_absorbed, group.name, gain))
+            is_absorbed = best.shift is not None and group.is_between_layers
+            self.gains.append(Gain(technique + " with bias absorption" * is_absorbed, group.name, best.gain))
 
     def apply(self, group: ChannelGroup, scale: Tensor, shift: Tensor | None = None) -> None:
         rescale(self.module, group, scale, shift)
@@ -88,18 +96,23 @@ class _Smoother:
                 self.statistics[tensor, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
 
     def multiply_input(self, source: Node, readers: list[Layer]) -> None:
-        readers = [layer for layer in readers if layer.is_linear and scheme_of(layer.node) and not layer.shares_weight]
-        if not readers:
+        readers = [layer for layer in readers if scheme_of(layer.node) and not layer.shares_weight]
+        readers = [layer for layer in readers if layer.channel_dim == readers[0].channel_dim]
+        if not readers or not (readers[0].is_linear or _can_be_float(source)):
             return
-        group = ChannelGroup(source.meta["val"].shape[-1], [], readers, {source: Layout(-1)})
-        best = self.search(group, [None])
-        if best and self.is_worth(best[0], _MULTIPLY_GAIN_DB, group) and (best[3] < _CLEAN_DB or self.recovery.smooth):
-            rescale(self.module, group, best[1])
-            scaled = self.multiply(min(layer.node for layer in readers), source, 1 / best[1], -1)
-            self.statistics[scaled, -1] = self.statistics[source, -1].rescaled(best[1])
+        dim = readers[0].channel_dim
+        group = ChannelGroup(shape(source)[dim], [], readers, {source: Layout(dim)})
+        if (best := self.search(group, [None])) is None:
+            return
+        # Beside a conv, a float multiply costs about as much as the layer, so that layer must be in real need.
+        is_needed = best.sqnr < (_CLEAN_DB if readers[0].is_linear else _POOR_CONV_DB) or self.recovery.smooth
+        if is_needed and self.is_worth(best.gain, _MULTIPLY_GAIN_DB, group):
+            rescale(self.module, group, best.scale)
+            scaled = self.multiply(min(layer.node for layer in readers), source, 1 / best.scale, dim)
+            self.statistics[scaled, dim] = self.statistics[source, dim].rescaled(best.scale)
             for layer in readers:
                 layer.node.update_arg(0, scaled)
-            self.gains.append(Gain("smoothing with a multiply", group.name, best[0]))
+            self.gains.append(Gain("smoothing with a multiply", group.name, best.gain))
 
     def multiply_output(self, layer: Layer) -> None:
         """A static layer has one output scale. Where float follows anyway, a multiply gives each channel its own."""
@@ -162,8 +175,7 @@ class _Smoother:
         is_plain = all(calls(tensor, aten.relu.default) for tensor in between)
         return [None, floor] if is_plain and floor.any() and self.recovery.correct_bias is not False else [None]
 
-    def search(self, group: ChannelGroup, shifts: Sequence[Tensor | None]) -> tuple[float, Tensor, Any, float] | None:
-        """The best gain in dB, its scale and shift, and the SQNR without them."""
+    def search(self, group: ChannelGroup, shifts: Sequence[Tensor | None]) -> _Rescaling | None:
         consumers = [layer for layer in group.consumers if scheme_of(layer.node)]
         inputs = [self.seen(layer.input, layer.channel_dim) for layer in consumers]
         if not consumers or not all(inputs):
@@ -173,12 +185,17 @@ class _Smoother:
         noises = [model.noise(*option) for option in options]
         strength, shift = options[noises.index(min(noises))]
         gain, sqnr = decibels(noises[0], min(noises)), decibels(model.signal, noises[0])
-        return gain, model.scale_for(strength, shift), shift, sqnr
+        return _Rescaling(model.scale_for(strength, shift), shift, gain, sqnr)
 
 
 def _has_borders(layer: Layer) -> bool:
     padding = arguments(layer.node)["padding"]
     return layer.is_transposed or (padding != "valid" and any(padding))
+
+
+def _can_be_float(node: Node) -> bool:
+    """Rescaling comes too late for a tensor that is int8 already. A table can run in float instead."""
+    return not is_static(node) or (kind_of(node) is Kind.TABLE and len(node.users) == 1)
 
 
 def _is_read_in_float(node: Node) -> bool:
