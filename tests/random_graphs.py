@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
 
-from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, STATIC, Net, config, norm
+from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, QAT, STATIC, Net, config, norm
 from xnnquant import XNNPACKQuantizer
 
 CONFIGS = {
@@ -15,6 +15,7 @@ CONFIGS = {
     "dynamic": DYNAMIC,
     "4-bit": FOUR_BIT,
     "symmetric": config(True, symmetric_activations=True, power_of_two=True),
+    "qat": QAT,
     "float": None,
 }
 
@@ -47,6 +48,7 @@ def _write_through_view(x, y):
     return result
 
 
+# Batch norms have no momentum, so that a QAT step leaves the float result as it was.
 # Each step keeps the shape [batch, channels, height, width], so that any two results can meet.
 LAYERS = {
     "conv": lambda c, w: nn.Conv2d(c, c, 3, padding=1),
@@ -58,11 +60,11 @@ LAYERS = {
     "transposed": lambda c, w: nn.ConvTranspose2d(c, c, 3, padding=1),
     "down and up": lambda c, w: _cropped(nn.Conv2d(c, 2 * c, 3, 2, 1), nn.ConvTranspose2d(2 * c, c, 2, 2, groups=c)),
     "subpixel": lambda c, w: _cropped(nn.Conv2d(c, 4 * c, 1, 2), nn.PixelShuffle(2)),
-    "conv norm": lambda c, w: nn.Sequential(nn.Conv2d(c, c, 1), norm(c), nn.ReLU6()),
+    "conv norm": lambda c, w: nn.Sequential(nn.Conv2d(c, c, 1), norm(c, momentum=0), nn.ReLU6()),
     "bottleneck": lambda c, w: nn.Sequential(nn.Conv2d(c, 5, 1), nn.ReLU(), nn.Conv2d(5, c, 1, bias=False)),
     "conv1d": lambda c, w: _as_signal(nn.Conv1d(c, c, 3, padding=1)),
     "causal conv1d": lambda c, w: _as_signal(
-        nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(c, c, 3, groups=c), norm(c, nn.BatchNorm1d), nn.ReLU()
+        nn.ConstantPad1d((2, 0), 0.0), nn.Conv1d(c, c, 3, groups=c), norm(c, nn.BatchNorm1d, momentum=0), nn.ReLU()
     ),
     "transposed conv1d": lambda c, w: _as_signal(nn.ConvTranspose1d(c, c, 2, 2), nn.MaxPool1d(2)),
     "linear": lambda c, w: nn.Linear(w, w),
@@ -77,7 +79,7 @@ LAYERS = {
     "gain": lambda c, w: _weighted(lambda m, x: m.w * x, c, 1, 1),
     "offset": lambda c, w: _weighted(lambda m, x: m.w - x, w),
     "prefix": lambda c, w: _weighted(lambda m, x: torch.cat([m.w.expand(x.shape[0], c, 1, w), x], 2)[:, :, :-1], w),
-    "batch norm": lambda c, w: norm(c),
+    "batch norm": lambda c, w: norm(c, momentum=0),
     "layer norm": lambda c, w: nn.LayerNorm(w, eps=0.1),
     "group norm": lambda c, w: nn.GroupNorm(1, c, eps=0.1),
     "prelu": lambda c, w: nn.PReLU(c),
@@ -151,10 +153,10 @@ GRAPHS = st.fixed_dictionaries(
         "shape": st.tuples(
             st.integers(1, 2), st.sampled_from([3, 1, 4]), st.sampled_from([4, 1, 5]), st.sampled_from([6, 2, 7, 4])
         ),
-        "everything": st.sampled_from(["static"] * 4 + [*CONFIGS, "automatic", "automatic"]),
+        "everything": st.sampled_from(["static"] * 4 + [*CONFIGS, "qat", "automatic", "automatic"]),
         "steps": st.lists(_STEP, min_size=3, max_size=6),
         "also_returns": st.integers(0, 3),
-        "twist": st.sampled_from([None] * 4 + ["no stem", "channels last", "variable batch"]),
+        "twist": st.sampled_from([None] * 4 + ["no stem", "channels last", "variable batch", "variable sizes"]),
         "vetoed": st.sampled_from([None] * 12 + ["add", "mul", "relu", "cat", "reshape", "conv2d"]),
     }
 )
@@ -200,5 +202,6 @@ def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=
     model, example = RandomModel(shape, steps, also_returns, twist != "no stem"), torch.randn(shape)
     if twist == "channels last":
         example = example.contiguous(memory_format=torch.channels_last)
-    shapes = ({0: Dim.AUTO(max=4)},) if twist == "variable batch" and shape[0] > 1 else None
-    return model, (example,), shapes, quantizer
+    variable = {"variable batch": [0], "variable sizes": [0, 2]}.get(twist, [])
+    dims = {dim: Dim.AUTO(max=8) for dim in variable if shape[dim] > 1}
+    return model, (example,), (dims,) if dims else None, quantizer

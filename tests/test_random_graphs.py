@@ -8,9 +8,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from torch.utils._pytree import tree_leaves
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import xnnquant
-from tests.kit import assert_same_state, exported, lower, plugin_convert, run
+from tests.kit import assert_same_state, calibrate, exported, lower, run
 from tests.random_graphs import GRAPHS, build
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.program import summarize
@@ -22,28 +23,39 @@ from xnnquant.planning.decisions import decided_nodes
 WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool|.*upsample")
 
 
+def own_flow(model, inputs, shapes, quantizer, everything):
+    if everything == "qat":
+        prepared = xnnquant.prepare_qat(model, inputs, quantizer, dynamic_shapes=shapes)
+        result = xnnquant.convert(calibrate(prepared.train(), inputs))
+    else:
+        quantizer = None if everything == "automatic" else quantizer
+        result = xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, dynamic_shapes=shapes)
+    return result._evidence.reference, result.module, result.to_pte(), result.report.layers
+
+
+def plugin_flow(model, inputs, shapes, quantizer, everything):
+    graph, other = (exported(model, inputs, dynamic_shapes=shapes) for _ in range(2))
+    prepare = prepare_qat_pt2e if everything == "qat" else prepare_pt2e
+    converted = convert_pt2e(calibrate(prepare(graph, quantizer), inputs))
+    decisions = [decision for _, decision in decided_nodes(converted)]
+    program = lower(converted, inputs, dynamic_shapes=shapes)
+    return quantizer.transform_for_annotation(other), converted, program, decisions
+
+
 @torch.no_grad()
 @quietly()
 def check(flow, graph):
     model, inputs, shapes, quantizer = build(**graph)
     before, expected = copy.deepcopy(model.state_dict()), tree_leaves(model(*inputs))
-    if flow == "own":
-        quantizer = None if graph.get("everything") == "automatic" else quantizer
-        result = xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, dynamic_shapes=shapes)
-        rewritten, converted, program = result._evidence.reference, result.module, result.to_pte()
-        rows, summary = result.report.layers, result.report.program
-    else:
-        rewritten = quantizer.transform_for_annotation(exported(model, inputs, dynamic_shapes=shapes))
-        converted = plugin_convert(model, inputs, quantizer, dynamic_shapes=shapes)
-        program = lower(converted, inputs, dynamic_shapes=shapes)
-        rows, summary = [decision for _, decision in decided_nodes(converted)], summarize(program)
+    quantize = own_flow if flow == "own" else plugin_flow
+    rewritten, converted, program, rows = quantize(model, inputs, shapes, quantizer, graph.get("everything"))
 
     precise = tree_leaves(copy.deepcopy(model).double()(inputs[0].double()))
     for exact, plain, after in zip(precise, expected, tree_leaves(rewritten(*inputs)), strict=True):
         assert torch.dist(after.double(), exact) <= 1e-3 * exact.norm() + 100 * torch.dist(plain.double(), exact) + 1e-9
     for outputs in zip(run(program, inputs), tree_leaves(converted(*inputs)), expected, strict=True):
         assert not (fault := disagreement(*outputs)), fault
-    stranded = [name for name in summary.operators_outside if name.startswith(("quantized", "torchao"))]
+    stranded = [name for name in summarize(program).operators_outside if name.startswith(("quantized", "torchao"))]
     assert not stranded, stranded
     reported = [row.name for row in rows if WITH_WEIGHTED_KERNEL.match(row.operator) and "int" in row.precision]
     ran = [name for name, _ in profile(program, list(inputs), runs=1) if kernel_kind(name) == "layer" and ", Q" in name]

@@ -91,6 +91,16 @@ def test_more_samples_cost_no_more_memory():
     assert 0 < held[1] <= held[0]
 
 
+def test_a_dropped_result_frees_its_graphs():
+    def graphs():
+        gc.collect()
+        return sum(isinstance(item, torch.fx.GraphModule) for item in gc.get_objects())
+
+    before = graphs()
+    xnnquant.quantize(residual(), images(), [images()])
+    assert graphs() <= before
+
+
 @pytest.mark.parametrize("flow", ["plugin", "own"])
 def test_nothing_recurses_along_the_graph(flow):
     def forward(m, x):

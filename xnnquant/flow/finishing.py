@@ -18,7 +18,7 @@ from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import Flat, Signature
 from xnnquant.flow.verification import Probe
 from xnnquant.graph import attributes
-from xnnquant.graph.torch_private import pytree
+from xnnquant.graph.torch_private import pytree, release_graphs
 from xnnquant.planning.annotation import Placement
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.quantizer import XNNPACKQuantizer, apply_plan, automatic_quantizer, snapshot
@@ -49,8 +49,13 @@ class _AlreadyAnnotated(Quantizer):
 
 def insert_points(graph: GraphModule, placement: Placement, recovery: Recovery) -> GraphModule:
     apply_plan(graph, placement, check_ranges=recovery.check_ranges is not False)
-    # The copy sheds torchao's overrides of train() and eval(), which only raise.
-    return attributes.copy_graph(prepare_pt2e(graph, _AlreadyAnnotated()))
+    return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated()))
+
+
+def _taken_back(graph: GraphModule) -> GraphModule:
+    """A copy of torchao's result sheds its overrides of train() and eval(), which only raise."""
+    release_graphs()
+    return attributes.copy_graph(graph)
 
 
 def flat_outputs(graph: GraphModule, signature: Signature, inputs: Flat) -> list[Tensor]:
@@ -61,7 +66,7 @@ def flat_outputs(graph: GraphModule, signature: Signature, inputs: Flat) -> list
 
 def convert_graph(observed: GraphModule) -> GraphModule:
     with torch.no_grad():
-        converted = attributes.copy_graph(convert_pt2e(observed))
+        converted = _taken_back(convert_pt2e(observed))
     for node in converted.graph.find_nodes(op="get_attr"):
         tensor = attributes.fetch(converted, node.target)
         if isinstance(tensor, Tensor) and tensor.is_floating_point():  # it may be the caller's, who may train on

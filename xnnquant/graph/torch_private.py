@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.ao.quantization.fx.utils import assert_and_get_unique_device
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e.export_utils import _EXPORTED_TRAINING_ATTR as TRAINING_FLAG
+from torchao.utils import _assert_and_get_unique_device
 
 __all__ = ["TRAINING_FLAG", "FakeTensorMode", "HigherOrderOperator", "OpOverload", "OpOverloadPacket", "pytree"]
 
@@ -22,6 +24,12 @@ def schema(target: Any) -> Any:
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
+def release_graphs() -> None:
+    """torchao caches the device of each graph that it prepares or converts, which keeps its weights alive for good."""
+    _assert_and_get_unique_device.cache_clear()
+    assert_and_get_unique_device.cache_clear()
 
 
 def running_ddp() -> DistributedDataParallel | None:
