@@ -12,6 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import xnnquant
 from tests.kit import (
     DYNAMIC,
+    FOUR_BIT,
     PER_TENSOR,
     STATIC,
     Net,
@@ -26,6 +27,7 @@ from tests.kit import (
     judge,
     lower,
     norm,
+    plugin_convert,
     precisions,
     run,
     sqnr,
@@ -136,6 +138,8 @@ ACCURATE = {
     "a dead operand": lambda: convs(lambda m, x: m.dead(x).relu() * m.b(x) + m.a(x), dead=edited(conv(), bias=-1e6)),
     "a sum that cancels": lambda: convs(lambda m, x: (x - x) + m.a(x)),
     "a pad before float": lambda: (between_convs(lambda x: F.pad(x, (1, 2)).cumsum(1)), images()),
+    "an unfold, which begins with a pad": lambda: convs(lambda m, x: F.unfold(m.a(x), 2)),
+    "an input without dimensions": lambda: linears(lambda m, x, s: m.a(x) * s + s, (*tokens(), torch.tensor(0.7))),
     "a pad of ones": lambda: (between_convs(lambda x: F.pad(x, (1, 2), value=1.0)), images()),
     "a strided slice": lambda: (between_convs(lambda x: x[..., ::2]), images()),
     "seven dimensions": lambda: (between_convs(lambda x: (x.view(2, 2, 2, 2, 4, 2, 4) + 1).view_as(x)), images()),
@@ -229,6 +233,30 @@ def test_variable_batch_and_length(flow, chosen):
     for shape in [(1, 3, 16), (4, 12, 16)]:
         other = torch.randn(shape).clamp(-2, 2)
         assert sqnr(model(other), run(outcome.program, [other])[0]) > 25
+
+
+def test_1d_convs_with_a_variable_batch_and_length():
+    model = chain(
+        nn.Conv1d(4, 4, 3, padding="same"), nn.ReLU(), nn.ConvTranspose1d(4, 4, 2, 2), nn.Conv1d(4, 4, 3, 2, 1)
+    )
+    shapes = ({0: Dim("batch", max=4), 2: Dim("length", min=4, max=40)},)
+    outcome = deploy("plugin", model, (torch.randn(4, 4, 32),), STATIC, shapes)
+    assert not outcome.float_layers
+    other = torch.randn(3, 4, 11)
+    assert sqnr(model(other), run(outcome.program, [other])[0]) > 28
+
+
+def test_a_dynamic_4_bit_linear_of_odd_width_keeps_8_bits():
+    outcome = deploy("plugin", chain(nn.Linear(33, 16)), (torch.randn(3, 33),), FOUR_BIT)
+    assert outcome.sqnr > 35
+    assert precisions(outcome.graph) == {"0": "dynamic int8"}
+
+
+def test_calibration_in_the_plugin_flow_leaves_the_models_cache_alone():
+    model, inputs = linears(lambda m, x: m.b(m.cache.copy_(m.a(x))), cache=torch.zeros(2, 6, 16))
+    converted = plugin_convert(model, inputs, everywhere(STATIC))
+    assert converted.cache.any()
+    assert not model.cache.any()
 
 
 @BOTH

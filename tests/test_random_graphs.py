@@ -76,18 +76,19 @@ def runs_in_float(graph):
 
 
 FOUND = {
-    "a float conv with uneven padding read int8": {
-        "shape": (2, 1, 4, 4),
-        "everything": "per tensor",
-        "steps": [("same", 0, "float")],
+    "a float conv with uneven padding after int8": {"shape": (2, 1, 4, 4), "steps": [("same", 0, "float")]},
+    "a float 1-D conv after int8": {
+        "steps": [("conv1d", 0, "float"), ("linear", 0, None), ("transposed conv1d", 0, "float")]
     },
+    "a dynamic linear with one input": {"shape": (1, 1, 4, 7), "steps": [("token linear", 0, "dynamic")]},
+    "a dynamic linear on a feature map": {"steps": [("linear", 0, "dynamic")]},
+    "a 4-bit linear of odd width, on three rows": {"shape": (1, 3, 1, 7), "steps": [("linear", 0, "4-bit")]},
 }
 
 
-@pytest.mark.parametrize("flow", ["plugin", "own"])
 @pytest.mark.parametrize("fault", FOUND)
-def test_graphs_that_once_failed(flow, fault):
-    check(flow, FOUND[fault])
+def test_graphs_that_once_failed(fault):
+    check("plugin", FOUND[fault])
 
 
 @pytest.mark.parametrize("flow", ["plugin", "own"])

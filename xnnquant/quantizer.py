@@ -19,7 +19,7 @@ from xnnquant.conversion import convert_points
 from xnnquant.errors import ConfigError, ModelError, warn
 from xnnquant.files import PathLike
 from xnnquant.graph import marks
-from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.attributes import copy_graph, detach_state
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
 from xnnquant.observers.distributed import StepReducer
@@ -102,6 +102,8 @@ class XNNPACKQuantizer(Quantizer):
             trainable = _trains(self, model)
             review_selectors([select(self, model, trainable=trainable)], must_match=self.strict)
             modes.drop_batch_counters(model)
+            if not trainable:
+                detach_state(model)
             rewrite(model, trainable=trainable)
             model.meta[_REWRITTEN_BY] = id(self)
         return model

@@ -15,10 +15,11 @@ from xnnquant.planning.operators import Kind, kind_of
 
 # Operators outside the table that lowering may turn into a single one that needs equal scales.
 _MAY_BECOME_MOVEMENT = ("stack", "cat", "pool", "atleast", "repeat", "tile", "pad", "shuffle", "_copy", "roll")
-# Lowering quantizes the result of a pad, or of the reshape that it puts before a 1-D conv, whoever reads it.
+# Lowering begins these with a pad, or a 1-D conv with a reshape, whose result it quantizes whoever reads it.
 _INHERITING = (
     aten.constant_pad_nd.default,
     aten.pad.default,
+    aten.im2col.default,
     aten.conv2d.padding,
     *CONV1D,
     aten.conv_transpose1d.default,

@@ -1,6 +1,7 @@
 """From what the user passes as a model to a private, exported copy of it."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -75,6 +76,19 @@ def check_model(model: object) -> None:
                 f"{name!r} is {parameter.dtype}, and XNNPACK quantizes only float32 models. "
                 "Pass model.float(), with float32 inputs."
             )
+
+
+def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> Any:
+    """A deep copy, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
+    kept = [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
+    computed = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    try:
+        return copy.deepcopy(model, computed | (replacements or {}))
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied, and yours must stay unchanged. Remove what copy.deepcopy refuses. "
+            f"{summary(error)}"
+        ) from error
 
 
 def plain_layout(tensor: Tensor) -> Tensor:

@@ -65,7 +65,7 @@ def build_program(
 
 def verify_program(lowered: Lowered, methods: Mapping[str, Method]) -> None:
     for name, method in methods.items():
-        verification.verify(lowered.program, name, method.probes)
+        verification.verify(lowered.program, name, method.probes, method.signature)
         verification.check_capacity(lowered.program, name, method.signature)
 
 

@@ -1,6 +1,5 @@
 """`QATModel`: the user's model with fake quantization, for an ordinary training loop."""
 
-import copy
 import itertools
 from collections.abc import Mapping
 from typing import Any, Self
@@ -17,6 +16,7 @@ from xnnquant.flow.capture import (
     by_position,
     capture_as_is,
     check_model,
+    copy_model,
     export_graph,
     in_mode,
     is_exported,
@@ -82,7 +82,7 @@ class QATModel(StandIn):
                 "In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset."
             )
         is_graph = is_exported(model)
-        live: Any = copy.deepcopy(export_graph(model, (), {}, None) if is_graph else model)
+        live = copy_model(export_graph(model, (), {}, None) if is_graph else model)
         super().__init__(live)
         self._modules.update(live._modules)
         self._parameters, self._buffers = live._parameters, live._buffers
@@ -112,7 +112,7 @@ class QATModel(StandIn):
         """The graph to deploy, made from a CPU copy of the current weights, and new points for it."""
         tensors = itertools.chain(self._float.parameters(), self._float.buffers())
         on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
-        model = copy.deepcopy(self._float, on_cpu)
+        model = copy_model(self._float, on_cpu)
         with in_mode(model, training=False):
             captured = capture_as_is(model, self._example, self._dynamic_shapes).under(self._prefix)
         self._fingerprint = fingerprint_of(captured.graph)

@@ -1,7 +1,6 @@
 """`quantize_submodules`, for models that do not export whole."""
 
 import contextlib
-import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ from torch.export import Dim, ShapesCollection
 from xnnquant.errors import CalibrationError, ConfigError, ModelError, closest, summary
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.flow import calibration as data
-from xnnquant.flow.capture import Captured, capture, require_eval_mode
+from xnnquant.flow.capture import Captured, capture, copy_model, require_eval_mode
 from xnnquant.flow.finishing import checked_options
 from xnnquant.flow.lowering import build_program
 from xnnquant.flow.post_training import PreparedModel
@@ -87,7 +86,7 @@ def quantize_submodules(
     quantizer, recovery = checked_options(quantizer, recovery)
     names = _checked_names(model, [names] if isinstance(names, str) else list(names))
     require_eval_mode(model)
-    whole, stream = copy.deepcopy(model), iter(data.as_iterable(calibration))
+    whole, stream = copy_model(model), iter(data.as_iterable(calibration))
     first = list(itertools.islice(stream, data.MOST_KEPT_SAMPLES))
     calls = _first_calls(whole, names, first)
     shapes = {name: (dynamic_shapes or {}).get(name) or _varying_sizes(calls[name]) for name in names}

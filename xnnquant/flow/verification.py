@@ -15,7 +15,7 @@ from torch import Tensor
 from xnnquant.backend.runtime import input_capacities
 from xnnquant.backend.sandbox import run_isolated
 from xnnquant.errors import ProgramError, warn
-from xnnquant.flow.signature import Flat, Signature, Variable, is_variable
+from xnnquant.flow.signature import Flat, Signature, TensorInput, Variable, is_variable
 
 NOISE_FACTOR = 2.0  # times the RMS distance between the graph and the float model
 SIGNAL_SHARE = 0.03  # plus this share of the graph's RMS output
@@ -30,12 +30,15 @@ class Probe:
     graph_outputs: list[Any]
 
 
-def verify(program: bytes, method: str, probes: Sequence[Probe]) -> None:
+def verify(program: bytes, method: str, probes: Sequence[Probe], signature: Signature) -> None:
     advice = "Nothing was written. If the program needs kernels that exist only in your app, pass verify=False."
+    layout = ""
+    if any(isinstance(spec, TensorInput) and spec.is_channels_last for spec in signature.inputs):
+        layout = "\nAn example input is channels-last, which some of ExecuTorch's kernels lack. Pass a contiguous one."
     try:
         results = run_isolated(program, method, [probe.inputs for probe in probes])
     except ProgramError as error:
-        raise ProgramError(f"{error}\n{advice}") from None
+        raise ProgramError(f"{error}\n{advice}{layout}") from None
     for probe, outputs in zip(probes, results, strict=True):
         outputs = outputs[len(outputs) - len(probe.graph_outputs) :]  # changed inputs are returned first
         for index, triple in enumerate(zip(outputs, probe.graph_outputs, probe.float_outputs, strict=True)):
@@ -43,7 +46,7 @@ def verify(program: bytes, method: str, probes: Sequence[Probe]) -> None:
                 raise ProgramError(
                     f"The program disagrees with the converted graph: output {index} of {method!r} {fault}. "
                     "This is a fault of the delegate or of xnnquant, and nothing was written. To find the layer, "
-                    "keep parts of the model in float with set_module_name(name, None)."
+                    "keep parts of the model in float with set_module_name(name, None)." + layout
                 )
 
 

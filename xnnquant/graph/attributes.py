@@ -90,6 +90,12 @@ def mutated_paths(module: GraphModule) -> set[str]:
     return {str(node.target) for node in mutated_state(module) if node.op == "get_attr"}
 
 
+def detach_state(module: GraphModule) -> None:
+    """Give the graph its own copy of each buffer that it writes, so that running it leaves the model's alone."""
+    for path in mutated_paths(module):
+        store(module, path, copy.deepcopy(fetch(module, path)))
+
+
 def copy_graph(module: GraphModule) -> GraphModule:
     """A copy to edit and run freely. It shares only the tensors that the graph does not write to."""
     graph = Graph()
@@ -97,14 +103,13 @@ def copy_graph(module: GraphModule) -> GraphModule:
     output = graph.output(graph.graph_copy(module.graph, copies))
     output.meta = dict(module.graph.output_node().meta)
     copy_call_structure(module.graph, graph)
-    mutated, attributes = mutated_paths(module), {}
+    attributes = {}
     for node in graph.nodes:
         if node.op in ("get_attr", "call_module"):
             item = fetch(module, node.target)
-            if isinstance(item, GraphModule):
-                item = copy_graph(item)
-            attributes[node.target] = copy.deepcopy(item) if node.target in mutated else item
+            attributes[node.target] = copy_graph(item) if isinstance(item, GraphModule) else item
     result = GraphModule(attributes, graph)
+    detach_state(result)
     result.meta.update(module.meta)
     return result
 

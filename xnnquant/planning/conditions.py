@@ -58,7 +58,9 @@ def embedding(node: Node) -> str | None:
 def arithmetic(node: Node) -> str | None:
     if not all(map(is_tensor, node.args)) or node.kwargs.get("alpha", 1) != 1:
         return "an operand is not a tensor"
-    return None if rank(node) else "it is a single number"
+    if any(not rank(source) and not marks.is_constant(source) for source in node.all_input_nodes):
+        return "an operand has no dimensions, which the delegate cannot quantize at run time"
+    return None
 
 
 def mean(node: Node) -> str | None:

@@ -64,7 +64,12 @@ ROWS = (
         conditions.layer,
     ),
     Row(
-        "conv1d", Kind.LAYER, layers.CONV1D, (nn.Conv1d, F.conv1d), "Static only. One variable size.", conditions.layer
+        "conv1d",
+        Kind.LAYER,
+        layers.CONV1D,
+        (nn.Conv1d, F.conv1d),
+        "Static only. In QAT, one variable size.",
+        conditions.layer,
     ),
     Row(
         "conv_transpose",

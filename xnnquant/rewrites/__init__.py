@@ -49,6 +49,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     normalize(module, trainable=trainable)
     if not trainable:
         fold_norms(module)
+        layer_forms.lift_variable_conv1d(module)
     regions.spell_out_linears_in_control_flow(module)
     duplicates.merge_duplicates(module)
     recurrent.unroll_recurrent_layers(module)

@@ -5,16 +5,22 @@ x @ W + b = linear(x, W^T, b), and conv(pad(x)) = conv(x) with that padding when
 
 from torch.fx import GraphModule, Node
 
+from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, editable_calls
-from xnnquant.graph.layers import CONVOLUTIONS, MATMULS, Layer, weight_of
-from xnnquant.graph.nodes import arguments, aten, calls, operand, per_dimension, rank, shape
+from xnnquant.graph.layers import CONV1D, CONVOLUTIONS, MATMULS, Layer, weight_of
+from xnnquant.graph.nodes import arguments, aten, calls, operand, per_dimension, rank, shape, symbolic_count
 
 _CONVOLUTION = {
     (3, False): aten.conv1d.default,
     (4, False): aten.conv2d.default,
     (3, True): aten.conv_transpose1d.default,
     (4, True): aten.conv_transpose2d.input,
+}
+_AS_2D = {
+    aten.conv1d.default: aten.conv2d.default,
+    aten.conv1d.padding: aten.conv2d.padding,
+    aten.conv_transpose1d.default: aten.conv_transpose2d.input,
 }
 
 
@@ -55,6 +61,20 @@ def _name_convolution(emit: Builder, node: Node) -> None:
     if target := _CONVOLUTION.get((rank(weight), transposed)):
         rest = (output_padding, groups, dilation) if transposed else (dilation, groups)
         emit.replace(emit(target, source, weight, bias, stride, padding, *rest))
+
+
+def lift_variable_conv1d(module: GraphModule) -> None:
+    """The delegate takes a 1-D conv with one variable size at most, and a 2-D conv of width one with any."""
+    for node in editable_calls(module, *CONV1D, aten.conv_transpose1d.default):
+        if not Layer.of(node) or symbolic_count(shape(operand(node))) < 2 or not choice_of(node).is_static:
+            continue
+        emit, given = Builder(module, node), arguments(node)
+        for name in ("input", "weight"):
+            given[name] = emit(aten.unsqueeze.default, given[name], 3)
+        for name, neutral in (("stride", 1), ("dilation", 1), ("padding", 0), ("output_padding", 0)):
+            if name in given and not isinstance(given[name], str):
+                given[name] = [*per_dimension(given[name], 1), neutral]
+        emit.replace(emit(aten.squeeze.dim, emit(_AS_2D[node.target], *given.values()), 3))
 
 
 def absorb_padding(module: GraphModule) -> None:
