@@ -8,7 +8,8 @@ TESTS ?= tests
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/python examples/resnet18.py
 
-test: $(VENV)/.has-test
+# The older stack does without the examples, whose tests then skip.
+test: $(VENV)/.has-test $(if $(filter main,$(STACK)),$(VENV)/.has-examples)
 	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
 
 lint: $(VENV)/.has-lint

@@ -26,10 +26,12 @@ def crops(model: torch.nn.Module, count: int) -> list[torch.Tensor]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="hf_hub:timm/resnet18.a1_in1k", help="any name that timm takes")
     parser.add_argument("--output", type=Path, default=Path("resnet18.pte"))
-    output = parser.parse_args().output
+    arguments = parser.parse_args()
+    output = arguments.output
     torch.manual_seed(0)
-    model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True).eval()
+    model = timm.create_model(arguments.model, pretrained=True).eval()
     calibration, unseen = crops(model, 32), crops(model, 32)
 
     result = xnnquant.quantize(model, calibration[0], calibration)

@@ -1,10 +1,7 @@
-"""The manual's code and the examples run, and its generated parts are current."""
+"""The manual's code runs, and its generated parts are current."""
 
 import re
 import runpy
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -45,18 +42,3 @@ def test_links_lead_somewhere():
 def test_the_generated_parts_are_current():
     for page, text in runpy.run_path(str(ROOT / "docs/generate.py"))["pages"]().items():
         assert page.read_text(encoding="utf-8") == text, "run python docs/generate.py"
-
-
-@pytest.mark.parametrize("processes", [1, 2])
-def test_the_qat_example(processes, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    launcher = []
-    if processes > 1:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
-        launcher = f"-m torch.distributed.run --nproc-per-node {processes} {address}".split()
-        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
-    command = [sys.executable, *launcher, ROOT / "examples/qat_digits.py"]
-    printed = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, timeout=400).stdout
-    assert float(re.search(r"int8: ([\d.]+)%", printed)[1]) > 93
-    assert (tmp_path / "digits.pte").exists()

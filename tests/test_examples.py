@@ -1,0 +1,63 @@
+"""Each example runs to its end. The pretrained models are stood in for by tiny ones in a folder."""
+
+import re
+import runpy
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run_example(tmp_path, monkeypatch, capsys):
+    def run(name, *arguments):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_resnet18(run_example, tmp_path):
+    timm = pytest.importorskip("timm")
+    small = {"layers": [1, 1, 0, 0], "channels": [8, 8, 8, 8], "num_classes": 4}
+    timm.models._hub.save_for_hf(timm.create_model("resnet18", **small), tmp_path, model_args=small)
+    printed = run_example("resnet18.py", "--model", f"local-dir:{tmp_path}")
+    assert "1 delegate\n" in printed
+    assert int(re.search(r"int8 .* (\d+) of 32", printed)[1]) >= 28
+    assert (tmp_path / "resnet18.pte").exists()
+
+
+def test_language_model(run_example, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=384, **sizes)).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    printed = run_example("language_model.py", __file__, "--model", tmp_path, "--prompt", "Once")
+    assert re.search(r"Wrote language_model.pte.*\nOnce.", printed)
+    assert b"embedding_byte" in (tmp_path / "language_model.pte").read_bytes()
+
+
+def check_digits(printed, folder):
+    assert float(re.search(r"int8: ([\d.]+)%", printed)[1]) > 93
+    assert (folder / "digits.pte").exists()
+
+
+def test_qat_digits(run_example, tmp_path):
+    check_digits(run_example("qat_digits.py"), tmp_path)
+
+
+def test_qat_digits_under_torchrun(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"--master-addr 127.0.0.1 --master-port {free.getsockname()[1]}"
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 {address}".split()
+    command = [sys.executable, *launcher, EXAMPLES / "qat_digits.py"]
+    done = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True, timeout=400)
+    check_digits(done.stdout, tmp_path)
