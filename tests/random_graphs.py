@@ -146,7 +146,7 @@ FUNCTIONS = {
 _STEP = st.tuples(
     st.sampled_from([*LAYERS, "again", "again", *FUNCTIONS]),
     st.integers(0, 3),  # how many results back its second operand is
-    st.sampled_from([None] * 18 + list(CONFIGS)),  # a selector for this step
+    st.sampled_from([None] * 12 + list(CONFIGS)),  # a selector for this step
 )
 GRAPHS = st.fixed_dictionaries(
     {
