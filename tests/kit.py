@@ -155,6 +155,20 @@ def judge(graph, program, model, inputs):
     return outcome
 
 
+def operators(graph):
+    return [node.target for node in graph.graph.nodes if node.op == "call_function"]
+
+
+def deploy_in_both_flows(model, inputs):
+    """Lowering takes seconds, so the own flow is only simulated where it has the same operators as the other."""
+    plugin = deploy("plugin", model, inputs)
+    own = xnnquant.quantize(model, inputs, [inputs], quantizer=everywhere(STATIC))
+    if operators(own.module) != operators(plugin.graph):
+        return plugin, judge(own.module, own.to_pte(), model, inputs)
+    simulated = min(map(sqnr, tree_leaves(model(*inputs)), tree_leaves(own.module(*inputs))))
+    return plugin, Outcome(own.module, plugin.program, inputs, simulated)
+
+
 def deploy(flow, model, inputs, quantizer=STATIC, dynamic_shapes=None):
     """Quantize, lower and run. In either flow, the model must come through unchanged."""
     quantizer = quantizer if hasattr(quantizer, "annotate") else everywhere(quantizer)

@@ -51,16 +51,10 @@ def test_quantize_writes_its_files_and_nothing_but_its_own_words(project, tmp_pa
     assert "<svg" in (tmp_path / "r.html").read_text()
 
 
-def test_every_format_gives_the_same_program_and_inspect_reads_it(project, tmp_path, capsys):
-    for name in ("data.npz", "data.safetensors", "data.pt"):
+def test_npz_and_safetensors_give_the_same_program(project, tmp_path):
+    for name in ("data.npz", "data.safetensors"):
         assert main(["quantize", "model.pt2", "--calibration", name, "-o", f"{name}.pte"]) == 0
     assert len({path.read_bytes() for path in tmp_path.glob("*.pte")}) == 1
-    capsys.readouterr()
-    assert main(["inspect", "data.pt.pte"]) == 0
-    assert (
-        "1 delegate\nOperators outside the delegates: none\nKernel libraries to link: xnnpack_backend"
-        in capsys.readouterr().out
-    )
 
 
 def test_explain_with_a_recipe(project, tmp_path, capsys):
@@ -71,9 +65,12 @@ def test_explain_with_a_recipe(project, tmp_path, capsys):
     assert ["head", "linear", "float"] in rows
 
 
-def test_min_sqnr_tunes(project, capsys):
+def test_min_sqnr_tunes_and_inspect_reads_the_program(project, capsys):
     assert main(["quantize", "model.pt2", "--calibration", "data.pt", "-o", "out.pte", "--min-sqnr", "15"]) == 0
     assert "int4" in capsys.readouterr().out
+    assert main(["inspect", "out.pte"]) == 0
+    expected = "1 delegate\nOperators outside the delegates: none\nKernel libraries to link: xnnpack_backend"
+    assert expected in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

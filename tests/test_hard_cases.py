@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
+from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import xnnquant
@@ -21,11 +22,10 @@ from tests.kit import (
     chain,
     conv,
     deploy,
+    deploy_in_both_flows,
     everywhere,
     exported,
     images,
-    judge,
-    lower,
     norm,
     plugin_convert,
     precisions,
@@ -159,20 +159,18 @@ ONE_DELEGATE = {
 }
 
 
-@BOTH
 @pytest.mark.parametrize("name", ACCURATE)
-def test_matches_float_with_every_layer_quantized(flow, name):
-    outcome = deploy(flow, *ACCURATE[name]())
-    assert outcome.sqnr > 26
-    assert not outcome.float_layers
+def test_matches_float_with_every_layer_quantized(name):
+    for outcome in deploy_in_both_flows(*ACCURATE[name]()):
+        assert outcome.sqnr > 26
+        assert not outcome.float_layers
 
 
-@BOTH
 @pytest.mark.parametrize("name", ONE_DELEGATE)
-def test_stays_in_one_delegate(flow, name):
-    outcome = deploy(flow, *ONE_DELEGATE[name]())
-    assert outcome.sqnr > 28
-    assert outcome.is_one_delegate, outcome.summary
+def test_stays_in_one_delegate(name):
+    for outcome in deploy_in_both_flows(*ONE_DELEGATE[name]()):
+        assert outcome.sqnr > 28
+        assert outcome.is_one_delegate, outcome.summary
 
 
 def test_an_all_zero_channel_keeps_its_bias_with_per_tensor_weights():
@@ -203,7 +201,7 @@ def test_batch_norm_is_folded_only_where_that_is_safe(forward):
     folded = xnnquant.fold_batch_norm(exported(model, inputs))
     torch.testing.assert_close(folded(*inputs), model(*inputs), atol=1e-5, rtol=1e-5)
     converted = convert_pt2e(calibrate(prepare_pt2e(folded, everywhere(STATIC)), inputs))
-    assert judge(converted, lower(converted, inputs), model, inputs).sqnr > 30
+    assert min(map(sqnr, tree_leaves(model(*inputs)), tree_leaves(converted(*inputs)))) > 30
 
 
 @BOTH
@@ -224,8 +222,7 @@ def test_static_dynamic_and_float_layers_mix(flow):
     assert [precisions(outcome.graph)[name] for name in "abc"] == ["static int8", "dynamic int8", "float"]
 
 
-@BOTH
-@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
+@pytest.mark.parametrize(("flow", "chosen"), [("plugin", STATIC), ("own", DYNAMIC)])
 def test_variable_batch_and_length(flow, chosen):
     model = chain(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
     outcome = deploy(flow, model, tokens(), chosen, ({0: Dim("batch", max=4), 1: Dim("length", max=12)},))

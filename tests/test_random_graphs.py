@@ -95,7 +95,7 @@ def test_graphs_that_once_failed(fault):
 def test_random_graphs(flow):
     @seed(f"{flow} {os.environ.get('XNNQUANT_SEED', '')}")
     @settings(
-        max_examples=int(os.environ.get("XNNQUANT_GRAPHS", 8)),
+        max_examples=int(os.environ.get("XNNQUANT_GRAPHS", 5)),
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

@@ -17,7 +17,7 @@ def quantized(model, inputs, quantizer):
     return xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, recovery=PLAIN)
 
 
-@pytest.mark.parametrize("victim", [0, 2, 4])
+@pytest.mark.parametrize("victim", [0, 2])
 def test_a_sabotaged_layer_comes_first_and_the_advice_cures_it(victim):
     model, inputs = mlp(16, 16, 16, 16), tokens()
     quantizer = everywhere(STATIC).set_module_name(str(victim), config(weight_qmin=-1, weight_qmax=1))

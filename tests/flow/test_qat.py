@@ -141,7 +141,7 @@ def test_eval_mode_matches_the_program_and_training_goes_on(chosen):
     deployed = result.module(*inputs)
     step(prepared.train(), images(8))
     assert torch.equal(result.module(*inputs), deployed)
-    assert convert(prepared).to_pte() != result.to_pte()
+    assert not torch.equal(convert(prepared).module(*inputs), deployed)
     assert_same_state(model, before)
 
 
@@ -241,6 +241,13 @@ def test_an_exported_program_keeps_its_shapes():
     with pytest.raises(ModelError, match="Module, which trains at any size"):
         prepared(*images(3))
     assert sqnr(prepared.eval()(*inputs), convert(prepared)(*inputs)) > 38
+
+
+def test_a_model_with_the_older_weight_norm_trains():
+    prepared = prepare_qat(chain(nn.utils.weight_norm(conv())), inputs := images()).train()
+    step(prepared, inputs)
+    assert prepared.get_parameter("0.weight_g").grad.any()
+    assert sqnr(prepared.eval()(*inputs), convert(prepared).module(*inputs)) > 35
 
 
 def test_embeddings_train_in_float_and_deploy_in_int8():

@@ -6,7 +6,7 @@ from torch import nn
 from torchao.quantization.pt2e import MinMaxObserver
 
 import xnnquant
-from tests.kit import chain, config, conv, deploy, everywhere, images, plugin_convert, sqnr
+from tests.kit import Net, chain, config, conv, deploy, everywhere, images, plugin_convert, sqnr
 from xnnquant.observers.grids import ActivationGrid
 from xnnquant.observers.histogram import Histogram
 
@@ -40,12 +40,10 @@ def test_each_method_clips_its_own_amount():
 
 
 @pytest.mark.parametrize("observer", ["minmax", "percentile", "mse", "histogram"])
-@pytest.mark.parametrize("value", [0.0, 1e-9, -3.0])
-def test_constant_tensors_get_usable_scales(observer, value):
-    outcome = deploy(
-        "plugin", chain(conv(), conv()), (torch.full((1, 4, 8, 8), value),), config(True, observer=observer)
-    )
-    assert outcome.sqnr > 30
+def test_constant_tensors_get_usable_scales(observer):
+    model = Net(lambda m, *inputs: tuple(map(m.layer, inputs)), layer=conv())
+    inputs = tuple(torch.full((1, 4, 8, 8), value) for value in (0.0, 1e-9, -3.0))
+    assert deploy("plugin", model, inputs, config(True, observer=observer)).sqnr > 30
 
 
 def test_a_histogram_does_not_depend_on_the_order_of_its_samples():

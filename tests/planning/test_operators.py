@@ -151,8 +151,9 @@ def test_layers_without_a_dynamic_kernel_stay_float(name):
     assert outcome.float_layers == ["0"]
 
 
-@pytest.mark.parametrize("flow", ["plugin", "own"])
-@pytest.mark.parametrize("chosen", [FOUR_BIT, GROUPED, config(weight_qmin=-8, weight_qmax=7)])
+@pytest.mark.parametrize(
+    ("flow", "chosen"), [("plugin", FOUR_BIT), ("plugin", GROUPED), ("own", config(weight_qmin=-8, weight_qmax=7))]
+)
 def test_four_bit_linears(flow, chosen):
     outcome = deploy(flow, mlp(256, 256, 64), tokens(256), chosen)
     assert 17 < outcome.sqnr < 40

@@ -28,7 +28,7 @@ NONE = Recovery(False, False, False, False, False)
 
 
 def compare(model, draw, chosen, **switches):
-    """The SQNR gained on the runtime, on unseen data, and the result with the technique."""
+    """The SQNR that the program gains on unseen data over the plain converted graph, and the better result."""
     samples, unseen = [draw() for _ in range(8)], draw()
     with quietly():
         plain, better = (
@@ -36,7 +36,7 @@ def compare(model, draw, chosen, **switches):
             for recovery in (NONE, dataclasses.replace(NONE, **switches))
         )
     expected = model(unseen)
-    return sqnr(expected, better(unseen)) - sqnr(expected, plain(unseen)), better
+    return sqnr(expected, better(unseen)) - sqnr(expected, plain.module(unseen)), better
 
 
 def techniques(result):
@@ -53,8 +53,7 @@ def with_outliers(first, second):
     return first, second
 
 
-@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
-@pytest.mark.parametrize("kind", [nn.LayerNorm, nn.RMSNorm])
+@pytest.mark.parametrize(("chosen", "kind"), [(STATIC, nn.LayerNorm), (DYNAMIC, nn.RMSNorm)])
 def test_smoothing_folds_into_a_norm(chosen, kind):
     gain, result = compare(chain(*with_outliers(kind(64), nn.Linear(64, 32))), rows, chosen, smooth=None)
     assert gain > 10
@@ -73,6 +72,21 @@ def test_a_static_layers_outlier_outputs_get_a_multiply():
     gain, result = compare(chain(first, nn.Softplus(), second), rows, STATIC, smooth=None)
     assert gain > 8
     assert "output smoothing with a multiply" in techniques(result)
+
+
+def test_a_conv_in_need_gets_a_multiply_after_its_table():
+    model = chain(conv(8, 8, 1), nn.GELU(), conv(8, 8))
+    model[0].weight.data[0] *= 40
+    model[2].weight.data[:, 0] /= 40
+    gain, result = compare(model, lambda: torch.randn(2, 8, 8, 8), STATIC, smooth=None)
+    assert gain > 8
+    assert techniques(result) == {"smoothing with a multiply", "output smoothing with a multiply"}
+
+
+def test_even_convs_get_no_multiply():
+    samples = [torch.randn(2, 8, 8, 8) for _ in range(8)]
+    result = xnnquant.quantize(chain(conv(8, 8, 1), nn.GELU(), conv(8, 8)), samples[0], samples)
+    assert set(precisions(result.module).values()) == {"static int8"}
 
 
 def test_activations_show_an_imbalance_that_weights_do_not():

@@ -106,7 +106,7 @@ def test_attention_lowers_without_portable_operators_of_its_own(name):
     inputs, options = ATTENTION[name]()
 
     def forward(m, query, *rest):
-        for _ in range(2):
+        for _ in range(len(inputs) - 2):  # two layers, where there is a mask to share
             query = m.out(F.scaled_dot_product_attention(query, *rest, **options))
         return query
 
