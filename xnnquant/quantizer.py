@@ -112,6 +112,7 @@ class XNNPACKQuantizer(Quantizer):
         """Decide each operator's precision, and mark the graph for torchao's observers."""
         if model.meta.get(_IS_BODY):
             return model
+        was_shielded = modes.unshield_batch_norms(model)  # by an earlier quantizer of our kind
         if _REWRITTEN_BY not in model.meta:
             self.transform_for_annotation(model)
         elif model.meta[_REWRITTEN_BY] != id(self):  # composed with another of our kind, which came later
@@ -119,6 +120,8 @@ class XNNPACKQuantizer(Quantizer):
             model.meta[_REWRITTEN_BY] = id(self)
         decide(self, model, all_embeddings=False)
         apply_plan(model, annotation.place_points(model))
+        if was_shielded:
+            modes.shield_batch_norms(model)
         return model
 
     def validate(self, model: GraphModule) -> None:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.export import Dim
 from torchao.quantization.pt2e import disable_fake_quant, move_exported_model_to_eval, move_exported_model_to_train
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
+from torchao.quantization.pt2e.quantizer import ComposableQuantizer
 
 import xnnquant
 from tests import digits
@@ -34,7 +35,7 @@ from tests.kit import (
     sqnr,
     tokens,
 )
-from xnnquant import FileFormatError, ModelError, Recovery, convert, prepare_qat
+from xnnquant import FileFormatError, ModelError, Recovery, XNNPACKQuantizer, convert, prepare_qat
 from xnnquant.errors import quietly
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -75,6 +76,17 @@ def test_plugin_flow(name):
     assert outcome.is_one_delegate, outcome.summary
     assert outcome.sqnr > 36
     assert not outcome.float_layers
+
+
+def test_two_composed_quantizers_each_fuse_their_batch_norm():
+    model, inputs = chain(conv(), norm(), nn.ReLU(), conv(), norm(eps=0.5), nn.ReLU()).train(), images(4)
+    parts = [XNNPACKQuantizer().set_module_name(name, config(is_qat=True)) for name in "03"]
+    prepared = calibrate(prepare_qat_pt2e(exported(model, inputs), ComposableQuantizer(parts)), *[inputs] * 30)
+    move_exported_model_to_eval(prepared)
+    converted = convert_pt2e(prepared)
+    outcome = judge(converted, lower(converted, inputs), model.eval(), inputs)
+    assert outcome.sqnr > 25
+    assert sum("Convert" in kernel for kernel in outcome.kernels) == 2
 
 
 def test_the_plugin_flow_keeps_batch_norms_settings_through_a_mode_switch():

@@ -55,6 +55,15 @@ def shield_batch_norms(module: GraphModule) -> None:
     module.recompile()
 
 
+def unshield_batch_norms(module: GraphModule) -> bool:
+    """Undo `shield_batch_norms`, in the present mode. Returns whether there were any."""
+    shielded = calls_to(module, switchable_batch_norm)
+    for node in shielded:
+        training = isinstance(node.args[5], Node) and getattr(module, TRAINING_FLAG, False)
+        node.target, node.args = aten.batch_norm.default, (*node.args[:5], training, *node.args[6:], False)
+    return bool(shielded)
+
+
 def drop_batch_counters(module: GraphModule) -> None:
     """No exported batch norm reads its count of batches, so counting would only add operators to the program."""
     for store in calls_to(module, aten.copy_.default, aten.add_.Tensor):
@@ -65,8 +74,7 @@ def drop_batch_counters(module: GraphModule) -> None:
 
 
 def switch_to_eval(module: GraphModule) -> None:
-    for node in calls_to(module, switchable_batch_norm):
-        node.target, node.args = aten.batch_norm.default, (*node.args[:5], False, *node.args[6:], False)
+    unshield_batch_norms(module)
     for node in training_nodes(module):
         switch = _SWITCHES[node.target]
         off = 0.0 if switch == "dropout_p" else False
