@@ -103,6 +103,12 @@ def packed():
     return Net(lambda m, x: F.linear(x, m.w[:16]) + F.linear(x.relu(), m.w.chunk(2)[1]), w=weight), tokens()
 
 
+def channels_last(reset):
+    """The runtime's group norm takes only the ordinary layout."""
+    model = Net(lambda m, x: m.norm(reset(m.a(x))), a=conv(), norm=nn.GroupNorm(2, 4))
+    return model, (images()[0].to(memory_format=torch.channels_last),)
+
+
 def squeeze_excite(m, x):
     y = F.hardswish(m.a(x))
     return m.c(y * F.hardsigmoid(m.b(y.mean((2, 3), keepdim=True))))
@@ -143,6 +149,8 @@ ACCURATE = {
     "a pad of ones": lambda: (between_convs(lambda x: F.pad(x, (1, 2), value=1.0)), images()),
     "a strided slice": lambda: (between_convs(lambda x: x[..., ::2]), images()),
     "seven dimensions": lambda: (between_convs(lambda x: (x.view(2, 2, 2, 2, 4, 2, 4) + 1).view_as(x)), images()),
+    "channels-last, made contiguous": lambda: channels_last(torch.Tensor.contiguous),
+    "channels-last, permuted and back": lambda: channels_last(lambda y: y.mT.mT),
     "a lone batch norm": lambda: (chain(conv(), nn.ReLU(), norm(), conv()), images()),
     "a constant in two layouts": lambda: convs(
         lambda m, x: (m.a(x).tanh() + m.k, m.k * x), k=nn.Parameter(torch.randn(4, 8, 8))

@@ -14,8 +14,9 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
 from xnnquant.errors import ModelError, summary
-from xnnquant.flow.signature import Flat, Signature, is_channels_last, is_variable, split_call
+from xnnquant.flow.signature import Flat, Signature, is_variable, split_call
 from xnnquant.graph import attributes, marks, origins
+from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import is_tensor, value
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.torch_private import GUARDS, call_structure, pytree

@@ -12,6 +12,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
 from xnnquant.errors import ModelError, XnnquantError, summary
+from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import value
 from xnnquant.graph.torch_private import call_structure, pytree, size_range
 from xnnquant.graph.tracing import any_batch_size
@@ -65,10 +66,6 @@ class TensorInput:
 
 def is_variable(spec: object) -> bool:
     return isinstance(spec, TensorInput) and any(isinstance(size, Variable) for size in spec.sizes)
-
-
-def is_channels_last(tensor: Tensor) -> bool:
-    return tensor.dim() == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 @dataclass(frozen=True)

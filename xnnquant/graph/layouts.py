@@ -1,11 +1,10 @@
-"""Which tensors the delegate may hold as NHWC.
+"""Which tensors are channels-last, for PyTorch or inside the delegate."""
 
-It keeps a conv's result in that layout, and passes it on until an operator needs the ordinary one.
-Some operators need it and do not ask.
-"""
-
+import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.graph.attributes import fetch
 from xnnquant.graph.nodes import aten, is_tensor, rank, value
 
 _WANT_NHWC = ("conv", "pool", "upsample", "mean", "max", "prelu", "batch_norm")
@@ -13,7 +12,19 @@ _WANT_NHWC = ("conv", "pool", "upsample", "mean", "max", "prelu", "batch_norm")
 _RESET_LAYOUT = (aten.reshape.default, aten.linear.default, aten.matmul.default)
 
 
+def is_channels_last(tensor: Tensor) -> bool:
+    return tensor.dim() == 4 and not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+
+
+def reads_channels_last(module: GraphModule) -> bool:
+    """Whether an input or a weight has that layout, which the results of its readers then inherit."""
+    inputs = [value(node) for node in module.graph.find_nodes(op="placeholder")]
+    weights = [fetch(module, node.target) for node in module.graph.find_nodes(op="get_attr")]
+    return any(isinstance(tensor, Tensor) and is_channels_last(tensor) for tensor in (*inputs, *weights))
+
+
 def maybe_nhwc(module: GraphModule) -> set[Node]:
+    """The delegate keeps a conv's result as NHWC until an operator asks for the ordinary layout. Some forget to."""
     found: set[Node] = set()
     for node in module.graph.nodes:
         if node.op == "placeholder":

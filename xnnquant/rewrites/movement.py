@@ -8,7 +8,8 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, can_reshape_to, editable_calls, is_editable
-from xnnquant.graph.nodes import arguments, aten, calls, is_float32, is_static, operand, rank, shape, sole_user
+from xnnquant.graph.layouts import is_channels_last
+from xnnquant.graph.nodes import arguments, aten, calls, is_float32, is_static, operand, rank, shape, sole_user, value
 
 _RESHAPES = (
     *(aten.reshape.default, aten.view_as.default, aten.reshape_as.default, aten.view_copy.default),
@@ -95,7 +96,9 @@ def _to_constant_pad(emit: Builder, node: Node) -> None:
 
 
 def _merges_with(source: Node, target: object) -> bool:
-    return calls(source, target) and sole_user(source) is not None and is_editable(source)
+    """Two that cancel would let a channels-last tensor through, to kernels that may lack that layout."""
+    is_private = calls(source, target) and sole_user(source) is not None and is_editable(source)
+    return is_private and not is_channels_last(value(operand(source)))
 
 
 def _to_permute(emit: Builder, node: Node) -> None:

@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls, is_editable
+from xnnquant.graph.layouts import is_channels_last, reads_channels_last
 from xnnquant.graph.nodes import arguments, aten, calls, is_static, is_tensor, operand, same_sizes, shape, value
 
 DROPOUTS = (
@@ -32,6 +33,7 @@ _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1}
 
 def remove_no_ops(module: GraphModule, *, trainable: bool = False) -> None:
     state = attributes.mutated_state(module)
+    keeps_layouts = reads_channels_last(module)  # some portable kernels lack that layout, so leaving it matters
     # Removing a copy changes the layout downstream, and `view` accepts only some layouts.
     for node in editable_calls(module, aten.view.default, aten._unsafe_view.default):
         node.target = aten.reshape.default
@@ -43,7 +45,9 @@ def remove_no_ops(module: GraphModule, *, trainable: bool = False) -> None:
             like = {"dtype": value(node).dtype, "device": value(node).device}
             emit.replace(emit(aten.full.default, list(shape(node)), fill, **like))
         elif (source := _unchanged_input(node)) and not (trainable and calls(node, aten.detach.default)):
-            _bypass_if_safe(node, source, state)
+            may_reset_layout = keeps_layouts and calls(node, *_COPIES) and is_channels_last(value(source))
+            if not may_reset_layout:
+                _bypass_if_safe(node, source, state)
 
 
 def _unchanged_input(node: Node) -> Node | None:
