@@ -82,6 +82,7 @@ FOUND = {
     },
     "a dynamic linear with one input": {"shape": (1, 1, 4, 7), "steps": [("token linear", 0, "dynamic")]},
     "a dynamic linear on a feature map": {"steps": [("linear", 0, "dynamic")]},
+    "a dynamic conv after int8": {"steps": [("linear", 0, None), ("conv", 0, "dynamic")]},
     "a 4-bit linear of odd width, on three rows": {"shape": (1, 3, 1, 7), "steps": [("linear", 0, "4-bit")]},
 }
 

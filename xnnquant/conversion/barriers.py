@@ -33,8 +33,11 @@ def insert_barriers(module: GraphModule) -> None:
             continue
         inputs = sources[:1] if node.target in _INHERITING else sources
         if all(calls(source, DEQUANTIZE[Unit.TENSOR]) and is_float32(source) for source in inputs) and _at_risk(node):
-            emit = Builder(module, node)
-            node.replace_input_with(sources[0], emit(aten.mul.Tensor, sources[0], emit.scalar(1, sources[0])))
+            node.replace_input_with(sources[0], barrier(Builder(module, node), sources[0]))
+
+
+def barrier(emit: Builder, source: Node) -> Node:
+    return emit(aten.mul.Tensor, source, emit.scalar(1, source))
 
 
 def _at_risk(node: Node) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.backend.operators import embedding_operator
+from xnnquant.conversion.barriers import barrier
 from xnnquant.conversion.scales import Scales
 from xnnquant.conversion.wiring import Wiring
 from xnnquant.graph import marks, origins
@@ -37,10 +38,8 @@ class Emitter:
                 self.read_inputs(node)
             if point := self.wiring.dynamic.get(node):
                 if (source, point) not in self.shared:
-                    emit, tensor = Builder(self.module, node), operand(node)
-                    if calls(node, LINEAR) and source in feature_maps:
-                        tensor = _in_ordinary_layout(emit, tensor)
-                    self.shared[source, point] = self.dynamic(emit, tensor, point)
+                    emit = Builder(self.module, node)
+                    self.shared[source, point] = self.dynamic(emit, _dynamic_input(emit, source in feature_maps), point)
                 node.update_arg(0, self.shared[source, point])
             if calls(node, aten.permute.default) and is_static(node):
                 # A reshape of a permuted view lowers to a copy and a view, which would run in float.
@@ -126,8 +125,14 @@ class Emitter:
         node.meta[marks.CONSTANT] = False
 
 
-def _in_ordinary_layout(emit: Builder, source: Node) -> Node:
-    """Lowering would restore it between a dynamic linear and its dequantize, and fail. A reshape does so first."""
+def _dynamic_input(emit: Builder, is_feature_map: bool) -> Node:
+    """The input of the dynamic layer `emit.origin`, in a form whose layout lowering can change."""
+    source = operand(emit.origin)
+    if not calls(emit.origin, LINEAR):  # a dequantize would be transposed as int8, for a reader that expects float
+        return barrier(emit, source) if calls(source, DEQUANTIZE[Unit.TENSOR]) else source
+    if not is_feature_map:
+        return source
+    # Lowering would leave NHWC between the linear and its dequantize, and fail. A reshape leaves it first.
     sizes = emit.sizes(source)
     return emit.reshape(emit.reshape(source, [emit.product(sizes[:-1]), sizes[-1]]), sizes)
 
