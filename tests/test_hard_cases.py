@@ -33,6 +33,7 @@ from tests.kit import (
     sqnr,
     tokens,
 )
+from xnnquant.backend.stack import executorch_at_least
 
 BOTH = pytest.mark.parametrize("flow", ["plugin", "own"])
 
@@ -169,6 +170,8 @@ ONE_DELEGATE = {
 
 @pytest.mark.parametrize("name", ACCURATE)
 def test_matches_float_with_every_layer_quantized(name):
+    if name == "seven dimensions" and not executorch_at_least("1.6"):
+        pytest.skip("the float model does not load either")
     for outcome in deploy_in_both_flows(*ACCURATE[name]()):
         assert outcome.sqnr > 26
         assert not outcome.float_layers

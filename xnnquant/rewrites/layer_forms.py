@@ -64,17 +64,17 @@ def _name_convolution(emit: Builder, node: Node) -> None:
 
 
 def lift_variable_conv1d(module: GraphModule) -> None:
-    """The delegate takes a 1-D conv with one variable size at most, and a 2-D conv of width one with any."""
+    """The delegate takes a 1-D conv with one variable size at most, and a 2-D conv of height one with any."""
     for node in editable_calls(module, *CONV1D, aten.conv_transpose1d.default):
         if not Layer.of(node) or symbolic_count(shape(operand(node))) < 2 or not choice_of(node).is_static:
             continue
         emit, given = Builder(module, node), arguments(node)
         for name in ("input", "weight"):
-            given[name] = emit(aten.unsqueeze.default, given[name], 3)
+            given[name] = emit(aten.unsqueeze.default, given[name], 2)
         for name, neutral in (("stride", 1), ("dilation", 1), ("padding", 0), ("output_padding", 0)):
             if name in given and not isinstance(given[name], str):
-                given[name] = [*per_dimension(given[name], 1), neutral]
-        emit.replace(emit(aten.squeeze.dim, emit(_AS_2D[node.target], *given.values()), 3))
+                given[name] = [neutral, *per_dimension(given[name], 1)]
+        emit.replace(emit(aten.squeeze.dim, emit(_AS_2D[node.target], *given.values()), 2))
 
 
 def absorb_padding(module: GraphModule) -> None:
