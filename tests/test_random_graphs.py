@@ -83,6 +83,10 @@ FOUND = {
     "a dynamic linear with one input": {"shape": (1, 1, 4, 7), "steps": [("token linear", 0, "dynamic")]},
     "a dynamic linear on a feature map": {"steps": [("linear", 0, "dynamic")]},
     "a dynamic conv after int8": {"steps": [("linear", 0, None), ("conv", 0, "dynamic")]},
+    "a float permute that undoes an int8 one": {
+        "steps": [("channels last", 0, None), ("replicated", 0, None), ("replicated", 0, None)],
+        "twist": "variable sizes",
+    },
     "a 4-bit linear of odd width, on three rows": {"shape": (1, 3, 1, 7), "steps": [("linear", 0, "4-bit")]},
 }
 
