@@ -152,6 +152,9 @@ ACCURATE = {
     "seven dimensions": lambda: (between_convs(lambda x: (x.view(2, 2, 2, 2, 4, 2, 4) + 1).view_as(x)), images()),
     "channels-last, made contiguous": lambda: channels_last(torch.Tensor.contiguous),
     "channels-last, permuted and back": lambda: channels_last(lambda y: y.mT.mT),
+    "tokens made into a contiguous image": lambda: linears(
+        lambda m, x: m.norm(F.pixel_shuffle(m.a(x).mT.reshape(2, 16, 2, 3).contiguous(), 2)), norm=nn.GroupNorm(2, 4)
+    ),
     "a lone batch norm": lambda: (chain(conv(), nn.ReLU(), norm(), conv()), images()),
     "a constant in two layouts": lambda: convs(
         lambda m, x: (m.a(x).tanh() + m.k, m.k * x), k=nn.Parameter(torch.randn(4, 8, 8))

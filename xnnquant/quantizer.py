@@ -28,6 +28,7 @@ from xnnquant.planning import annotation, operators, planner
 from xnnquant.planning.automatic import choose_automatically
 from xnnquant.planning.decisions import Plan, decided_nodes, is_notable
 from xnnquant.rewrites import rewrite
+from xnnquant.rewrites.movement import copy_permutes
 from xnnquant.rewrites.regions import inline_regions
 from xnnquant.training import modes
 from xnnquant.training.norm_gain import weight_edge
@@ -263,7 +264,9 @@ def plan_of(quantizer: XNNPACKQuantizer, graph: GraphModule | ExportedProgram, *
 
 
 def apply_plan(module: GraphModule, placement: annotation.Placement, *, check_ranges: bool = True) -> None:
-    if not placement.points():
+    if not placement.points():  # so no conversion will follow
+        copy_permutes(module)
+        module.recompile()
         return
     for (source, reader), point in list(placement.edges.items()):
         if isinstance(point, WeightPoint) and (layer := Layer.of(reader)):

@@ -8,6 +8,7 @@ from xnnquant.conversion.range_check import return_to_float
 from xnnquant.conversion.scales import settle_scales
 from xnnquant.conversion.wiring import take_apart
 from xnnquant.graph import attributes
+from xnnquant.rewrites.movement import copy_permutes
 
 
 def convert_points(module: GraphModule, *, check_ranges: bool = True) -> None:
@@ -15,6 +16,7 @@ def convert_points(module: GraphModule, *, check_ranges: bool = True) -> None:
     wiring = take_apart(module)
     return_to_float(module, wiring, compare_operands=check_ranges)
     Emitter(module, wiring, settle_scales(module, wiring)).emit_all()
+    copy_permutes(module)
     insert_barriers(module)
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)

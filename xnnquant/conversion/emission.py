@@ -12,10 +12,10 @@ from xnnquant.conversion.scales import Scales
 from xnnquant.conversion.wiring import Wiring
 from xnnquant.graph import marks, origins
 from xnnquant.graph.constants import evaluate
-from xnnquant.graph.editing import Builder, is_annotated
+from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.layouts import maybe_nhwc
-from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, rank, shape, sole_user, value
+from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value
 from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, CHOOSE_PER_TOKEN, DEQUANTIZE, QUANTIZE, Unit, pack_nibbles
 from xnnquant.observers.grids import SMALLEST_SCALE
 from xnnquant.observers.points import ActivationPoint, DynamicPoint, Point, WeightPoint
@@ -32,7 +32,6 @@ class Emitter:
 
     def emit_all(self) -> None:
         feature_maps = maybe_nhwc(self.module)
-        _copy_permutes(self.module)
         for node in list(self.module.graph.nodes):
             source = node.args[0] if node in self.wiring.dynamic else None
             if node in self.wiring.reads and not self.reads_absorbed_pad(node):
@@ -121,20 +120,6 @@ class Emitter:
         node.target, node.kwargs = embedding_operator(grid.bits), {}
         node.args = data, steps, None, grid.qmin, grid.qmax, indices
         node.meta[marks.CONSTANT] = False
-
-
-def _copy_permutes(module: GraphModule) -> None:
-    """A reshape of a permuted view lowers to a copy and a view, which would run in float.
-
-    A later view that undid such a permute would now be channels-last, so all 4-D ones become copies too.
-    """
-    permutes = [node for node in calls_to(module, aten.permute.default) if not marks.is_constant(node)]
-    is_after_copy = False
-    for node in permutes:
-        is_after_copy |= is_static(node)
-        reads_strides = any(calls(user, aten.as_strided.default) for user in node.users)
-        if is_static(node) or (is_after_copy and rank(node) == 4 and not reads_strides and not is_annotated(node)):
-            node.target = aten.permute_copy.default
 
 
 def _dynamic_input(emit: Builder, is_feature_map: bool) -> Node:

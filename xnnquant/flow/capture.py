@@ -79,7 +79,7 @@ def check_model(model: object) -> None:
             )
 
 
-def copy_model(model: nn.Module, replacements: dict[int, Any] | None = None) -> Any:
+def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
     """A deep copy, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
     kept = [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
     computed = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}

@@ -45,6 +45,17 @@ def unify_movement(module: GraphModule) -> None:
     module.graph.eliminate_dead_code()
 
 
+def copy_permutes(module: GraphModule) -> None:
+    """Make each permute a copy, as lowering will. This comes last, since the other passes look for the view.
+
+    A reshape of a permuted view lowers to two operators, which would run in float. And with the model's own
+    `contiguous` removed, a view can be channels-last, which some decompositions keep and some kernels lack.
+    """
+    for node in editable_calls(module, aten.permute.default):
+        if not marks.is_constant(node) and not any(calls(user, aten.as_strided.default) for user in node.users):
+            node.target = aten.permute_copy.default
+
+
 def _is_only_work(node: Node) -> bool:
     """Simplifying this could leave an input returned as it is, which a delegate cannot do."""
     return (
