@@ -39,15 +39,18 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
 
 
 def cost(name: str, blocks: int, samples: int) -> tuple[float, float]:
-    """Processor seconds, and this process's peak megabytes."""
+    """The lesser processor seconds of two runs, and this process's peak megabytes."""
     torch.set_num_threads(1)
     make, shape = MODELS[name]
-    for count in (1, blocks):  # the first pass pays for the imports
-        program = torch.export.export(nn.Sequential(*(make() for _ in range(count))).eval(), (torch.randn(shape),))
-        gc.freeze()
+    program = torch.export.export(nn.Sequential(*(make() for _ in range(blocks))).eval(), (torch.randn(shape),))
+    seconds = []
+    for _ in range(2):
+        gc.collect()
+        gc.freeze()  # or each collection would traverse the libraries too
         start = time.process_time()
         xnnquant.quantize(program, torch.randn(shape), (torch.randn(shape) for _ in range(samples)))
-    return time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        seconds.append(time.process_time() - start)
+    return min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
 def main() -> None:

@@ -167,6 +167,7 @@ ONE_DELEGATE = {
     "squeeze and excite": lambda: convs(squeeze_excite),
     "split and cat": lambda: convs(lambda m, x: m.b(torch.cat(F.silu(m.a(x)).split([1, 3], 1)[::-1], 1))),
     "ceil-mode average": lambda: (between_convs(nn.AvgPool2d(3, 2, ceil_mode=True)), images()),
+    "a large average": lambda: (between_convs(nn.AvgPool2d(7, 2, 3)), images()),
     "uncounted padding": lambda: (between_convs(nn.AvgPool2d(3, 1, 1, count_include_pad=False)), images()),
 }
 

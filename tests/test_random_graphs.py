@@ -20,7 +20,7 @@ from xnnquant.errors import quietly
 from xnnquant.flow.verification import disagreement
 from xnnquant.planning.decisions import decided_nodes
 
-WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool|.*upsample")
+WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool")
 
 
 def own_flow(model, inputs, shapes, quantizer, everything):

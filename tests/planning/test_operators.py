@@ -107,7 +107,7 @@ INT8 = {
     "leaky_relu": sandwich(F.leaky_relu),
     "avg_pool2d": sandwich(nn.AvgPool2d(3, 2, 1)),
     "adaptive_avg_pool2d": sandwich(nn.AdaptiveAvgPool2d(2)),
-    "upsample_nearest2d": sandwich(nn.Upsample(scale_factor=2)),
+    "cat-upsampling": sandwich(nn.Upsample(scale_factor=2)),
 }
 TESTED_BELOW = {"embedding", "recurrent", "dropout", "conv3d", "control flow"}
 

@@ -147,6 +147,7 @@ def test_recurrent_cells_become_linears(kind):
         nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
         nn.AdaptiveAvgPool2d((4, 2)),
         nn.Upsample(size=(16, 24)),
+        nn.Upsample(scale_factor=(1, 3), mode="nearest-exact"),
     ],
 )
 def test_pooling_and_upsampling_keep_their_result(pool, chosen):

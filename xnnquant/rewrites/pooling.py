@@ -1,6 +1,6 @@
 """Pooling and means in the forms that the delegate runs.
 
-It averages in int8 only over the whole of a 4-D tensor's last two dimensions. A windowed average is
+It averages in int8 only over the whole of a 4-D tensor's last two dimensions. A small windowed average is
 a depthwise conv with equal taps, which is int8 too.
 """
 
@@ -22,6 +22,7 @@ _AS_2D = {
     aten.avg_pool1d.default: aten.avg_pool2d.default,
     aten.adaptive_avg_pool1d.default: aten.adaptive_avg_pool2d.default,
 }
+_MOST_TAPS = 25  # a larger depthwise kernel is slower than the float pool
 _ADAPTIVE = (aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default, aten.adaptive_max_pool2d.default)
 
 
@@ -80,11 +81,6 @@ def _drop_indices(emit: Builder, node: Node, source: Node) -> None:
         _replace_values(node, emit(aten.max_pool2d.default, *arguments(node).values()))
 
 
-def as_helper_layer(node: Node) -> Node:
-    node.meta[marks.HELPER] = True
-    return node
-
-
 def _expand_average(emit: Builder, node: Node, source: Node) -> None:
     given, channels, sizes = arguments(node), shape(source)[1], shape(source)[2:]
     window, padding = per_dimension(given["kernel_size"], 2), per_dimension(given["padding"], 2)
@@ -100,11 +96,11 @@ def _expand_average(emit: Builder, node: Node, source: Node) -> None:
     taps = 1 / (given["divisor_override"] or math.prod(window))
     if window == stride == [1, 1] and taps == 1:
         emit.replace(emit(aten.alias.default, source) if source.op == "placeholder" else source)
-    elif is_uniform and choice_of(node).is_static:
+    elif is_uniform and choice_of(node).is_static and math.prod(window) <= _MOST_TAPS:
         weight = emit.constant(torch.full([channels, 1, *window], taps))
-        emit.replace(
-            as_helper_layer(emit(aten.conv2d.default, source, weight, None, stride, padding, [1, 1], channels))
-        )
+        conv = emit(aten.conv2d.default, source, weight, None, stride, padding, [1, 1], channels)
+        conv.meta[marks.HELPER] = True
+        emit.replace(conv)
     elif given["divisor_override"] is None and not any(overhang) and (is_uncounted or not any(padding)):
         emit.replace(emit(aten.avg_pool2d.default, source, window, stride, padding, False, False))
     elif not symbolic_count(sizes):
