@@ -20,7 +20,6 @@ OPERATORS = {
     "Hardsigmoid": nn.Hardsigmoid(),
     "Average pool, 2 x 2": nn.AvgPool2d(2),
     "Average pool, 3 x 3, padded": nn.AvgPool2d(3, 1, 1),
-    "Average pool, 8 x 8": nn.AvgPool2d(8),
     "Nearest upsampling, 2x": nn.Upsample(scale_factor=2),
     "Nearest upsampling, 4x": nn.Upsample(scale_factor=4),
 }
