@@ -46,6 +46,13 @@ def test_constant_tensors_get_usable_scales(observer):
     assert deploy("plugin", model, inputs, config(True, observer=observer)).sqnr > 30
 
 
+def test_only_the_end_of_a_residual_stream_keeps_its_extremes():
+    model = Net(lambda m, x: (z := (y := x + m.a(x)) + m.b(y)) + m.c(z), a=conv(), b=conv(), c=conv())
+    prepared = xnnquant.prepare(model, images(), everywhere(config()))
+    methods = {point.name: point.method for point in prepared.modules() if hasattr(point, "method")}
+    assert [methods[f"{name}/output"] for name in "abc"] == ["mse", "mse", "minmax"]
+
+
 def test_a_histogram_does_not_depend_on_the_order_of_its_samples():
     samples = [torch.randn(1000) * size for size in (1e-6, 0.3, 1, 70)]
     forwards, backwards = Histogram(), Histogram()

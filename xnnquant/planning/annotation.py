@@ -139,9 +139,14 @@ def _is_answer(node: Node) -> bool:
         user, seen = pending.pop(), seen + 1
         if user.op == "output":
             return True
-        if kind_of(user) not in (Kind.LAYER, Kind.RECURRENT):
-            pending += user.users
+        if not _is_layer(user):
+            is_skip_connection = any(map(_is_layer, user.users))  # more layers will add to it
+            pending += [reader for reader in user.users if reader.op == "output" or not is_skip_connection]
     return False
+
+
+def _is_layer(node: Node) -> bool:
+    return kind_of(node) in (Kind.LAYER, Kind.RECURRENT)
 
 
 class _Supplier:
