@@ -153,3 +153,8 @@ def test_recurrent_cells_become_linears(kind):
 def test_pooling_and_upsampling_keep_their_result(pool, chosen):
     counts = rewritten(chain(conv(), pool), images(), chosen)
     assert not counts.keys() & {"adaptive_avg_pool2d", "upsample_nearest2d"}
+
+
+@pytest.mark.parametrize(("window", "left"), [(5, {"conv2d": 2}), (6, {"conv2d": 1, "avg_pool2d": 1})])
+def test_only_a_small_average_pool_becomes_a_conv(window, left):
+    assert rewritten(chain(conv(), nn.AvgPool2d(window, 1)), images()) == left

@@ -130,8 +130,7 @@ def _dynamic_input(emit: Builder, is_feature_map: bool) -> Node:
     if not is_feature_map:
         return source
     # Lowering would leave NHWC between the linear and its dequantize, and fail. A reshape leaves it first.
-    sizes = emit.sizes(source)
-    return emit.reshape(emit.reshape(source, [emit.product(sizes[:-1]), sizes[-1]]), sizes)
+    return emit.reshape(emit.as_rows(source), emit.sizes(source))
 
 
 def _base_name(weight: Node) -> str:

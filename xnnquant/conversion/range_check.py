@@ -10,12 +10,11 @@ from xnnquant.graph import marks
 from xnnquant.graph.nodes import aten
 from xnnquant.observers.points import ActivationPoint, FollowerPoint
 from xnnquant.planning.decisions import decided_nodes
-from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.operators import Kind, is_layer, kind_of
 from xnnquant.planning.planner import fused_chain, is_static, read_whole_by_layers
 
 # How much wider than an operand the result may be. The parts of a cat are read for themselves, so they need more steps.
 _WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
-_WEIGHTED = (Kind.LAYER, Kind.RECURRENT)
 
 
 def require_ranges(wiring: Wiring, followers: set[ActivationPoint]) -> None:
@@ -38,7 +37,7 @@ def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bo
     undone: dict[Node, str] = {}
     quantized_anyway = read_whole_by_layers(module)
     for node, decision in decided_nodes(module):
-        if not is_static(node) or kind_of(node) in _WEIGHTED or not wiring.inputs_of(node):
+        if not is_static(node) or is_layer(node) or not wiring.inputs_of(node):
             continue
         chain = fused_chain(node)
         inputs, output = wiring.inputs_of(node), wiring.output_of(chain[-1])

@@ -16,7 +16,6 @@ from xnnquant.flow.signature import Flat
 from xnnquant.flow.state_file import fingerprint_of
 from xnnquant.graph import attributes
 from xnnquant.graph.editing import tidy
-from xnnquant.planning import planner
 from xnnquant.planning.annotation import place_points
 from xnnquant.quantizer import XNNPACKQuantizer, decide
 from xnnquant.recovery import equalization, outliers, smoothing, statistics, weights
@@ -97,9 +96,7 @@ def _recover(captured: Captured, recovery: Recovery, kept: Sequence[Flat]) -> li
             seen = statistics.gather(graph, kept, wanted)
         if checks:
             outliers.keep_outliers_in_float(graph, seen)
-            planner.plan(graph, all_embeddings=True)
         if smooths:
             gains += smoothing.smooth(graph, seen, recovery)
-            planner.plan(graph, all_embeddings=True)
     tidy(graph)
     return gains

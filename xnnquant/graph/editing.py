@@ -120,6 +120,11 @@ class Builder:
             sizes = [size if isinstance(size, int) else -1 for size in sizes]
         return self(aten.reshape.default, source, list(sizes))
 
+    def as_rows(self, source: Node) -> Node:
+        """`source` as a matrix, with its last dimension kept. Inside the delegate, this also ends NHWC."""
+        *rest, width = self.sizes(source)
+        return self.reshape(source, [self.product(rest), width])
+
     def slice(self, source: Node, dim: int, start: int, length: int) -> Node:
         if start == 0 and length == shape(source)[dim]:
             return source

@@ -238,9 +238,11 @@ class WeightPoint(Point):
         *,
         trains: bool = False,
         learned_scales: int = 0,
+        is_shared: bool = False,
     ) -> None:
         super().__init__(name, trains, (learned_scales,) if learned_scales else None)
         self.grid = grid
+        self.is_shared = is_shared  # integers chosen for this call alone would be stored beside the other calls'
         self.observer: Any = observer
         self.chosen: tuple[Tensor, Tensor] | None = None  # integers and scales that beat plain rounding
 

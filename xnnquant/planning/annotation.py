@@ -18,7 +18,7 @@ from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, operand, rank, tensor_inputs
 from xnnquant.observers.points import ActivationPoint, DynamicPoint, FollowerPoint, Point, WeightPoint
 from xnnquant.planning.decisions import Decision, decided_nodes
-from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.operators import Kind, is_layer, kind_of
 from xnnquant.planning.planner import fused_chain
 from xnnquant.rewrites.activations import visible_range
 
@@ -72,7 +72,7 @@ class _Placer:
             point = DynamicPoint(f"{name}/input", dims, trains=self.trains(scheme))
             edges[source, node] = self.of_float_tensor.setdefault((source, dims), point) if dims == 1 else point
             return
-        sources = [operand(node)] if kind in (Kind.LAYER, Kind.RECURRENT) else tensor_inputs(node)
+        sources = [operand(node)] if is_layer(node) else tensor_inputs(node)
         for index, source in enumerate(sources):
             edges[source, node] = self.input(source, f"{name}/input{index or ''}", scheme)
         if kind is Kind.RECURRENT:
@@ -96,7 +96,9 @@ class _Placer:
             unit = {"qscheme": torch.per_tensor_symmetric} if grid.axis is None else per_channel
             observer = build_observer(scheme.weight_observer, grid, **unit)
         learned = len(grid.blocks(evaluate(self.module, layer.weight))) if trains and scheme.learn_ranges else 0
-        return WeightPoint(f"{name}/weight", grid, observer, trains=trains, learned_scales=learned)
+        return WeightPoint(
+            f"{name}/weight", grid, observer, trains=trains, learned_scales=learned, is_shared=layer.shares_weight
+        )
 
     def input(self, source: Node, name: str, scheme: Scheme) -> Point:
         if source in self.placement.outputs:
@@ -139,14 +141,10 @@ def _is_answer(node: Node) -> bool:
         user, seen = pending.pop(), seen + 1
         if user.op == "output":
             return True
-        if not _is_layer(user):
-            is_skip_connection = any(map(_is_layer, user.users))  # more layers will add to it
+        if not is_layer(user):
+            is_skip_connection = any(map(is_layer, user.users))  # more layers will add to it
             pending += [reader for reader in user.users if reader.op == "output" or not is_skip_connection]
     return False
-
-
-def _is_layer(node: Node) -> bool:
-    return kind_of(node) in (Kind.LAYER, Kind.RECURRENT)
 
 
 class _Supplier:

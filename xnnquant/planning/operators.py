@@ -158,6 +158,11 @@ def kind_of(node: Node) -> Kind | None:
     return row.kind if row else None
 
 
+def is_layer(node: Node) -> bool:
+    """Whether this operator multiplies one tensor by weights, as a linear, a conv or a recurrent layer does."""
+    return kind_of(node) in (Kind.LAYER, Kind.RECURRENT)
+
+
 def spellings(is_dynamic: bool) -> list[list[Callable[..., Any]]]:
     """The operator patterns that a static or a dynamic config quantizes, in torchao's format."""
     weighted = (Kind.LAYER, Kind.EMBEDDING, Kind.RECURRENT)

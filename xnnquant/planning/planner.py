@@ -14,7 +14,7 @@ from xnnquant.graph.nodes import aten, calls, is_float32, operand, operator_name
 from xnnquant.planning import conditions, fallbacks
 from xnnquant.planning.decisions import Decision, scheme_of
 from xnnquant.planning.fragile import find_fragile
-from xnnquant.planning.operators import Kind, Row, kind_of, row_of
+from xnnquant.planning.operators import Kind, Row, is_layer, kind_of, row_of
 from xnnquant.rewrites.activations import FUSABLE
 
 _FOLLOWING = (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
@@ -59,27 +59,27 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
     if node.meta.get(marks.HELPER):
         operator = operator_name(node.meta.get(marks.OPERATOR, node.target))
     decision = Decision(name, operator, choice.selector, weight=_weight_name(node, name) if weight else None)
-    is_layer = weight is not None or (row is not None and row.kind in (Kind.LAYER, Kind.UNSUPPORTED))
+    has_weights = weight is not None or (row is not None and row.kind in (Kind.LAYER, Kind.UNSUPPORTED))
 
     def stays_float(reason: str, asked: bool = True) -> Decision:
-        return dataclasses.replace(decision, reason=reason, is_fallback=asked and is_layer)
+        return dataclasses.replace(decision, reason=reason, is_fallback=asked and has_weights)
 
     if is_annotated(node):
         return dataclasses.replace(decision, selector="another quantizer", reason="it was annotated already")
     if choice.scheme is None:
         reason = "excluded by its selector" if choice.is_veto else "no selector gives it a config"
-        return stays_float(reason if is_layer or choice.is_veto else "", asked=False)
+        return stays_float(reason if has_weights or choice.is_veto else "", asked=False)
     if row is None or row.kind is Kind.UNSUPPORTED:
         return stays_float(row.limits.rstrip(".") if row else "the delegate has no int8 form of it with this weight")
-    if choice.scheme.is_dynamic and not is_layer:
+    if choice.scheme.is_dynamic and not has_weights:
         return decision
     if obstacle := (None if row.kind is Kind.EMBEDDING else conditions.any_operator(node)) or row.obstacle(node):
-        return stays_float(obstacle) if is_layer or is_float32(node) else decision
+        return stays_float(obstacle) if has_weights or is_float32(node) else decision
     if row.kind is Kind.EMBEDDING and not (all_embeddings or choice.is_direct):
         return stays_float("it would need the quantized kernel library, so a selector must name it", asked=False)
     if row.kind is Kind.RECURRENT and choice.scheme.is_dynamic:
         return stays_float("unrolling it needs a fixed sequence length and no dropout")
-    if fragility and not is_layer and row.kind is not Kind.MOVEMENT:
+    if fragility and not has_weights and row.kind is not Kind.MOVEMENT:
         return stays_float(fragility)
     return _with_scheme(decision, node, row, choice)
 
@@ -123,9 +123,8 @@ def read_whole_by_layers(module: GraphModule) -> set[Node]:
     """The tensors that a static layer quantizes anyway, so that computing them in float would gain nothing."""
     found: set[Node] = set()
     for node in filter(is_static, reversed(module.graph.nodes)):
-        kind = kind_of(node)
-        passes_on = node.target != aten.slice.Tensor and kind is not Kind.JOIN and len(node.all_input_nodes) == 1
-        if kind in (Kind.LAYER, Kind.RECURRENT) or (passes_on and node in found):
+        passes_on = not calls(node, aten.slice.Tensor, aten.cat.default) and len(node.all_input_nodes) == 1
+        if is_layer(node) or (passes_on and node in found):
             found.update(node.all_input_nodes)
     return found
 

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.nodes import aten, calls_to
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.planning.planner import fused_chain, is_static, read_whole_by_layers
+from xnnquant.planning.planner import fused_chain, is_static, plan, read_whole_by_layers
 from xnnquant.recovery.noise import activation_error
 from xnnquant.recovery.statistics import Statistics
 
@@ -25,10 +25,15 @@ def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
 
 
 def keep_outliers_in_float(module: GraphModule, statistics: Statistics) -> None:
+    reasons = {}
     for node in _candidates(module):
         found, scheme = statistics.get((fused_chain(node)[-1], -1)), scheme_of(node)
         if found and scheme:
             signal, noise = found.rows.square().sum(1), activation_error(found, scheme).square().sum(1)
             typical = 10 * (signal / noise)[signal > 0].log10().median()
             if typical < _LEAST_DB:
-                node.meta[marks.KEEP_FLOAT] = f"outliers would leave a typical value only {typical:.0f} dB"
+                reasons[node] = f"outliers would leave a typical value only {typical:.0f} dB"
+    for node, reason in reasons.items():
+        node.meta[marks.KEEP_FLOAT] = reason
+    if reasons:
+        plan(module, all_embeddings=True)

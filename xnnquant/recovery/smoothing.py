@@ -53,10 +53,11 @@ def smooth(module: GraphModule, statistics: Statistics, recovery: Recovery) -> l
             continue
         for source in dict.fromkeys(layer.input for layer in group.consumers):
             smoother.multiply_input(source, [layer for layer in group.consumers if layer.input is source])
-    plan(module, all_embeddings=True)  # a table before a multiply is float now
+    smoother.plan_multiplies()  # a table before one is float now
     for layer in layers(module):
         if is_static(layer.node) and layer.node not in folded and not layer.node.meta.get(marks.HELPER):
             smoother.multiply_output(layer)
+    smoother.plan_multiplies()
     return smoother.gains
 
 
@@ -71,6 +72,12 @@ class _Smoother:
     def __init__(self, module: GraphModule, statistics: Statistics, recovery: Recovery) -> None:
         self.module, self.statistics, self.recovery = module, statistics, recovery
         self.gains: list[Gain] = []
+        self.is_planned = True
+
+    def plan_multiplies(self) -> None:
+        if not self.is_planned:
+            plan(self.module, all_embeddings=True)
+        self.is_planned = True
 
     def seen(self, node: Node, dim: int) -> ChannelStatistics | None:
         found = self.statistics.get((node, dim))
@@ -154,7 +161,7 @@ class _Smoother:
         product = emit(aten.mul.Tensor, source, emit.constant(factors.view(sizes)))
         for key in ("nn_module_stack", marks.CHOICE):
             product.meta[key] = (like or before).meta.get(key)
-        product.meta[marks.OPERATOR] = aten.mul.Tensor
+        product.meta[marks.OPERATOR], self.is_planned = aten.mul.Tensor, False
         return product
 
     def shifts(self, group: ChannelGroup) -> list[Tensor | None]:

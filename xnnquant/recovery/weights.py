@@ -36,12 +36,6 @@ def _weight_points(module: GraphModule) -> list[tuple[Node, str, Node]]:
     ]
 
 
-def _is_shared(site: Node) -> bool:
-    """Integers chosen for one call would differ from the next call's, and each would be stored."""
-    others = (user for point in operand(site).users if point is not site for user in point.users)
-    return len(site.users) > 1 or any(calls(reader, LINEAR, *CONVOLUTIONS) for reader in others)
-
-
 def _wants_rounding(node: Node, site: Node, point: WeightPoint, recovery: Recovery, rows: float = math.inf) -> bool:
     """Per-channel 8-bit weights gain little, so they get it only where it is cheap and the data is ample."""
     is_coarse, width = point.grid.qmax < 127 or point.grid.axis is None, shape(operand(site))[1]
@@ -56,10 +50,11 @@ def insert_taps(module: GraphModule, recovery: Recovery) -> None:
             continue
         weight = operand(site)
         site.meta["val"], site.meta[marks.CONSTANT] = weight.meta["val"], True
-        layer, rounds = Layer(node), _wants_rounding(node, site, point_at(module, site), recovery)
+        layer, point = Layer(node), point_at(module, site)
+        rounds = _wants_rounding(node, site, point, recovery)
         channels = shape(weight)[0] if layer.is_transposed else shape(weight)[1] * layer.groups
         if rounds or recovery.correct_bias is not False:
-            insert_tap(module, layer, channels, rounds and layer.is_linear and not _is_shared(site), number)
+            insert_tap(module, layer, channels, rounds and layer.is_linear and not point.is_shared, number)
     module.recompile()
 
 
@@ -74,7 +69,7 @@ def refine_weights(module: GraphModule, recovery: Recovery, cache: RoundingCache
         tap = find_tap(module, layer) if layer else None
         tap = tap if tap and tap.is_usable else None
         if _wants_rounding(node, site, point, recovery, float(tap.gram_count) if tap else 0):
-            known = None if layer and _is_shared(site) else tap
+            known = None if point.is_shared else tap
             gains += _choose_integers(name, layer, weight, point, known, {} if cache is None else cache)
         if layer and tap and recovery.correct_bias is not False:
             gains += _correct_bias(module, name, layer, weight, point, tap, forced=bool(recovery.correct_bias))

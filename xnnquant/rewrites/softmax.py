@@ -18,6 +18,5 @@ def guard_feature_map_softmax(module: GraphModule) -> None:
     for node in editable_calls(module, *SOFTMAXES):
         if operand(node) in feature_maps and node.args[1] in (-1, 3):
             emit = Builder(module, node)
-            *rest, width = sizes = emit.sizes(operand(node))
-            rows = emit.reshape(operand(node), [emit.product(rest), width])
-            emit.replace(emit.reshape(emit(node.target, rows, -1, *node.args[2:], **node.kwargs), sizes))
+            rows = emit(node.target, emit.as_rows(operand(node)), -1, *node.args[2:], **node.kwargs)
+            emit.replace(emit.reshape(rows, emit.sizes(operand(node))))
