@@ -15,6 +15,7 @@ from tests.kit import (
     STATIC,
     Net,
     chain,
+    config,
     conv,
     everywhere,
     mlp,
@@ -134,6 +135,24 @@ def test_rounding_compensates_and_lands_on_the_deployed_grid(chosen):
     probe = torch.eye(160)[:64]  # the dynamic quantization of these is exact
     deployed = (result(probe) - result(0 * probe)).T
     torch.testing.assert_close(deployed, result.weights["0.weight"].dequantize()[:, :64], atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (lambda: conv(8, 8, stride=2, dilation=(1, 2), padding=(0, 3)), (40, 40)),
+        (lambda: conv(8, 8, groups=8, padding="same"), (16, 16)),
+        (lambda: nn.Conv1d(8, 8, 5, groups=2), (64,)),
+    ],
+)
+def test_a_convs_rounding_compensates_across_its_window(layer, sizes):
+    def smooth_signal():
+        return torch.randn(2, 8, *[1] * len(sizes)) + 0.1 * torch.randn(2, 8, *sizes)
+
+    coarse = config(weight_qmin=-7, weight_qmax=7)
+    gain, result = compare(chain(layer()), smooth_signal, coarse, optimize_rounding=None)
+    assert gain > 4
+    assert techniques(result) == {"error-compensating rounding"}
 
 
 def test_a_sum_that_wipes_out_an_operand_returns_to_float():

@@ -28,29 +28,33 @@ def search_clipping(weight: Tensor, grid: WeightGrid, importance: Tensor | None 
 
 
 def compensate(weight: Tensor, grid: WeightGrid, scale: Tensor, gram: Tensor, rows_seen: float) -> Tensor:
-    """Round one input column at a time, and push its error onto the columns that its input predicts."""
-    width = weight.shape[1]
-    order = gram.diagonal().argsort(descending=True, stable=True)
-    hessian = gram[order][:, order].double()
+    """Round one input column at a time, and push its error onto the columns that its input predicts.
+
+    `gram` is [groups, width, width], with a matrix for each group of a conv.
+    """
+    groups, width, _ = gram.shape
+    order = gram.diagonal(0, 1, 2).sum(0).argsort(descending=True, stable=True)
+    hessian = gram[:, order][:, :, order].double()
+    diagonal = hessian.diagonal(0, 1, 2)
+    floor = 0.01 * diagonal.median(1, keepdim=True).values + 1e-8 * diagonal.amax(1, keepdim=True) + 1e-30
     # With few rows for its width the Gram matrix is mostly chance, so lean further towards plain rounding.
-    hessian.diagonal().mul_(1 + min(1.0, width / rows_seen / 4)).add_(
-        0.01 * hessian.diagonal().median() + 1e-8 * hessian.diagonal().max() + 1e-30
-    )
-    factor, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
-    if failed:
+    diagonal.mul_(1 + min(1.0, width / rows_seen / 4)).add_(floor)
+    factor, failed = torch.linalg.cholesky_ex(hessian.flip(1, 2))
+    if failed.any():
         return grid.quantize(weight, scale)
     # The upper Cholesky factor of the inverse, without forming the inverse.
-    spread = torch.linalg.solve_triangular(factor.flip(0, 1).float(), torch.eye(width), upper=True)
-    steps = grid.unblock(scale[:, None].expand_as(grid.blocks(weight)), weight).T[order]
-    columns = weight.T[order]
+    spread = torch.linalg.solve_triangular(factor.flip(1, 2).float(), torch.eye(width), upper=True).mT
+    steps = grid.unblock(scale[:, None].expand_as(grid.blocks(weight)), weight)
+    columns, steps = (tensor.reshape(groups, -1, width).mT[:, order].contiguous() for tensor in (weight, steps))
     integers = torch.empty_like(columns)
     for start in range(0, width, _BLOCK):
         stop = min(start + _BLOCK, width)
-        errors = torch.empty_like(columns[start:stop])
-        for index in range(start, stop):
-            done = index - start
-            column = torch.addmv(columns[index], errors[:done].T, spread[start:index, index], alpha=-1)
-            integers[index] = (column / steps[index]).round_().clamp_(grid.qmin, grid.qmax)
-            errors[done] = column.addcmul_(integers[index], steps[index], value=-1).div_(spread[index, index])
-        columns[stop:].addmm_(spread[start:stop, stop:].T, errors, alpha=-1)
-    return integers[order.argsort()].T.contiguous().to(torch.int8)
+        errors = torch.empty_like(columns[:, start:stop])
+        for done, index in enumerate(range(start, stop)):
+            here = slice(index, index + 1)
+            column = torch.baddbmm(columns[:, here], spread[:, here, start:index], errors[:, :done], alpha=-1)
+            integers[:, here] = (column / steps[:, here]).round_().clamp_(grid.qmin, grid.qmax)
+            column.addcmul_(integers[:, here], steps[:, here], value=-1)
+            errors[:, done : done + 1] = column.div_(spread[:, here, here])
+        columns[:, stop:].baddbmm_(spread[:, stop:, start:stop], errors, alpha=-1)
+    return integers[:, order.argsort()].mT.reshape(weight.shape).contiguous().to(torch.int8)

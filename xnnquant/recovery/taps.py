@@ -1,5 +1,6 @@
 """Moments of a layer's input, streamed during calibration for bias correction and rounding."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import operand
+from xnnquant.graph.nodes import operand, shape
+from xnnquant.recovery.windows import Window
 
 _MOST_GRAM_ROWS = 16384
 
@@ -22,14 +24,14 @@ class Tap(nn.Module):
     gram: Tensor | None
     gram_count: Tensor
 
-    def __init__(self, channels: int, dim: int, with_gram: bool) -> None:
+    def __init__(self, channels: int, dim: int, window: Window | None) -> None:
         super().__init__()
-        self.dim = dim
+        self.dim, self.window = dim, window
         self.extent: tuple[int, ...] = ()  # the spatial size of the first input
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("total", torch.zeros(channels, dtype=torch.float64))
         self.register_buffer("squares", torch.zeros(channels, dtype=torch.float64))
-        self.register_buffer("gram", torch.zeros(channels, channels) if with_gram else None)
+        self.register_buffer("gram", None)
         self.register_buffer("gram_count", torch.zeros((), dtype=torch.float64))
 
     def forward(self, tensor: Tensor) -> None:
@@ -39,10 +41,10 @@ class Tap(nn.Module):
         self.count += rows
         self.total += columns.sum(others)
         self.squares += columns.square().sum(others)
-        if self.gram is not None and self.gram_count < _MOST_GRAM_ROWS:
-            flat = columns.reshape(rows, len(self.total))
-            self.gram.addmm_(flat.T, flat)
-            self.gram_count += rows
+        if self.window and self.gram is not None and self.gram_count < _MOST_GRAM_ROWS:
+            patches = self.window.patches(tensor)
+            self.gram.baddbmm_(patches.mT, patches)
+            self.gram_count += patches.shape[1]
 
     @property
     def is_usable(self) -> bool:
@@ -57,16 +59,16 @@ class Tap(nn.Module):
         return (self.squares / self.count).float()
 
 
-def insert_tap(module: GraphModule, layer: Layer, channels: int, with_gram: bool, number: int) -> None:
-    """Layers that read the same tensor share a tap."""
-    found = find_tap(module, layer)
-    tap = Tap(channels, layer.channel_dim, with_gram)
-    if found is None:
+def insert_tap(module: GraphModule, layer: Layer, with_gram: bool, number: int) -> None:
+    """Layers that read the same tensor in the same way share a tap."""
+    tap, sizes = find_tap(module, layer), shape(layer.weight)
+    if tap is None:
+        tap = Tap(sizes[0] if layer.is_transposed else sizes[1] * layer.groups, layer.channel_dim, Window.of(layer))
         module.add_module(f"tap_{number}", tap)
         with module.graph.inserting_before(layer.node):
             module.graph.call_module(f"tap_{number}", (layer.input,))
-    elif with_gram and found.gram is None:
-        found.gram = tap.gram
+    if with_gram and tap.window and tap.gram is None:
+        tap.gram = torch.zeros(layer.groups, *[math.prod(sizes[1:])] * 2)
 
 
 def _tap_at(module: GraphModule, node: Node) -> Tap | None:
@@ -76,7 +78,7 @@ def _tap_at(module: GraphModule, node: Node) -> Tap | None:
 
 def find_tap(module: GraphModule, layer: Layer) -> Tap | None:
     taps = filter(None, (_tap_at(module, user) for user in operand(layer.node).users))
-    return next((tap for tap in taps if tap.dim == layer.channel_dim), None)
+    return next((tap for tap in taps if (tap.dim, tap.window) == (layer.channel_dim, Window.of(layer))), None)
 
 
 def remove_taps(module: GraphModule) -> None:

@@ -24,6 +24,7 @@ RoundingCache = dict[object, tuple[Tensor, Tensor]]  # lets a search over precis
 
 _LEAST_BIAS_GAIN_DB = 0.1
 _WIDEST_CHEAP, _AMPLE_ROWS_PER_INPUT = 2048, 4
+_WIDEST_PATCH = 2304  # compensation takes time cubic in the width, and a wider conv has few positions to learn from
 
 
 def _weight_points(module: GraphModule) -> list[tuple[Node, str, Node]]:
@@ -52,9 +53,9 @@ def insert_taps(module: GraphModule, recovery: Recovery) -> None:
         site.meta["val"], site.meta[marks.CONSTANT] = weight.meta["val"], True
         layer, point = Layer(node), point_at(module, site)
         rounds = _wants_rounding(node, site, point, recovery)
-        channels = shape(weight)[0] if layer.is_transposed else shape(weight)[1] * layer.groups
         if rounds or recovery.correct_bias is not False:
-            insert_tap(module, layer, channels, rounds and layer.is_linear and not point.is_shared, number)
+            is_affordable = layer.is_linear or math.prod(shape(weight)[1:]) <= _WIDEST_PATCH
+            insert_tap(module, layer, rounds and is_affordable and not point.is_shared, number)
     module.recompile()
 
 
@@ -80,7 +81,7 @@ def refine_weights(module: GraphModule, recovery: Recovery, cache: RoundingCache
 def _choose_integers(
     name: str, layer: Layer | None, weight: Tensor, point: WeightPoint, tap: Tap | None, cache: RoundingCache
 ) -> list[Gain]:
-    grid, gram = point.grid, tap.gram if tap and layer and layer.is_linear else None
+    grid, gram = point.grid, tap.gram if tap else None
     importance = layer.scaled(torch.ones_like(weight), inputs=tap.power) if layer and tap else None
     key = name, grid, zlib.crc32(weight.contiguous().numpy().data)
     if key not in cache:
@@ -93,7 +94,8 @@ def _choose_integers(
     def noise(rounded: Tensor) -> float:
         error = rounded - weight
         if gram is not None:
-            error = error[:: -(-len(error) // 512)]
+            error = error.reshape(len(gram), -1, gram.shape[1])
+            error = error[:, :: -(-error.shape[1] // 512)]
             return float(((error @ gram) * error).sum())
         return float((error.square_() if importance is None else error.square_() * importance).sum())
 
