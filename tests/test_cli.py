@@ -19,15 +19,15 @@ class Model(nn.Module):
         super().__init__()
         self.conv, self.head = nn.Conv2d(3, 4, 3), nn.Linear(144, 8)
 
-    def forward(self, image, Offset):
-        return self.head(self.conv(image).relu().flatten(1)) + Offset
+    def forward(self, input, Offset):  # export renames both
+        return self.head(self.conv(input).relu().flatten(1)) + Offset
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     """A model, and calibration files in each format, in the working directory."""
     monkeypatch.chdir(tmp_path)
-    model, data = Model().eval(), {"image": torch.randn(9, 3, 8, 8), "Offset": torch.randn(9, 8)}
+    model, data = Model().eval(), {"input": torch.randn(9, 3, 8, 8), "Offset": torch.randn(9, 8)}
     example = tuple(array[:2].clone() for array in data.values())
     torch.export.save(torch.export.export(model, example), "model.pt2")
     np.savez("data.npz", **{name: array.double().numpy() for name, array in data.items()})
@@ -80,7 +80,8 @@ def test_min_sqnr_tunes_and_inspect_reads_the_program(project, capsys):
         ("quantize data.npz -o out.pte", "not a model"),
         ("quantize model.pt2 -o model.pt2", "would be overwritten"),
         ("quantize model.pt2 -o absent/out.pte", "folder that exists"),
-        ("quantize model.pt2 -o out.pte --calibration misnamed.npz", "no array named 'image'.*'images'"),
+        ("quantize model.pt2 -o out.pte --calibration misnamed.npz", "no array named 'input'.*'inputs'"),
+        ("explain model.pt2 --recipe misspelt.yaml", "matches nothing.*'head'"),
         ("quantize model.pt2 -o out.pte --calibration objects.npz", "more than plain arrays"),
         ("quantize model.pt2 -o out.pte --calibration module.pt", "more than plain arrays"),
         ("quantize model.pt2 -o out.pte --calibration many.npz", "beyond the limit"),
@@ -89,7 +90,8 @@ def test_min_sqnr_tunes_and_inspect_reads_the_program(project, capsys):
     ],
 )
 def test_an_error_is_one_message_and_writes_nothing(project, tmp_path, capsys, line, message):
-    np.savez("misnamed.npz", images=np.zeros(1))
+    np.savez("misnamed.npz", inputs=np.zeros(1))
+    (tmp_path / "misspelt.yaml").write_text("version: 1\nmodule_names: {haed: float}")
     np.savez("objects.npz", image=np.array([{}]))
     torch.save({"image": nn.ReLU()}, "module.pt")
     with zipfile.ZipFile("many.npz", "w") as archive:

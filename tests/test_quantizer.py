@@ -224,6 +224,20 @@ def test_composes_and_respects_earlier_annotations(other):
     assert sum("dequantize_per_channel" in str(node.target) for node in outcome.graph.graph.nodes) == 1
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_composes_with_stock_where_that_finds_operators_by_module(order):
+    model = chain(conv(), nn.AdaptiveAvgPool2d(2), conv(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 8))
+    ours = XNNPACKQuantizer().set_module_type(nn.Linear, DYNAMIC)
+    parts = [ours, stock.XNNPACKQuantizer().set_global(stock.get_symmetric_quantization_config(True))]
+    assert deploy("plugin", model, images(), ComposableQuantizer(parts[::order])).sqnr > 28
+
+
+def test_the_prepared_graph_shows_each_weights_scales():
+    prepared = calibrate(prepare_pt2e(exported(model := mlp(16, 8), tokens()), everywhere(STATIC)), tokens())
+    scales = [module.calculate_qparams()[0] for module in prepared.modules() if hasattr(module, "calculate_qparams")]
+    torch.testing.assert_close(max(scales, key=len), model[0].weight.abs().amax(1) / 127)
+
+
 def test_respects_annotations_made_before_its_rewrites():
     model, inputs = Net(lambda m, x: m.b(m.a(x) * m.k), a=mlp(16, 16), b=mlp(16, 8), k=torch.rand(16)), tokens()
     graph = (

@@ -54,7 +54,9 @@ def quietly() -> Iterator[None]:
 
 def closest(word: str, candidates: Iterable[str], count: int = 3) -> str:
     """The candidates most like `word`, quoted for a message."""
-    matches = difflib.get_close_matches(word, sorted(set(candidates)), n=count, cutoff=0)
+    spelled = sorted(set(candidates))
+    nearest = difflib.get_close_matches(word.lower(), sorted({each.lower() for each in spelled}), n=count, cutoff=0)
+    matches = [each for lowered in nearest for each in spelled if each.lower() == lowered][:count]
     return ", ".join(map(repr, matches)) or "none"
 
 

@@ -26,7 +26,7 @@ from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.points import ActivationPoint, WeightPoint
 from xnnquant.planning import annotation, operators, planner
 from xnnquant.planning.automatic import choose_automatically
-from xnnquant.planning.decisions import Plan, decided_nodes, is_notable
+from xnnquant.planning.decisions import Plan, decided_nodes
 from xnnquant.rewrites import rewrite
 from xnnquant.rewrites.movement import copy_permutes
 from xnnquant.rewrites.regions import inline_regions
@@ -129,8 +129,13 @@ class XNNPACKQuantizer(Quantizer):
         """Nothing is left to check: `annotate` marks only what the delegate runs."""
 
     def explain(self, graph: GraphModule | ExportedProgram) -> Plan:
-        """What `prepare_pt2e` would do to each layer of an exported graph, and why. It changes nothing."""
-        return plan_of(self, graph, all_embeddings=False)
+        """What `prepare_pt2e` would do to each layer of an exported graph, and why. It changes nothing.
+
+        The plan prints as a table, and yields rows with `name`, `operator`, `precision`, `selector` and `reason`.
+        """
+        module = self.transform_for_annotation(editable_copy(graph))
+        planner.plan(module, all_embeddings=False)
+        return Plan.of(module)
 
     def save_recipe(self, path: PathLike) -> None:
         """Write the selectors as a YAML file, or as JSON if `path` ends in `.json`."""
@@ -255,12 +260,6 @@ def decide(quantizer: XNNPACKQuantizer, module: GraphModule, *, all_embeddings: 
         lines = [f"  {each.name} ({each.selector}) would be {each.precision}: {each.reason}" for each in fallbacks]
         advice = "Give each a config that it can have, or None, or drop strict=True to accept these."
         raise ConfigError("\n".join(["These layers cannot have what their selectors ask for:", *lines, advice]))
-
-
-def plan_of(quantizer: XNNPACKQuantizer, graph: GraphModule | ExportedProgram, *, all_embeddings: bool) -> Plan:
-    module = quantizer.transform_for_annotation(editable_copy(graph))
-    planner.plan(module, all_embeddings=all_embeddings)
-    return Plan(tuple(decision for _, decision in decided_nodes(module) if is_notable(decision)))
 
 
 def apply_plan(module: GraphModule, placement: annotation.Placement, *, check_ranges: bool = True) -> None:

@@ -79,6 +79,8 @@ def test_types_and_regex_flags_select_after_loading(tmp_path):
         ("version: 1\nmodule_names:\n  a: float\n  a: float", "line 4.*twice"),
         ("version: 1\nmodule_names:\n  *.a: float", "line 3.*quote"),
         ("version: 1\nmodule_names:\n  'regex:(': float", "regular expression"),
+        ("version: 1\nmodule_types:\n  linear: float", "line 3.*'torch.nn.Linear'"),
+        ("version: 1\nglobal:\n  weight_qmax: 0x_", "line 3.*whole number"),
         ("version: 2\nnew_key: 1", "version 2.*Upgrade"),
         ("global: float", "version: 1"),
         ("", "found nothing"),

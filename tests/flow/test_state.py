@@ -28,6 +28,7 @@ from tests.kit import (
     sqnr,
 )
 from xnnquant import FileFormatError, load_state
+from xnnquant.flow.state_file import checksum
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -68,7 +69,7 @@ def prepared_for_qat():
 
 
 def rebuild(folder):
-    load_state(model(), inputs(2), f"{folder}/state").save(f"{folder}/again.pte")
+    load_state(model(), inputs(1), f"{folder}/state").save(f"{folder}/again.pte")
 
 
 def test_a_new_process_rebuilds_the_same_bytes(tmp_path):
@@ -104,13 +105,13 @@ def test_qat_checkpoint_version_1_opens():
     assert sqnr(model()(*inputs())["logits"], xnnquant.convert(prepared)(*inputs())["logits"]) > 25
 
 
-def with_header(path, change):
+def with_header(path, change, *, resealed=True):
     with safetensors.safe_open(FIXTURES / "state-v1.safetensors", "pt") as file:
         header = json.loads(file.metadata()["xnnquant"])
     change(header)
-    safetensors.torch.save_file(
-        safetensors.torch.load_file(FIXTURES / "state-v1.safetensors"), path, {"xnnquant": json.dumps(header)}
-    )
+    tensors = safetensors.torch.load_file(FIXTURES / "state-v1.safetensors")
+    header["checksum"] = checksum(header, tensors) if resealed else header["checksum"]
+    safetensors.torch.save_file(tensors, path, {"xnnquant": json.dumps(header)})
 
 
 def first_call(header):
@@ -123,6 +124,7 @@ def first_call(header):
         (lambda path, good: None, "Cannot read"),
         (lambda path, good: path.write_bytes(good[:-10]), "truncated"),
         (lambda path, good: path.write_bytes(good[:-1] + bytes([good[-1] ^ 1])), "checksum"),
+        (lambda path, good: with_header(path, lambda h: first_call(h)["args"].append(1), resealed=False), "checksum"),
         (lambda path, good: safetensors.torch.save_file({"a": torch.ones(1)}, path), "not an xnnquant state"),
         (lambda path, good: with_header(path, lambda h: h.update(version=2)), "version 2.*Upgrade"),
         (lambda path, good: with_header(path, lambda h: first_call(h).update(target="os.getcwd")), "is unknown here"),
@@ -138,3 +140,27 @@ def test_unusable_files(tmp_path, write, message):
 def test_another_models_file():
     with pytest.raises(FileFormatError, match="another model"):
         load_state(mlp(4, 3), wave(2, 4), FIXTURES / "state-v1.safetensors")
+    other = model()
+    other.conv[2] = nn.Sigmoid()
+    with pytest.raises(FileFormatError, match=r"another model.*'conv.2' is ReLU there and Sigmoid here"):
+        load_state(other, inputs(), FIXTURES / "state-v1.safetensors")
+
+
+class Keyed(nn.Module):
+    def __init__(self, outputs="ab"):
+        super().__init__()
+        self.fc, self.outputs = nn.Linear(4, 4), outputs
+
+    def forward(self, batch, gain):
+        return {name: gain * self.fc(batch[name]) for name in self.outputs}
+
+
+@pytest.mark.parametrize(
+    ("keys", "gain", "outputs", "message"),
+    [("ba", 2, "ab", "batch_a, and is batch_b"), ("ab", 5, "ab", "was 2, and is 5"), ("ab", 2, "ba", "the outputs")],
+)
+def test_inputs_and_outputs_cannot_change_places(tmp_path, keys, gain, outputs, message):
+    call = ({name: wave(2, 4) for name in "ab"}, 2)
+    xnnquant.quantize(Keyed().eval(), call, [call]).save_state(tmp_path / "state")
+    with pytest.raises(FileFormatError, match=message):
+        load_state(Keyed(outputs), ({name: wave(2, 4) for name in keys}, gain), tmp_path / "state")

@@ -3,8 +3,9 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
-from tests.kit import STATIC, assert_same_state, chain, conv, everywhere, run, sqnr
+from tests.kit import STATIC, Net, assert_same_state, chain, conv, everywhere, run, sqnr
 from xnnquant import CalibrationError, ConfigError, quantize_submodules
 
 
@@ -51,7 +52,8 @@ def test_parts_are_quantized_in_place_and_become_methods():
 
 def test_parts_train():
     data = photos()
-    result = quantize_submodules(Detector(), ["backbone"], data, qat=True)
+    result = quantize_submodules(Detector().train(), ["backbone"], data, qat=True)
+    assert result.model.backbone.training
     before = result.parts["backbone"].weights["backbone.0.weight"].data
     optimizer = torch.optim.SGD(result.model.train().parameters(), 1.0)
     result.model(data[0]).sum().backward()
@@ -71,3 +73,44 @@ def test_parts_train():
 def test_bad_names(names, error, message):
     with pytest.raises(error, match=message):
         quantize_submodules(Detector(), names, photos())
+
+
+def test_dynamic_shapes_are_by_part():
+    with pytest.raises(ConfigError, match="among the parts"):
+        quantize_submodules(Detector(), ["head"], photos(), dynamic_shapes={"haed": None})
+
+
+@pytest.mark.parametrize("count", [5, 69])
+def test_a_loaders_short_last_batch_early_or_late(count):
+    model, data = chain(conv(), nn.Tanh()), torch.randn(count, 4, 8, 8)
+    result = quantize_submodules(model, ["0"], DataLoader(TensorDataset(data, torch.arange(count)), 2))
+    assert sqnr(model(data[:2]), result.model(data[:2])) > 28
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.total = nn.Linear(8, 8), nn.Buffer(torch.zeros(2, 8))
+
+    def reset(self):
+        self.total = torch.zeros(2, 8)
+
+    def forward(self, token, last):
+        last.copy_(self.fc(token))
+        return self.fc(self.total.add_(last))
+
+
+def decode(m, token):
+    m.decoder.reset()
+    last = torch.zeros(2, 8)
+    m.decoder(token, last)
+    return m.decoder(token, last) + last
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_a_parts_state_starts_fresh_and_stays_the_models(qat):
+    model, data = Net(decode, decoder=Decoder()), [torch.randn(2, 8) for _ in range(20)]
+    result = quantize_submodules(model, ["decoder"], data, quantizer=everywhere(STATIC), qat=qat)
+    first = result.parts["decoder"].module(data[0], torch.zeros(2, 8))
+    assert sqnr(model.decoder(data[0], torch.zeros(2, 8)), first) > 25
+    assert all(sqnr(model(token), result.model(token)) > 25 for token in data[:3])

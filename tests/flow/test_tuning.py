@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import xnnquant
-from tests.kit import Net, mlp, precisions, sqnr
+from tests.kit import Net, conv, images, mlp, precisions, sqnr
 from xnnquant import ConfigError, XNNPACKQuantizer, XnnquantWarning, tune
 
 
@@ -44,7 +44,8 @@ def test_a_users_metric_at_any_batch_size_within_a_limit_on_trials():
     test = torch.randn(70, 64)
 
     def evaluate(candidate):
-        scores.append(-float((candidate.eval()(test) - model(test)).abs().mean()))
+        device = next(candidate.parameters()).device
+        scores.append(-float((candidate.eval()(test.to(device)) - model(test)).abs().mean()))
         return scores[-1]
 
     result = tune(model, data[0], data, evaluate=evaluate, max_drop=0.002, max_trials=3)
@@ -66,8 +67,44 @@ def test_the_speed_objective_keeps_the_budget():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"max_drop": 1}, {"min_sqnr": 20, "objective": "fast"}, {"min_sqnr": 20, "max_trials": 0}]
+    "options",
+    [
+        {},
+        {"evaluate": lambda _: float("nan"), "max_drop": 1},
+        {"max_drop": 1},
+        {"min_sqnr": 20, "objective": "fast"},
+        {"min_sqnr": 20, "max_trials": 0},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(ConfigError):
         tune(unequal(), samples()[0], samples(), **options)
+
+
+def test_an_sqnr_needs_a_float_output():
+    with pytest.raises(ConfigError, match="float output"):
+        tune(Net(lambda m, x: m.fc(x).argmax(1), fc=nn.Linear(64, 8)), samples()[0], samples(), min_sqnr=60)
+
+
+def test_a_residual_sum_is_float_when_its_convs_are():
+    model, inputs = Net(lambda m, x: m.c(m.a(x) + m.b(x)), a=conv(), b=conv(), c=conv()), images()
+    assert sqnr(model(*inputs), tune(model, inputs, [inputs], min_sqnr=70, max_trials=2).module(*inputs)) > 70
+
+
+def test_each_candidate_and_the_result_start_from_the_first_state():
+    model, data = Net(lambda m, x: m.total.add_(m.fc(x)) * 2, fc=nn.Linear(64, 8), total=torch.zeros(32, 8)), samples()
+    result = tune(model, data[0], data, min_sqnr=33)
+    assert sqnr(model(data[0]), result(data[0])) > 33
+
+
+def test_a_selector_within_a_tuned_layer_is_kept():
+    class Adapted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.adapter(x)
+
+    model = Net(lambda m, x: m.fc(x), fc=Adapted(64, 8))
+    model.fc.adapter = nn.Linear(64, 8).eval()
+    result = tune(
+        model, samples()[0], samples(), min_sqnr=5, quantizer=XNNPACKQuantizer().set_module_type(nn.Linear, None)
+    )
+    assert set(result.weights) == {"fc.weight"}

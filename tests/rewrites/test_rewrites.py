@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.export import Dim
 
 from tests.kit import DYNAMIC, STATIC, Net, chain, conv, deploy, everywhere, exported, images, norm, tokens
 from xnnquant.graph.nodes import operator_name
@@ -124,7 +125,8 @@ def test_multihead_attention_with_a_padding_mask():
         attention=nn.MultiheadAttention(16, 2, batch_first=True),
     )
     inputs = (*tokens(), *tokens(), torch.arange(12).view(2, 6) > 8)
-    outcome = deploy("own", model, inputs, DYNAMIC)
+    shared = {0: Dim("batch", max=8), 1: Dim("length", max=32)}
+    outcome = deploy("own", model, inputs, DYNAMIC, dynamic_shapes=((shared,) * 3,))
     assert outcome.sqnr > 33
     assert not outcome.float_layers
     assert "aten::bmm" not in outcome.summary.operators_outside

@@ -24,6 +24,7 @@ from xnnquant.recovery.gains import Gain
 
 JSON_VERSION = 1
 _SUGGESTIONS = 3
+_ADVICE = "To upgrade or exclude the worst layers, take quantizer = result.quantizer, and quantize again after:"
 
 
 @dataclass(frozen=True)
@@ -38,10 +39,18 @@ class Evidence:
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One row of the report. What could not be measured is None."""
+    """One row of the report. What could not be measured is None.
+
+    Attributes:
+        name, operator, precision, selector, reason: As in the plan that `explain` gives.
+        position: Its place in running order.
+        bytes, milliseconds: Its size, and its kernel's time.
+        own_sqnr, accumulated_sqnr: In dB, with exact inputs and with all the error before it.
+        low, high, clipped: Its output's range, and the share of values beyond it.
+    """
 
     name: str
-    position: int  # in running order
+    position: int
     operator: str
     precision: str
     selector: str
@@ -61,9 +70,9 @@ class Report:
 
     Attributes:
         layers: The rows, worst first by each layer's own SQNR.
-        program: Its size, delegates, operators outside them and kernel libraries; None if it did not lower.
+        program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
         milliseconds: The measured time inside and outside the delegates.
-        recovery: Each accuracy technique that was applied, where, and what it gained.
+        recovery: Each `technique` that was applied, its `layer`, and the `decibels` that it gained.
         notes: Anything else to know.
         suggestions: Lines of code that would upgrade or exclude the worst layers.
     """
@@ -80,7 +89,7 @@ class Report:
         parts = [format_table([_cells(layer) for layer in self.layers], headers), self._recovery_text()]
         parts += ["\n".join(self.notes), str(self.program or "")]
         if self.suggestions:
-            parts.append("\n".join(["To upgrade or exclude the worst layers:", *(f"  {s}" for s in self.suggestions)]))
+            parts.append("\n".join([_ADVICE, *(f"  {s}" for s in self.suggestions)]))
         return "\n\n".join(filter(None, parts))
 
     def _recovery_text(self) -> str:

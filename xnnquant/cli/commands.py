@@ -12,9 +12,12 @@ from xnnquant.backend.program import summarize
 from xnnquant.cli.data_files import read_calibration
 from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
 from xnnquant.flow import api, tuning
+from xnnquant.flow.capture import capture
 from xnnquant.flow.signature import Signature
 from xnnquant.graph.torch_private import pytree
-from xnnquant.quantizer import XNNPACKQuantizer, automatic_quantizer, plan_of
+from xnnquant.planning.decisions import Plan
+from xnnquant.quantizer import XNNPACKQuantizer, automatic_quantizer, decide, review_selectors, select
+from xnnquant.rewrites import rewrite
 
 
 def _load_model(path: Path) -> ExportedProgram:
@@ -34,8 +37,7 @@ def _quantizer(recipe: Path | None) -> XNNPACKQuantizer:
 def _example(model: ExportedProgram, signature: Signature, path: Path) -> dict[str, Any]:
     if model.example_inputs is None:
         raise FileFormatError(f"{path} holds no example inputs. Save the program as torch.export.export returned it.")
-    args, kwargs = signature.unflatten(pytree.tree_leaves(model.example_inputs))
-    return dict(zip(signature.names, args, strict=False)) | kwargs
+    return signature.by_name(pytree.tree_leaves(model.example_inputs))
 
 
 def _check_outputs(arguments: Namespace) -> None:
@@ -71,7 +73,12 @@ def quantize(arguments: Namespace) -> str:
 
 
 def explain(arguments: Namespace) -> str:
-    return str(plan_of(_quantizer(arguments.recipe), _load_model(arguments.model), all_embeddings=True))
+    quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
+    graph = capture(model, _example(model, Signature.of(model.module()), arguments.model)).graph
+    review_selectors([select(quantizer, graph, trainable=False)], must_match=True)
+    rewrite(graph, trainable=False)
+    decide(quantizer, graph, all_embeddings=True)
+    return str(Plan.of(graph))
 
 
 def inspect(arguments: Namespace) -> str:

@@ -55,9 +55,7 @@ def read_calibration(path: Path, signature: Signature, example: Mapping[str, Any
         arrays = dict.fromkeys(specs, arrays)
     if not isinstance(arrays, dict):
         raise FileFormatError(f"{path} must hold a dict of tensors, named {', '.join(specs)}.")
-    # Export lowercases and flattens names, so the name in `forward` is tried too.
-    spelled = {name.lower(): name for name in signature.names}
-    columns = {name: _batches(path, arrays, spelled.get(name, name), spec) for name, spec in specs.items()}
+    columns = {name: _batches(path, arrays, name, spec) for name, spec in specs.items()}
     if len(counts := {len(batches) for batches in columns.values()}) > 1:
         raise FileFormatError(f"The arrays in {path} differ in their numbers of samples. Give each input as many.")
     fixed, samples = signature.flatten((), example), []
@@ -66,8 +64,7 @@ def read_calibration(path: Path, signature: Signature, example: Mapping[str, Any
             columns[s.name][index] if isinstance(s, TensorInput) else leaf
             for s, leaf in zip(signature.inputs, fixed, strict=True)
         ]
-        args, kwargs = signature.unflatten(flat)
-        samples.append(dict(zip(signature.names, args, strict=False)) | kwargs)
+        samples.append(signature.by_name(flat))
     return samples
 
 

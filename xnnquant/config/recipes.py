@@ -124,7 +124,7 @@ def _mapping(value: object, place: Place, known: Iterable[str] | None = None) ->
         _refuse(place, f"expected lines of 'key: value', and found {'nothing' if value is None else repr(value)[:60]}")
     for key in value:
         if known is not None and key not in known:
-            _refuse(place / key, f"the key {key!r} is unknown. The closest is {closest(key.lower(), known, 1)}")
+            _refuse(place / key, f"the key {key!r} is unknown. The closest is {closest(key, known, 1)}")
     return value
 
 
@@ -134,7 +134,7 @@ def _read_config(value: object, place: Place, words: tuple[str, ...]) -> Quantiz
     if isinstance(value, str):
         _refuse(
             place,
-            f"{value!r} is unknown. Write {closest(value.lower(), words, 1)}, or keys such as 'is_per_channel: true'",
+            f"{value!r} is unknown. Write {closest(value, words, 1)}, or keys such as 'is_per_channel: true'",
         )
     given = _mapping(value, place, _DEFAULTS)
     arguments = {name: _read_argument(name, item, _DEFAULTS[name], place / name) for name, item in given.items()}

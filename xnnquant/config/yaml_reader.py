@@ -87,7 +87,10 @@ class _Builder:
             return [self.build(item, place, depth + 1) for item in node.value]
         if not isinstance(node, yaml.MappingNode):
             is_typed = node.tag in _SCALAR_TAGS and len(node.value) < 100
-            return self.scalars.construct_object(node) if is_typed else node.value
+            try:
+                return self.scalars.construct_object(node) if is_typed else node.value
+            except ValueError:  # YAML takes '0x_' for a number
+                return node.value
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key, item in node.value:

@@ -1,7 +1,7 @@
 """Calibration data as users bring it, turned into checked samples that fit the graph."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,8 @@ _PROGRESS_AFTER_SECONDS = 3
 EMPTY = "The calibration data is empty. Pass a few dozen real samples; a generator can be read only once."
 
 
-def additive_masks(module: GraphModule) -> set[str]:
-    """The inputs that reach only a softmax before any layer, and so may hold minus infinity."""
+def additive_masks(module: GraphModule) -> set[int]:
+    """The positions of the inputs that reach only a softmax before any layer, and so may hold minus infinity."""
     fates: dict[Any, set[str]] = {}
     for node in reversed(module.graph.nodes):
         name = operator_name(node.target)
@@ -34,14 +34,14 @@ def additive_masks(module: GraphModule) -> set[str]:
             fates[node] = {"layer"}
         else:
             fates[node] = set().union(*(fates[user] for user in node.users)) if is_float32(node) else set()
-    return {node.name for node in module.graph.find_nodes(op="placeholder") if fates[node] == {"softmax"}}
+    return {index for index, node in enumerate(module.graph.find_nodes(op="placeholder")) if fates[node] == {"softmax"}}
 
 
-def check_sample(signature: Signature, flat: Flat, masks: set[str]) -> Flat:
+def check_sample(signature: Signature, flat: Flat, masks: set[int]) -> Flat:
     flat = signature.check(flat, CalibrationError)
-    for leaf, wanted in zip(flat, signature.inputs, strict=True):
+    for index, (leaf, wanted) in enumerate(zip(flat, signature.inputs, strict=True)):
         if isinstance(wanted, TensorInput) and leaf.is_floating_point():
-            usable = leaf.isfinite() | leaf.isneginf() if wanted.name in masks else leaf.isfinite()
+            usable = leaf.isfinite() | leaf.isneginf() if index in masks else leaf.isfinite()
             if not usable.all():
                 raise CalibrationError(
                     f"The input {wanted.name!r} holds {'NaN' if leaf.isnan().any() else 'infinite'} values, and "
@@ -63,13 +63,20 @@ def as_iterable(calibration: Any) -> Iterable[Any]:
     return calibration
 
 
-def read_samples(calibration: Any, signature: Signature, masks: set[str]) -> Iterator[Flat]:
+def samples_of_call(
+    signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], masks: set[int]
+) -> list[Flat]:
+    """One call's inputs, cut to the graph's batch size."""
+    flat = signature.flatten(args, kwargs, CalibrationError)
+    return [check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat)]
+
+
+def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Iterator[Flat]:
     count = 0
     for count, sample in enumerate(as_iterable(calibration), 1):
         try:
             args, kwargs = _without_labels(signature, *split_call(sample))
-            flat = signature.flatten(args, kwargs, CalibrationError)
-            yield from (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
+            yield from samples_of_call(signature, args, kwargs, masks)
         except CalibrationError as error:
             raise CalibrationError(f"Calibration sample {count - 1}: {error}") from None
     if not count:
@@ -109,10 +116,17 @@ def _rebatched(signature: Signature, flat: Flat) -> Iterator[tuple[Flat, int | N
 
 
 def run_in_batches(signature: Signature, flat: Flat, run: Callable[[Flat], list[Any]]) -> list[Any]:
+    """The flat outputs for a batch of any size. An output without dimensions is the last piece's."""
     pieces = [(run(batch), rows) for batch, rows in _rebatched(signature, flat)]
-    if pieces[0][1] is None:
-        return pieces[0][0]
-    return [torch.cat(parts) for parts in zip(*([out[:rows] for out in outs] for outs, rows in pieces), strict=True)]
+    results, counts = zip(*pieces, strict=True)
+    if counts[0] is None:
+        return results[0]
+    return [
+        torch.cat([part[:rows] for part, rows in zip(parts, counts, strict=True)])
+        if isinstance(parts[0], Tensor) and parts[0].dim()
+        else parts[-1]
+        for parts in zip(*results, strict=True)
+    ]
 
 
 def keep_some(samples: Iterator[Flat], most: int = MOST_KEPT_SAMPLES) -> tuple[list[Flat], Iterator[Flat]]:

@@ -158,7 +158,8 @@ def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None) -> Ca
 
 
 def capture_as_is(model: Model, example_inputs: Any, dynamic_shapes: Any) -> Captured:
-    args, kwargs = split_call(example_inputs)
+    is_its_own = isinstance(model, ExportedProgram) and model.example_inputs and example_inputs is model.example_inputs
+    args, kwargs = example_inputs if is_its_own else split_call(example_inputs)
     if kwargs and not is_exported(model):  # in forward's order, so that the program's inputs are in it too
         order = {name: index for index, name in enumerate(inspect.signature(model.forward).parameters)}  # type: ignore[union-attr]
         kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))

@@ -1,7 +1,7 @@
 """The end that PTQ and QAT share: torchao's insertion and conversion, and a last look at the result."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from xnnquant.flow.capture import Captured
 from xnnquant.flow.lowering import Method
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import Flat, Signature
+from xnnquant.flow.state_file import Fingerprint
 from xnnquant.flow.verification import Probe
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree, release_graphs
@@ -80,7 +81,7 @@ def finish(
     quantizer: XNNPACKQuantizer,
     recovery: Recovery,
     evidence: Evidence,
-    fingerprint: Mapping[str, list[int]],
+    fingerprint: Fingerprint,
 ) -> QuantizedModel:
     """`captured.graph` is the float graph that `converted` was made from."""
     signature, samples = captured.signature, evidence.samples

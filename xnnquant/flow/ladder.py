@@ -14,7 +14,8 @@ from xnnquant.analysis.sensitivity import output_noise
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.flow.signature import Flat
-from xnnquant.graph.layers import Layer, weight_of
+from xnnquant.graph import origins
+from xnnquant.graph.layers import Layer, own_weight_path, weight_of
 from xnnquant.graph.nodes import shape
 from xnnquant.planning import fallbacks
 from xnnquant.planning.decisions import decided_nodes
@@ -86,6 +87,13 @@ def measure_options(graph: GraphModule, samples: Sequence[Flat]) -> dict[str, li
             for index, config in enumerate(configs[name])
         ]
     return options
+
+
+def selectors_for_parents(graph: GraphModule) -> dict[str, str]:
+    """A layer's name also selects the layers within it, such as an adapter. Its weight's name does not."""
+    layers = {decision.name.partition("#")[0]: node for node, decision in decided_nodes(graph) if decision.weight}
+    parents = {parent for name in layers for parent in origins.prefixes(name)[:-1]}
+    return {name: path for name in parents & layers.keys() if (path := own_weight_path(layers[name]))}
 
 
 def ladder(options: Mapping[str, Sequence[Option]]) -> list[Step]:

@@ -1,6 +1,5 @@
 """`load_state`: a saved `QuantizedModel` again, without data."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -12,7 +11,7 @@ from xnnquant.flow.capture import Model, capture_as_is, check_model, in_mode
 from xnnquant.flow.finishing import flat_outputs
 from xnnquant.flow.lowering import Method
 from xnnquant.flow.result import QuantizedModel
-from xnnquant.flow.state_file import fingerprint_of, read_state
+from xnnquant.flow.state_file import fingerprint_of, output_names, read_state
 from xnnquant.flow.verification import Probe
 from xnnquant.graph.torch_private import copy_call_structure
 from xnnquant.quantizer import XNNPACKQuantizer, from_selectors
@@ -22,7 +21,7 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
     """Rebuild what `QuantizedModel.save_state` wrote.
 
     The weights come from the file. `model` gives the calling convention, and must have the same
-    parameter names and shapes as the model that was quantized.
+    parameter names and shapes as the model that was quantized. Nested inputs must be in the same order.
     """
     state = read_state(path)
     check_model(model)
@@ -30,13 +29,15 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
         captured = capture_as_is(model, example_inputs, None)
     fingerprint = fingerprint_of(captured.graph)
     try:
-        _check_same_model(path, state.header["parameters"], fingerprint)
+        state.require_model(fingerprint)
         signature = state.signature(captured.signature)
         graph = state.graph([node.name for node in captured.graph.graph.find_nodes(op="placeholder")])
         copy_call_structure(captured.graph.graph, graph.graph)
         graph.recompile()
         example = signature.check(captured.example)
         outputs = [flat_outputs(each, signature, example) for each in (captured.graph, graph)]
+        if (names := output_names(signature, outputs[0])) != state.header["outputs"]:
+            raise ValueError(f"the outputs were {state.header['outputs']}, and are {names}")
         quantizer = from_selectors(XNNPACKQuantizer, *recipes.from_document(state.header["recipe"]))
         evidence = state.evidence()
     except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, StopIteration) as error:
@@ -46,12 +47,3 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
     return QuantizedModel(
         Method(graph, signature, example, [Probe(example, *outputs)]), quantizer, evidence, fingerprint
     )
-
-
-def _check_same_model(path: PathLike, saved: Mapping[str, list[int]], found: Mapping[str, list[int]]) -> None:
-    for name in sorted(saved.keys() | found.keys()):
-        if saved.get(name) != found.get(name):
-            raise FileFormatError(
-                f"{path} was saved from another model: the parameter {name!r} is {saved.get(name, 'absent')} there "
-                f"and {found.get(name, 'absent')} here. Pass the model that was quantized."
-            )

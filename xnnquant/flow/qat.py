@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from xnnquant.analysis.report import Evidence
-from xnnquant.errors import ConfigError, FileFormatError
+from xnnquant.errors import ConfigError, FileFormatError, warn
 from xnnquant.flow import finishing
 from xnnquant.flow.capture import (
     Captured,
@@ -35,8 +35,9 @@ from xnnquant.planning.annotation import Placement, place_points
 from xnnquant.quantizer import XNNPACKQuantizer, decide, review_selectors, select
 from xnnquant.recovery.options import Recovery
 from xnnquant.rewrites import rewrite
+from xnnquant.training.anchors import Anchors
 from xnnquant.training.modes import switch_to_eval
-from xnnquant.training.twins import Anchors
+from xnnquant.training.twins import Template
 
 CHECKPOINT_VERSION = 1
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -94,23 +95,27 @@ class QATModel(StandIn):
         )
         self._example = kwargs or args
         self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
-        captured, placement = self._plan(review=not prefix)
-        self._anchors = Anchors.of(captured.graph, placement)
+        captured, template, placement = self._plan(review=not prefix)
         points = [point for point in placement.points() if not isinstance(point, FollowerPoint)]
         frozen = [live.training and not norm.training for norm in self._norms()]
         self.xnnquant = _QuantizationState(points, frozen).to(attributes.device_of(live))
         self._reduce = StepReducer([point for point in points if isinstance(point, ActivationPoint)]).forward
-        self._traces = Traces()
+        self._traces = Traces(template, Anchors.of(captured.graph, placement), prefix)
         self.training = is_graph or live.training
         self.xnnquant.train(self.training)
         self.register_load_state_dict_post_hook(_refreeze)
 
-    def _norms(self) -> list[nn.Module]:
-        return [module for module in self._float.modules() if isinstance(module, _NORMS)]
+    def _live(self) -> nn.Module:
+        """The float model, with any submodule that has been replaced here."""
+        self._float._modules.update(item for item in self._modules.items() if item[0] != "xnnquant")
+        return self._float
 
-    def _plan(self, review: bool = False) -> tuple[Captured, Placement]:
+    def _norms(self) -> list[nn.Module]:
+        return [module for module in self._live().modules() if isinstance(module, _NORMS)]
+
+    def _plan(self, review: bool = False) -> tuple[Captured, Template, Placement]:
         """The graph to deploy, made from a CPU copy of the current weights, and new points for it."""
-        tensors = itertools.chain(self._float.parameters(), self._float.buffers())
+        tensors = itertools.chain(self._live().parameters(), self._float.buffers())
         on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
         model = copy_model(self._float, on_cpu)
         with in_mode(model, training=False):
@@ -119,14 +124,15 @@ class QATModel(StandIn):
         resolver = select(self._quantizer, captured.graph, trainable=True)
         if review:
             review_selectors([resolver], must_match=True)
+        template = Template.of(captured.graph)
         switch_to_eval(captured.graph)
         rewrite(captured.graph, trainable=True)
         decide(self._quantizer, captured.graph, all_embeddings=True)
-        return captured, place_points(captured.graph, train_all=True)
+        return captured, template, place_points(captured.graph, train_all=True)
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
-        self._float.train(mode)  # the model's own override, if it has one
+        self._live().train(mode)  # the model's own override, if it has one
         self.xnnquant.train(mode)
         _refreeze(self)
         return self
@@ -136,15 +142,15 @@ class QATModel(StandIn):
         _refreeze(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        mode = self.training, is_exported(self._float) and bool(self.xnnquant.frozen_norms[-1])
-        trace = self._traces.find(self._float, mode, args, kwargs, self._quantizer, self._anchors, self._prefix)
+        frozen = is_exported(self._float) and bool(self.xnnquant.frozen_norms[-1])
+        trace = self._traces.find(self._live(), args, kwargs, training=self.training, frozen_norms=frozen)
         outputs = trace(args, kwargs)
         self._reduce()
         return outputs
 
     def _convert(self) -> QuantizedModel:
         with torch.autocast("cpu", enabled=False):
-            captured, placement = self._plan()
+            captured, _, placement = self._plan()
             trained = {str(point.name): point for point in self.xnnquant.children()}
             for point in placement.points():
                 if point.name in trained:
@@ -171,7 +177,11 @@ def _refreeze(model: QATModel, *_: object) -> None:
 def _calibrate_eval_only_points(observed: Any, placement: Placement, captured: Captured) -> None:
     """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
     points = [p for p in placement.points() if isinstance(p, ActivationPoint) and not isinstance(p, FollowerPoint)]
-    if len({point.has_data for point in points}) == 2:
+    if 0 < len(unseen := [point.name for point in points if not point.has_data]) < len(points):
+        warn(
+            f"Training never reached {', '.join(map(repr, unseen[:3]))}{', ...' * (len(unseen) > 3)}, so the example "
+            "inputs alone set those ranges. Before converting, call the model in eval mode on some real samples."
+        )
         for point in points:
             point.enable_observer(not point.has_data)
         finishing.flat_outputs(observed, captured.signature, captured.example)

@@ -1,7 +1,7 @@
 """The graphs that a `QATModel` runs: one trace for each mode, device and family of shapes, made on first use."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,19 +9,21 @@ from torch import Tensor, nn
 from torch.export import Dim, ShapesCollection
 from torch.fx import GraphModule
 
-from xnnquant.errors import ModelError
+from xnnquant.errors import ModelError, warn
 from xnnquant.flow.capture import add_prefix, export_graph, is_exported
 from xnnquant.flow.signature import Signature, TensorInput
-from xnnquant.graph import attributes
+from xnnquant.graph import attributes, marks
 from xnnquant.graph.torch_private import GUARDS, pytree
 from xnnquant.graph.tracing import any_batch_size
-from xnnquant.quantizer import XNNPACKQuantizer, select
 from xnnquant.rewrites import rewrite
-from xnnquant.training import modes
-from xnnquant.training.twins import Anchors, read_from
+from xnnquant.rewrites.regions import inline_regions
+from xnnquant.training import eager, modes
+from xnnquant.training.anchors import Anchors
+from xnnquant.training.twins import Template
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+_MOST_SETTINGS = 16
 
 
 @dataclass(frozen=True)
@@ -52,50 +54,63 @@ class Trace:
         return self.graph(*args, **kwargs)
 
 
+@dataclass
 class Traces:
-    def __init__(self) -> None:
-        self._known: dict[object, list[Trace]] = {}
+    template: Template
+    anchors: Anchors
+    prefix: str
+    known: dict[object, list[Trace]] = field(default_factory=dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Traces, ()  # traces are bound to one model's tensors, so a copy makes its own
+        return Traces, (self.template, self.anchors, self.prefix)  # a trace is bound to one model's tensors
 
-    def find(
-        self,
-        model: nn.Module,
-        mode: tuple[bool, bool],
-        args: Args,
-        kwargs: Kwargs,
-        quantizer: XNNPACKQuantizer,
-        anchors: Anchors,
-        prefix: str,
-    ) -> Trace:
-        """`mode` is whether the model is training, and whether the batch norms of an exported one are frozen."""
+    def find(self, model: nn.Module, args: Args, kwargs: Kwargs, *, training: bool, frozen_norms: bool) -> Trace:
+        """The last two arguments are for an exported model, which has no modules to hold them."""
         flat, structure = pytree.tree_flatten((args, kwargs))
         kinds = [(leaf.dtype, leaf.device, leaf.dim()) if isinstance(leaf, Tensor) else repr(leaf) for leaf in flat]
         sizes = [] if is_exported(model) else [getattr(leaf, "shape", None) for leaf in flat]
-        key = mode, tuple(module.training for module in model.modules()), str(structure), tuple(kinds)
-        known = self._known.setdefault(key, [])
+        devices = {"cpu", attributes.device_of(model).type}
+        has_autocast = any(map(torch.is_autocast_enabled, devices))
+        key = training, frozen_norms, has_autocast, _settings(model), str(structure), tuple(kinds)
+        known = self.known[key] = self.known.pop(key, [])
         if found := next((trace for trace in known if trace.accepts(flat, sizes)), None):
             return found
-        devices = {"cpu", attributes.device_of(model).type}
+        if len(self.known) > _MOST_SETTINGS:
+            del self.known[next(iter(self.known))]
+            warn("QAT traces the model again and again, which is slow. Keep a number that changes often in a buffer.")
         with contextlib.ExitStack() as stack:
             for context in (torch.inference_mode(False), torch.enable_grad()):
                 stack.enter_context(context)
             for device in devices:
                 stack.enter_context(torch.autocast(device, enabled=False))
-            graph, guards = _export(model, args, kwargs, [trace.sizes for trace in known])
+            averaging_norms = stack.enter_context(eager.with_fixed_momentum(model))
+            with model.register_forward_hook(eager.warn_of_custom_gradients) if training else contextlib.nullcontext():
+                graph, guards = _export(model, args, kwargs, [trace.sizes for trace in known])
             signature = Signature.of(graph)
-            add_prefix(graph, prefix)
-            select(quantizer, graph, trainable=True)
-            if not mode[0] and is_exported(model):
+            add_prefix(graph, self.prefix)
+            inline_regions(graph, trainable=True)
+            marks.mark_constants(graph)
+            self.template.recognize(graph)
+            if has_autocast:
+                eager.allow_autocast(graph)
+            if is_exported(model) and not training:
                 modes.switch_to_eval(graph)
-            elif mode[1]:
+            elif is_exported(model) and frozen_norms:
                 modes.freeze_norms(graph)
             rewrite(graph, trainable=True)
-            anchors.insert_into(graph)
-            read_from(graph, model)
+            self.anchors.insert_into(graph)
+            eager.restore_momentum(graph, averaging_norms)
+            eager.read_from(graph, model)
         known.append(Trace(graph, signature, sizes, guards))
         return known[-1]
+
+
+def _settings(model: nn.Module) -> tuple[Any, ...]:
+    """What a trace bakes in and a loop may change: modes, and rates such as a dropout's. Integers may be counters."""
+    return tuple(
+        (id(module), *(item for item in vars(module).items() if item[1] is None or type(item[1]) in (bool, float)))
+        for module in model.modules()
+    )
 
 
 @any_batch_size()

@@ -1,7 +1,7 @@
 """`QuantizedModel`: what the own flow returns."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -16,7 +16,8 @@ from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.errors import ProgramError
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.flow.lowering import Method, build_program, verify_program
-from xnnquant.flow.state_file import write_state
+from xnnquant.flow.signature import Flat
+from xnnquant.flow.state_file import Fingerprint, write_state
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.torch_private import pytree
 from xnnquant.quantizer import XNNPACKQuantizer
@@ -31,13 +32,16 @@ class QuantizedModel:
     """
 
     def __init__(
-        self, method: Method, quantizer: XNNPACKQuantizer, evidence: Evidence, fingerprint: Mapping[str, list[int]]
+        self, method: Method, quantizer: XNNPACKQuantizer, evidence: Evidence, fingerprint: Fingerprint
     ) -> None:
         self.module: GraphModule = copy_graph(method.graph)
         self.quantizer = quantizer
         self._method, self._evidence, self._fingerprint = method, evidence, fingerprint
         self._lowered: Lowered | None = None
         self._is_verified = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: item for name, item in vars(self).items() if name not in ("_runtime", "weights")}  # made on use
 
     def export(self) -> ExportedProgram:
         """The converted graph, exported with the model's dynamic shapes, to lower by hand."""
@@ -97,15 +101,15 @@ class QuantizedModel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the program on the ExecuTorch runtime, and return what the model's `forward` would."""
         signature = self._method.signature
-        return pytree.tree_unflatten(self._run(signature.check(signature.flatten(args, kwargs))), signature.out_spec)
+        outputs = self._runtime(signature.check(signature.flatten(args, kwargs)))
+        return pytree.tree_unflatten(outputs, signature.out_spec)
 
-    def _run(self, inputs: list[Any]) -> list[Any]:
-        outputs = self._runtime(inputs)
-        return outputs[len(outputs) - self._method.signature.out_spec.num_leaves :]  # changed inputs come first
+    def _load(self) -> Callable[[Flat], list[Any]]:
+        """The program in its first state, as a function of flat inputs."""
+        loaded, count = LoadedMethod(self.to_pte()), self._method.signature.out_spec.num_leaves
+        return lambda inputs: (outputs := loaded(inputs))[len(outputs) - count :]  # changed inputs come first
 
-    @functools.cached_property
-    def _runtime(self) -> LoadedMethod:
-        return LoadedMethod(self.to_pte())
+    _runtime = functools.cached_property(_load)
 
     @functools.cached_property
     def report(self) -> Report:

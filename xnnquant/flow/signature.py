@@ -1,6 +1,9 @@
 """How an exported graph is called, and whether a sample fits it."""
 
+import contextlib
 import math
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +23,21 @@ from xnnquant.graph.tracing import any_batch_size
 Flat = list[Any]  # the leaves of one call's arguments, in the graph's order
 
 
+def _from_numpy(leaf: object) -> object:
+    is_numeric = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"  # labels may be strings
+    return torch.from_numpy(np.array(leaf)) if is_numeric else leaf
+
+
+def leaf_names(name: str, tree: object) -> list[str]:
+    """`name`, followed by the keys and indices that lead to each leaf: 'pair_0' for pair[0]."""
+    paths = [pytree.keystr(path) for path, _ in pytree.tree_flatten_with_path(tree)[0]]
+    return ["_".join([name, *re.findall(r"\w+", path)]) for path in paths]
+
+
 def split_call(sample: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple or list is positional arguments, a mapping keyword arguments, and all else the only argument."""
     sample = dict(sample) if isinstance(sample, Mapping) else sample
-    sample = pytree.tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), sample)
+    sample = pytree.tree_map(_from_numpy, sample)
     if isinstance(sample, dict):
         return (), sample
     return (tuple(sample) if isinstance(sample, tuple | list) else (sample,)), {}
@@ -36,6 +50,7 @@ class Variable:
     symbol: str
     low: int
     high: int | None
+    traced: int  # the size that export saw, which is also the program's limit where there is no `high`
     factor: int = 1
     offset: int = 0
 
@@ -58,6 +73,10 @@ class TensorInput:
     def __str__(self) -> str:
         return f"{self.dtype} [{', '.join(map(str, self.sizes))}]"
 
+    def empty(self, sizes: Sequence[int]) -> Tensor:
+        layout = torch.channels_last if self.is_channels_last else torch.contiguous_format
+        return torch.empty(sizes, dtype=self.dtype, memory_format=layout)
+
     def admits(self, tensor: Tensor, first_dim: int = 0) -> bool:
         pairs = zip(self.sizes[first_dim:], tensor.shape[first_dim:], strict=False)
         fits = all(size == wanted if isinstance(wanted, int) else wanted.admits(size) for wanted, size in pairs)
@@ -78,12 +97,14 @@ class Signature:
     @staticmethod
     def of(module: GraphModule) -> "Signature":
         structure = call_structure(module.graph)
+        fakes = [value(node) for node in module.graph.find_nodes(op="placeholder")]
+        args, kwargs = pytree.tree_unflatten(fakes, structure.in_spec)
+        given = dict(zip(structure.orig_args, args, strict=False)) | kwargs
         inputs = []
-        for node in module.graph.find_nodes(op="placeholder"):
-            fake = value(node)
+        for name, fake in zip((name for item in given.items() for name in leaf_names(*item)), fakes, strict=True):
             if isinstance(fake, Tensor):
                 sizes = tuple(size if isinstance(size, int) else _variable(size) for size in fake.shape)
-                fake = TensorInput(node.name, fake.dtype, sizes, is_channels_last(fake))
+                fake = TensorInput(name, fake.dtype, sizes, is_channels_last(fake))
             inputs.append(_variable(fake) if isinstance(fake, torch.SymInt) else fake)
         return Signature(tuple(structure.orig_args), structure.in_spec, structure.out_spec, tuple(inputs))
 
@@ -100,10 +121,14 @@ class Signature:
             leaves = self.in_spec.flatten_up_to(call)
         except (ValueError, TypeError) as cause:
             raise error(f"The inputs are not nested like the example inputs. {summary(cause)}") from cause
-        return [torch.from_numpy(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+        return [_from_numpy(leaf) for leaf in leaves]
 
     def unflatten(self, flat: Flat) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return pytree.tree_unflatten(flat, self.in_spec)
+
+    def by_name(self, flat: Flat) -> dict[str, Any]:
+        args, kwargs = self.unflatten(flat)
+        return dict(zip(self.names, args, strict=False)) | kwargs
 
     def check(self, flat: Flat, error: type[XnnquantError] = ModelError) -> Flat:
         """The same inputs, on the CPU and in the memory layout that the program expects."""
@@ -116,9 +141,8 @@ class Signature:
                         f"The input {wanted.name!r} has the wrong dtype or shape: expected {wanted}, got {got}. "
                         "Match the example inputs, or pass dynamic_shapes for the sizes that vary."
                     )
-                layout = torch.channels_last if wanted.is_channels_last else torch.contiguous_format
                 # `contiguous` would keep the arbitrary strides of size-1 dimensions, which the runtime refuses.
-                leaf = torch.empty(leaf.shape, dtype=leaf.dtype, memory_format=layout).copy_(leaf.detach())
+                leaf = wanted.empty(leaf.shape).copy_(leaf.detach())
             elif not isinstance(wanted, Variable) and (isinstance(leaf, Tensor) or leaf != wanted):
                 raise error(f"Export fixed an input at {wanted!r}, and it is now {leaf!r}. Pass the example's value.")
             checked.append(leaf)
@@ -130,32 +154,42 @@ class Signature:
         with torch.no_grad():
             return module(*args, **kwargs)
 
-    @any_batch_size()
     def export(self, module: nn.Module, example: Flat) -> ExportedProgram:
         """Export a graph that has this signature, with the same sizes left variable."""
-        specs = [wanted for wanted in self.inputs if isinstance(wanted, TensorInput)]
-        variables = [size for spec in specs for size in spec.sizes if isinstance(size, Variable)]
-        derived = {each.symbol: each for each in variables if (each.factor, each.offset) != (1, 0)}
-        roots = {symbol: Dim(symbol, min=each.low, max=each.high) for symbol, each in derived.items()}
+        sizes = [size for spec in filter(is_variable, self.inputs) for size in spec.sizes if isinstance(size, Variable)]
+        counts = Counter(size.symbol for size in sizes if size.symbol.isidentifier())
+        derived = {size.symbol: size for size in sizes if (size.factor, size.offset) != (1, 0)}
+        if shared := {size.symbol: size for size in sizes if counts[size.symbol] > 1 and size.symbol not in derived}:
+            # Left apart, they can give sizes that lowering cannot bound. But export allows a named size no new guard.
+            with contextlib.suppress(Exception):
+                return self._export(module, example, derived | shared)
+        return self._export(module, example, derived)
+
+    @any_batch_size()
+    def _export(self, module: nn.Module, example: Flat, named: dict[str, Variable]) -> ExportedProgram:
+        roots = {symbol: Dim(symbol, min=size.low, max=size.high) for symbol, size in named.items()}
 
         def dim(size: Variable) -> Any:
             if size.symbol in roots:
                 return size.factor * roots[size.symbol] + size.offset
             return Dim.AUTO(min=size.low, max=size.high)
 
-        shapes = ShapesCollection()
-        for leaf, wanted in zip(example, self.inputs, strict=True):
-            if isinstance(wanted, TensorInput):
+        shapes, example = ShapesCollection(), list(example)
+        for index, wanted in enumerate(self.inputs):
+            if is_variable(wanted):  # an example's size of 1 would be taken for a fixed one
+                pairs = zip(example[index].shape, wanted.sizes, strict=True)
+                example[index] = leaf = wanted.empty([max(given, getattr(size, "traced", 0)) for given, size in pairs])
                 shapes[leaf] = {axis: dim(size) for axis, size in enumerate(wanted.sizes) if isinstance(size, Variable)}
-        return torch.export.export(module, *self.unflatten(example), dynamic_shapes=shapes if variables else None)
+        return torch.export.export(module, *self.unflatten(example), dynamic_shapes=shapes if len(shapes) else None)
 
 
 def _variable(size: torch.SymInt) -> int | Variable:
     expression = size.node.expr
     if not expression.free_symbols:
         return int(expression)
+    traced = int(size.node.hint or 2)
     symbol = min(expression.free_symbols, key=str)
     factor, offset = expression.coeff(symbol), expression.subs(symbol, 0)
     if factor.is_Integer and offset.is_Integer and expression == factor * symbol + offset:
-        return Variable(str(symbol), *size_range(size, symbol), int(factor), int(offset))
-    return Variable(str(expression), *size_range(size, expression))
+        return Variable(str(symbol), *size_range(size, symbol), traced, int(factor), int(offset))
+    return Variable(str(expression), *size_range(size, expression), traced)

@@ -25,9 +25,10 @@ from xnnquant.config.selectors import Selectors
 from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.files import PathLike, replacing
 from xnnquant.flow.lowering import Method
-from xnnquant.flow.signature import Signature, TensorInput, Variable
-from xnnquant.graph import marks
+from xnnquant.flow.signature import Signature, TensorInput, Variable, leaf_names
+from xnnquant.graph import marks, origins
 from xnnquant.graph.serialization import decode_graph, encode_graph
+from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.grids import ActivationGrid, WeightGrid
 from xnnquant.planning.decisions import Decision, decided_nodes, decision_of
 from xnnquant.quantizer import XNNPACKQuantizer, selectors_of
@@ -36,15 +37,27 @@ from xnnquant.recovery.gains import Gain
 STATE_VERSION = 1
 _KEY = "xnnquant"
 
+Fingerprint = Mapping[str, Any]
 
-def fingerprint_of(graph: GraphModule) -> dict[str, list[int]]:
-    """The name and shape of each parameter that an exported graph uses. Their values may differ, as after QAT."""
+
+def fingerprint_of(graph: GraphModule) -> Fingerprint:
+    """What tells one model from another. The values of the parameters may differ, as after QAT."""
     used = {node.target for node in graph.graph.find_nodes(op="get_attr") if node.users}
-    return {name: list(tensor.shape) for name, tensor in graph.named_parameters(remove_duplicate=False) if name in used}
+    parameters = graph.named_parameters(remove_duplicate=False)
+    modules = dict(entry for node in graph.graph.nodes for entry in origins.module_stack(node))
+    return {
+        "parameters": {name: list(tensor.shape) for name, tensor in parameters if name in used},
+        "modules": {path: kind.rpartition(".")[2] for path, kind in modules.items() if kind.startswith("torch.nn.")},
+    }
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    total = 0
+def output_names(signature: Signature, outputs: list[Any]) -> list[str]:
+    return leaf_names("output", pytree.tree_unflatten(outputs, signature.out_spec))
+
+
+def checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
+    """The header counts too, since it holds the activations' scales."""
+    total = zlib.crc32(json.dumps({key: item for key, item in header.items() if key != "checksum"}).encode())
     for name in sorted(tensors):
         total = zlib.crc32(tensors[name].reshape(-1).view(dtype=torch.uint8).numpy().data, total)
     return total
@@ -84,7 +97,7 @@ def write_state(
     method: Method,
     quantizer: XNNPACKQuantizer,
     evidence: Evidence,
-    fingerprint: Mapping[str, list[int]],
+    fingerprint: Fingerprint,
 ) -> None:
     tensors: dict[str, Tensor] = {}
     try:
@@ -93,14 +106,15 @@ def write_state(
         raise FileFormatError(f"This model's state cannot be saved, because {error}. Keep a recipe instead.") from error
     header = {
         "version": STATE_VERSION,
-        "parameters": fingerprint,
+        **fingerprint,
         "inputs": [_describe_input(each) for each in method.signature.inputs],
+        "outputs": output_names(method.signature, method.probes[0].graph_outputs),
         "graph": graph,
         "recipe": _recipe(quantizer, method.graph),
         "recovery": [dataclasses.asdict(gain) for gain in evidence.gains],
         "notes": evidence.notes,
-        "checksum": _checksum(tensors),
     }
+    header["checksum"] = checksum(header, tensors)
     with replacing(path) as scratch:
         try:
             safetensors.torch.save_file(tensors, scratch, {_KEY: json.dumps(header, separators=(",", ":"))})
@@ -108,11 +122,10 @@ def write_state(
             raise OSError(str(error)) from error
 
 
-def _describe_input(spec: object) -> dict[str, Any] | None:
-    if not isinstance(spec, TensorInput):
-        return None
-    sizes = [size if isinstance(size, int) else dataclasses.asdict(size) for size in spec.sizes]
-    return {"dtype": str(spec.dtype), "sizes": sizes, "is_channels_last": spec.is_channels_last}
+def _describe_input(spec: object) -> dict[str, Any]:
+    if isinstance(spec, TensorInput):
+        return dataclasses.asdict(spec) | {"dtype": str(spec.dtype)}
+    return {"constant": "a variable number" if isinstance(spec, Variable) else repr(spec)}
 
 
 @dataclass(frozen=True)
@@ -121,13 +134,26 @@ class SavedState:
     header: dict[str, Any]
     tensors: dict[str, Tensor]
 
+    def require_model(self, fingerprint: Fingerprint) -> None:
+        """Which modules a graph records depends on how it was exported, so only those in both are compared."""
+        for part, noun in (("parameters", "parameter"), ("modules", "module")):
+            saved, found = self.header[part], fingerprint[part]
+            for name in sorted(saved.keys() & found.keys() if part == "modules" else saved.keys() | found.keys()):
+                if saved.get(name) != found.get(name):
+                    raise FileFormatError(
+                        f"{self.path} was saved from another model: the {noun} {name!r} is {saved.get(name, 'absent')} "
+                        f"there and {found.get(name, 'absent')} here. Pass the model that was quantized."
+                    )
+
     def signature(self, of_model: Signature) -> Signature:
         """The model's calling convention, with the saved sizes."""
-        inputs = []
+        inputs: list[Any] = []
         for spec, saved in zip(of_model.inputs, self.header["inputs"], strict=True):
-            if saved:
-                if saved["dtype"] != str(spec.dtype):
-                    raise ValueError(f"the input {spec.name!r} was {saved['dtype']}")
+            found = _describe_input(spec)
+            for key in ("constant", "name", "dtype"):
+                if saved.get(key) != found.get(key):
+                    raise ValueError(f"the {key} of input {len(inputs)} was {saved.get(key)}, and is {found.get(key)}")
+            if isinstance(spec, TensorInput):
                 sizes = tuple(size if isinstance(size, int) else Variable(**size) for size in saved["sizes"])
                 spec = dataclasses.replace(spec, sizes=sizes, is_channels_last=saved["is_channels_last"])
             inputs.append(spec)
@@ -159,6 +185,6 @@ def read_state(path: PathLike) -> SavedState:
         raise FileFormatError(
             f"{path} has state version {version}, and this xnnquant reads up to {STATE_VERSION}. Upgrade xnnquant."
         )
-    if header.get("checksum") != _checksum(tensors):
-        raise FileFormatError(f"{path} is damaged: its tensors do not match their checksum. Save it again.")
+    if header.get("checksum") != checksum(header, tensors):
+        raise FileFormatError(f"{path} is damaged: its content does not match its checksum. Save it again.")
     return SavedState(path, header, tensors)

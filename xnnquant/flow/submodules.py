@@ -13,7 +13,7 @@ from torch.export import Dim, ShapesCollection
 from xnnquant.errors import CalibrationError, ConfigError, ModelError, closest, summary
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.flow import calibration as data
-from xnnquant.flow.capture import Captured, capture, copy_model, require_eval_mode
+from xnnquant.flow.capture import Captured, capture, copy_model, in_mode, require_eval_mode
 from xnnquant.flow.finishing import checked_options
 from xnnquant.flow.lowering import build_program
 from xnnquant.flow.post_training import PreparedModel
@@ -21,7 +21,7 @@ from xnnquant.flow.qat import QATModel
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import split_call
 from xnnquant.flow.stand_in import StandIn
-from xnnquant.graph import origins
+from xnnquant.graph import attributes, origins
 from xnnquant.graph.torch_private import pytree
 from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select
 from xnnquant.recovery.options import Recovery
@@ -56,12 +56,21 @@ class QuantizedParts:
 
 
 class _ConvertedPart(StandIn):
+    """It keeps its state in the float module's buffers, where the model's own code may read or reset it."""
+
     def __init__(self, result: QuantizedModel, original: nn.Module) -> None:
         super().__init__(original)
-        self.graph, self._signature = result.module, result._method.signature
+        self._graph, self._signature = attributes.copy_graph(result.module), result._method.signature
+        self._state = attributes.mutated_paths(self._graph)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._signature.call(self.graph, self._signature.check(self._signature.flatten(args, kwargs)))
+        flat = self._signature.flatten(args, kwargs)
+        self._signature.check(flat)
+        for path in self._state:
+            attributes.store(self._graph, path, attributes.fetch(self._float, path))
+        args, kwargs = self._signature.unflatten(flat)  # not copies: a part may write to a cache that it is given
+        with torch.no_grad():
+            return self._graph(*args, **kwargs)
 
 
 def quantize_submodules(
@@ -85,27 +94,57 @@ def quantize_submodules(
     """
     quantizer, recovery = checked_options(quantizer, recovery)
     names = _checked_names(model, [names] if isinstance(names, str) else list(names))
-    require_eval_mode(model)
+    given_shapes = _checked_shapes(dynamic_shapes, names)
+    if not qat:
+        require_eval_mode(model)
     whole, stream = copy_model(model), iter(data.as_iterable(calibration))
     first = list(itertools.islice(stream, data.MOST_KEPT_SAMPLES))
-    calls = _first_calls(whole, names, first)
-    shapes = {name: (dynamic_shapes or {}).get(name) or _varying_sizes(calls[name]) for name in names}
-    captured = {name: _capture_part(whole, name, calls[name][0], shapes[name]) for name in names}
+    calls = _first_calls(_scratch_copy(whole), names, first)
+    shapes = {name: given_shapes.get(name) or _varying_sizes(calls[name]) for name in names}
+    with in_mode(whole, training=False):
+        captured = {name: _capture_part(whole, name, calls[name][0], shapes[name]) for name in names}
     review_selectors([select(quantizer, part.graph, trainable=False) for part in captured.values()], must_match=True)
+    state = {name: attributes.mutated_paths(part.graph) for name, part in captured.items()}
     prepared: dict[str, Any] = {}
     for name, part in captured.items():
         if qat:
-            example = _as_sample(whole.get_submodule(name), calls[name][0])
-            prepared[name] = QATModel(whole.get_submodule(name), example, quantizer, recovery, shapes[name], name)
+            original = whole.get_submodule(name)
+            example = _as_sample(original, calls[name][0])
+            prepared[name] = QATModel(original, example, quantizer, recovery, shapes[name], name).eval()
         else:
-            kept = [part.signature.check(part.signature.flatten(*call), CalibrationError) for call in calls[name]]
+            masks = data.additive_masks(part.graph)
+            kept = [sample for call in calls[name] for sample in data.samples_of_call(part.signature, *call, masks)]
             prepared[name] = PreparedModel(part, quantizer, recovery, kept)
-    with _listening(whole, names, lambda name, call: prepared[name](*call[0], **call[1])):
-        _run(whole, data.with_progress(itertools.chain(first, stream), "Calibrating", calibration))
+
+    def take_state(name: str, source: nn.Module) -> None:
+        target = prepared[name] if qat else prepared[name].observed
+        for path in state[name]:
+            attributes.fetch(target, path).copy_(attributes.fetch(source.get_submodule(name), path))
+
+    def calibrate(name: str, call: Call) -> None:
+        take_state(name, scratch)
+        prepared[name](*call[0], **call[1])
+
+    scratch = _scratch_copy(whole)
+    with _listening(scratch, names, calibrate):
+        _run(scratch, data.with_progress(itertools.chain(first, stream), "Calibrating", calibration))
     parts = prepared if qat else {name: part._convert() for name, part in prepared.items()}
     for name, part in parts.items():
-        whole.set_submodule(name, part if qat else _ConvertedPart(part, whole.get_submodule(name)))
+        take_state(name, whole)
+        original = whole.get_submodule(name)
+        whole.set_submodule(name, part.train(original.training) if qat else _ConvertedPart(part, original))
     return QuantizedParts(whole, parts)
+
+
+def _scratch_copy(model: nn.Module) -> nn.Module:
+    """A copy to run, since that may change its buffers. It shares the parameters."""
+    return copy_model(model, {id(parameter): parameter for parameter in model.parameters()}).eval()
+
+
+def _checked_shapes(dynamic_shapes: object, names: list[str]) -> Mapping[str, Any]:
+    if dynamic_shapes is not None and not (isinstance(dynamic_shapes, Mapping) and dynamic_shapes.keys() <= set(names)):
+        raise ConfigError(f"dynamic_shapes must be a dict whose keys are among the parts {names}.")
+    return dynamic_shapes or {}
 
 
 def _checked_names(model: nn.Module, names: list[str]) -> list[str]:
@@ -143,6 +182,8 @@ def _run(model: nn.Module, samples: Iterable[Any]) -> None:
         args, kwargs = split_call(sample)
         if len(args) == len(signature.parameters) + 1 and "*" not in str(signature):
             args = args[:-1]  # a DataLoader's labels
+        if "**" not in str(signature) and kwargs.keys() & signature.parameters.keys():
+            kwargs = {name: item for name, item in kwargs.items() if name in signature.parameters}
         try:
             with torch.no_grad():
                 model(*args, **kwargs)
@@ -176,7 +217,9 @@ def _varying_sizes(calls: list[Call]) -> ShapesCollection | None:
     for leaves in zip(*map(pytree.tree_leaves, calls), strict=False):
         if all(isinstance(leaf, Tensor) for leaf in leaves):
             sizes = enumerate(zip(*(leaf.shape for leaf in leaves), strict=False))
-            shapes[leaves[0]] = varying = {dim: Dim.DYNAMIC(max=max(seen)) for dim, seen in sizes if len(set(seen)) > 1}
+            # Export counts from 2, so a limit of 2 would fix the size.
+            varying = {dim: Dim.DYNAMIC(max=max(*seen, 3)) for dim, seen in sizes if len(set(seen)) > 1}
+            shapes[leaves[0]] = varying
             varies |= bool(varying)
     return shapes if varies else None
 

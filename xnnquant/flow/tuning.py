@@ -11,18 +11,17 @@ from typing import Any, Literal
 from torch import nn
 from tqdm.auto import tqdm
 
-from xnnquant.analysis.layer_error import output_powers, worst_sqnr
 from xnnquant.errors import CalibrationError, ConfigError, quietly, warn
 from xnnquant.flow import calibration as data
 from xnnquant.flow import ladder
 from xnnquant.flow.api import quantize_selected
+from xnnquant.flow.budget import Budget, simulation
 from xnnquant.flow.capture import Captured, Model, capture
-from xnnquant.flow.finishing import checked_options, flat_outputs
+from xnnquant.flow.finishing import checked_options
 from xnnquant.flow.ladder import Config, Option
 from xnnquant.flow.post_training import PreparedModel
 from xnnquant.flow.result import QuantizedModel
-from xnnquant.flow.signature import Flat, Signature
-from xnnquant.graph.torch_private import pytree
+from xnnquant.flow.signature import Flat
 from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select, snapshot
 from xnnquant.recovery.options import Recovery
 from xnnquant.recovery.weights import RoundingCache
@@ -66,7 +65,7 @@ def tune(
     captured = capture(model, example_inputs, dynamic_shapes)
     stream = data.read_samples(calibration, captured.signature, data.additive_masks(captured.graph))
     samples, _ = data.keep_some(stream, MOST_SAMPLES)
-    budget = _Budget(captured, samples[-_SCORED_SAMPLES:], min_sqnr, evaluate, max_drop)
+    budget = Budget(captured, samples[-_SCORED_SAMPLES:], min_sqnr, evaluate, max_drop)
     search = _Search(captured, quantizer, recovery, samples, budget)
     options = search.options()
     with tqdm(desc="Tuning", total=max_trials, unit="trial", leave=False, delay=1) as progress:
@@ -95,51 +94,6 @@ def _check_arguments(
         raise ConfigError(f"max_trials={max_trials!r} must be a positive whole number.")
 
 
-class _Runner(nn.Module):
-    """What `evaluate` is given: it takes the model's arguments, at any batch size."""
-
-    def __init__(self, signature: Signature, run: Callable[[Flat], list[Any]]) -> None:
-        super().__init__()
-        self._signature, self._run = signature, run
-        self.eval()
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        signature = self._signature
-        outputs = data.run_in_batches(
-            signature, signature.flatten(args, kwargs), lambda flat: self._run(signature.check(flat))
-        )
-        return pytree.tree_unflatten(outputs, signature.out_spec)
-
-
-class _Budget:
-    def __init__(self, captured: Captured, samples: list[Flat], min_sqnr: Any, evaluate: Any, max_drop: Any) -> None:
-        self.signature, self.min_sqnr, self.evaluate, self.max_drop = captured.signature, min_sqnr, evaluate, max_drop
-
-        def in_float(flat: Flat) -> list[Any]:
-            return flat_outputs(captured.graph, captured.signature, flat)
-
-        self.expected = [(sample, in_float(sample)) for sample in samples] if min_sqnr is not None else []
-        self.baseline = self.score(in_float) if evaluate else 0.0
-
-    def score(self, run: Callable[[Flat], list[Any]]) -> float:
-        score = self.evaluate(_Runner(self.signature, run))
-        try:
-            return float(score) if math.isfinite(score) else -math.inf
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ConfigError(f"evaluate must return one number, and it returned {score!r}.") from error
-
-    def judge(self, run: Callable[[Flat], list[Any]]) -> tuple[float, str]:
-        """By how much the budget is met, or missed if negative, and the same in words."""
-        found = []
-        if self.expected:
-            sqnr = worst_sqnr(sum(output_powers(wanted, run(sample)) for sample, wanted in self.expected))  # type: ignore[arg-type]
-            found.append((sqnr - self.min_sqnr, f"an SQNR of {sqnr:.1f} dB, for a budget of {self.min_sqnr:g} dB"))
-        if self.evaluate:
-            drop = self.baseline - self.score(run)
-            found.append((self.max_drop - drop + 1e-9, f"a drop of {drop:.4g}, for a budget of {self.max_drop:g}"))
-        return min(margin for margin, _ in found), " and ".join(text for _, text in found)
-
-
 @dataclass
 class _Trial:
     result: QuantizedModel
@@ -153,20 +107,22 @@ class _Search:
     quantizer: XNNPACKQuantizer
     recovery: Recovery
     samples: list[Flat]
-    budget: _Budget
+    budget: Budget
     cache: RoundingCache = dataclasses.field(default_factory=dict)
+    selectors: dict[str, str] = dataclasses.field(default_factory=dict)  # for a layer whose name would select more
 
     def options(self) -> dict[str, list[Option]]:
         """Ranked on the graph after equalization and smoothing, which change what is sensitive."""
         part = self.captured.copy()
         review_selectors([select(self.quantizer, part.graph, trainable=False)], must_match=True)
         prepared = PreparedModel(part, self.quantizer, self.recovery, self.samples[: data.MOST_KEPT_SAMPLES])
+        self.selectors = ladder.selectors_for_parents(prepared._float.graph)
         return ladder.measure_options(prepared._float.graph, self.samples)
 
     def build(self, configs: Mapping[str, Config], samples: list[Flat], recovery: Recovery) -> QuantizedModel:
         quantizer, part = snapshot(self.quantizer), self.captured.copy()
         for name, config in configs.items():
-            quantizer.set_module_name(name, config)
+            quantizer.set_module_name(self.selectors.get(name, name), config)
         select(quantizer, part.graph, trainable=False)
         with quietly():  # a poor candidate is the search's business
             return quantize_selected(part, quantizer, recovery, samples[: data.MOST_KEPT_SAMPLES], samples, self.cache)
@@ -197,7 +153,7 @@ class _Search:
         def attempt(count: int) -> None:
             configs = dict.fromkeys(options) | {step.layer: step.config for step in steps[:count]}
             result = self.build(configs, self.samples, self.recovery)
-            margin, note = self.budget.judge(lambda flat: flat_outputs(result.module, self.captured.signature, flat))
+            margin, note = self.budget.judge(lambda: simulation(result.module, self.captured.signature))
             trials[count] = _Trial(result, margin, note)
             progress.set_postfix_str(f"{count} of {len(steps)} steps gave {note}", refresh=False)
             progress.update()
@@ -213,7 +169,7 @@ class _Search:
             best = low if low >= 0 else max(trials, key=lambda count: trials[count].margin)
             if best not in confirmed:
                 confirmed.add(best)
-                trials[best].margin, trials[best].note = self.budget.judge(trials[best].result._run)
+                trials[best].margin, trials[best].note = self.budget.judge(trials[best].result._load)
                 continue
             trial = trials[best]
             verdict = "met the budget with" if trial.margin >= 0 else f"{MISSED}. The best result has"

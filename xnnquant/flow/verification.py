@@ -56,7 +56,12 @@ def check_capacity(program: bytes, method: str, signature: Signature) -> None:
     capacities = input_capacities(program, method, list(inputs)) if inputs else []
     for spec, capacity in zip(inputs.values(), capacities, strict=True):
         for dim, (size, room) in enumerate(zip(spec.sizes, capacity, strict=True)):
-            if isinstance(size, Variable) and size.high and room < size.factor * size.high + size.offset:
+            if isinstance(size, Variable) and not size.high:
+                warn(
+                    f"Dimension {dim} of {spec.name!r} has no upper bound, so the program has room for the example's "
+                    f"{room}, and refuses more. Give its Dim a max."
+                )
+            elif isinstance(size, Variable) and size.high and room < size.factor * size.high + size.offset:
                 warn(
                     f"Dimension {dim} of {spec.name!r} was to be {size}, and ExecuTorch's lowering has limited it "
                     f"to {room}. Larger inputs will be refused. Example inputs of the largest size may avoid that."

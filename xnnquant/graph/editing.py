@@ -10,11 +10,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from xnnquant.graph import attributes, marks
+from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, shape, symbolic_count, value
 from xnnquant.graph.torch_private import FakeTensorMode, pytree
 
-_INHERITED = ("nn_module_stack", "stack_trace", "from_node", "custom", marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT)
+_INHERITED = ("nn_module_stack", "stack_trace", "from_node", "custom")
+_INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT, marks.TWIN)
+_REWRITE = "xnnquant.rewrite"
 
 
 def fake_mode(node: Node) -> FakeTensorMode:
@@ -59,11 +61,16 @@ class Builder:
         self.module, self.origin = module, origin
         self._mode = fake_mode(origin)
         self._emitted: set[Node] = set()
-        self._meta = {key: origin.meta[key] for key in _INHERITED if key in origin.meta}
+        self._meta = {key: origin.meta[key] for key in (*_INHERITED, *_INHERITED_MARKS) if key in origin.meta}
 
     def keep_float(self, reason: str) -> None:
         """Ask the planner not to quantize the arithmetic emitted from here on."""
         self._meta[marks.KEEP_FLOAT] = reason
+
+    def leave_module(self) -> None:
+        """ExecuTorch's quantizer finds some operators by their innermost module's type, and fails on others there."""
+        if stack := self._meta.get("nn_module_stack"):
+            self._meta["nn_module_stack"] = {**stack, _REWRITE: (origins.module_path(self.origin), _REWRITE)}
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         fake_args, fake_kwargs = map_arg((args, kwargs), value)

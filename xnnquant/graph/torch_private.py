@@ -33,8 +33,9 @@ def release_graphs() -> None:
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The DistributedDataParallel whose forward is running now, if any."""
-    return DistributedDataParallel._get_active_ddp_module()
+    """The DistributedDataParallel whose forward is running now. None under `join`, which allows no other collective."""
+    ddp = DistributedDataParallel._get_active_ddp_module()
+    return None if ddp is None or ddp._join_config.enable else ddp
 
 
 def call_structure(graph: torch.fx.Graph) -> Any:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from xnnquant.graph.torch_private import running_ddp
-from xnnquant.observers.points import ActivationPoint
+from xnnquant.observers.points import NO_RANGE, ActivationPoint
 
 
 def _union_over_ranks(ranges: list[Tensor], group: dist.ProcessGroup | None) -> Tensor:
@@ -33,7 +33,7 @@ def merge_statistics(points: Sequence[ActivationPoint]) -> None:
         return
     _agree_on_custom_ranges(points, None)
     for point, union in zip(points, _union_over_ranks([point.bounds for point in points], None), strict=True):
-        point.bounds.copy_(union)
+        point.set_bounds(union)
     if histograms := [point.histogram for point in points if point.histogram]:
         limits = torch.stack([histogram.limit for histogram in histograms])
         dist.all_reduce(limits, dist.ReduceOp.MAX)
@@ -62,7 +62,7 @@ class StepReducer(nn.Module):
         # A forward without gradients may be an evaluation that the other ranks do not join.
         if ddp is None or not torch.is_grad_enabled() or not any(steps):
             return
-        nothing = self.points[0].bounds.new_tensor([math.inf, -math.inf])
+        nothing = self.points[0].bounds.new_tensor(NO_RANGE)
         batches = _union_over_ranks([step[1] if step else nothing for step in steps], ddp.process_group)
         for point, step, batch in zip(self.points, steps, batches, strict=True):
             if step:

@@ -13,7 +13,7 @@ from xnnquant.observers.grids import ActivationGrid, WeightGrid, simulate_dynami
 from xnnquant.observers.histogram import Histogram
 
 _MOMENTUM = 0.01
-_CALIBRATING, _TRACKING, _LEARNING = range(3)
+NO_RANGE = (math.inf, -math.inf)
 
 
 class Point(FakeQuantizeBase):
@@ -27,7 +27,8 @@ class Point(FakeQuantizeBase):
         super().__init__()
         self.name = name
         self.enable_fake_quant(simulate)
-        # A learned scale is a factor on the observed one, so the parameter needs no data to exist or to start well.
+        # A learned scale is a factor on the observed one. So the parameter needs no data to exist or to start well,
+        # and a tensor that starts at zero can still grow.
         self.log_gain = None if learned_shape is None else nn.Parameter(torch.zeros(learned_shape))
         if learned_shape is not None:
             self.register_buffer("frozen_log_gain", torch.zeros(learned_shape))
@@ -78,11 +79,13 @@ def _observing_part(observer: nn.Module) -> nn.Module:
 
 
 class ActivationPoint(Point):
-    """A static activation: it streams a range, and in QAT follows it with a moving average or learns it."""
+    """A static activation: it streams a range, and in QAT follows it with a moving average."""
 
-    bounds: Tensor  # the extremes seen, or their moving average
+    # The state is finite floats that start at zero, so an EMA of the `state_dict` averages only what was seen.
+    weighted_bounds: Tensor
+    seen: Tensor  # the weight of the above: 1 once there is data
+    trained: Tensor  # 1 from the first training step
     agreed: Tensor  # the union over all ranks of a custom observer's range
-    stage: Tensor
 
     def __init__(
         self,
@@ -101,9 +104,20 @@ class ActivationPoint(Point):
         self.histogram = Histogram() if self.method in ("mse", "percentile") else None
         self.peers: list[ActivationPoint] = []  # all points that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
-        self.register_buffer("bounds", torch.tensor([math.inf, -math.inf]))
-        self.register_buffer("agreed", torch.tensor([math.inf, -math.inf]))
-        self.register_buffer("stage", torch.tensor(_CALIBRATING))
+        self.register_buffer("weighted_bounds", torch.zeros(2))
+        self.register_buffer("seen", torch.zeros(()))
+        self.register_buffer("trained", torch.zeros(()))
+        self.register_buffer("agreed", torch.tensor(NO_RANGE))
+
+    @property
+    def bounds(self) -> Tensor:
+        """The extremes seen, or their moving average."""
+        return self.weighted_bounds / self.seen if self.has_data else self.agreed.new_tensor(NO_RANGE)
+
+    def set_bounds(self, bounds: Tensor) -> None:
+        is_empty = bounds[0] > bounds[1]
+        self.weighted_bounds.copy_(bounds.where(~is_empty, 0))
+        self.seen.copy_(~is_empty)
 
     def forward(self, tensor: Tensor) -> Tensor:
         if not tensor.numel():
@@ -123,37 +137,36 @@ class ActivationPoint(Point):
         return torch.fake_quantize_per_tensor_affine(tensor.float(), scale, zero_point.int(), *limits).to(tensor.dtype)
 
     def _observe(self, tensor: Tensor) -> None:
-        stage, in_training = int(self.stage), self.trains and self.training
-        if stage == _LEARNING or (stage == _TRACKING and not in_training):
+        in_training = self.trains and self.training
+        if not in_training and self.trained:
             return
         if self.clip:
             tensor = tensor.clamp(*self.clip)
         batch = torch.stack(tensor.aminmax())
         if self.observer is not None and batch.isfinite().all():
             _observing_part(self.observer)(tensor)
-            self.agreed.copy_(self.agreed.new_tensor([math.inf, -math.inf]))
+            self.agreed.copy_(self.agreed.new_tensor(NO_RANGE))
         if not in_training:
             self._widen(batch)
             if self.histogram:
                 self.histogram.add(tensor, float(batch.abs().max()))
             return
-        if stage == _CALIBRATING and self.histogram and self.has_range:
-            self.bounds.copy_(self._estimate())
-        self.last_step = self.bounds.clone(), batch
+        self.last_step = self._estimate() if self.histogram and self.has_range else self.bounds, batch
         self.track(*self.last_step)
-        self.stage.fill_(_LEARNING if self.log_gain is not None and torch.is_grad_enabled() else _TRACKING)
+        self.trained.fill_(1)
 
     def _widen(self, batch: Tensor) -> None:
-        self.bounds.copy_(torch.stack([self.bounds[0].minimum(batch[0]), self.bounds[1].maximum(batch[1])]))
+        low, high = self.bounds
+        self.set_bounds(torch.stack([low.minimum(batch[0]), high.maximum(batch[1])]))
 
     def track(self, before: Tensor, batch: Tensor) -> None:
         """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""
         moved = torch.where(before.isfinite(), before.lerp(batch, _MOMENTUM), batch)
-        self.bounds.copy_(torch.where(batch.isfinite() | ~before.isfinite(), moved, before))
+        self.set_bounds(torch.where(batch.isfinite() | ~before.isfinite(), moved, before))
 
     @property
     def has_data(self) -> bool:
-        return not self.bounds[0] > self.bounds[1]
+        return bool(self.seen > 0)
 
     @property
     def has_range(self) -> bool:
@@ -166,8 +179,8 @@ class ActivationPoint(Point):
             scale, zero_point = self.observer.calculate_qparams()
             ends = self.bounds.new_tensor([self.grid.qmin, self.grid.qmax])
             return (ends - float(zero_point)) * float(scale)
-        if self.histogram is None or self.stage != _CALIBRATING or not self.histogram.counts.any():
-            return self.bounds.clone()
+        if self.histogram is None or self.trained or not self.histogram.counts.any():
+            return self.bounds
         if self.method == "percentile":
             return self.histogram.percentile_range(self.bounds)
         return self.histogram.least_error_range(self.bounds, self.grid)
@@ -244,10 +257,20 @@ class WeightPoint(Point):
         self.grid = grid
         self.is_shared = is_shared  # integers chosen for this call alone would be stored beside the other calls'
         self.observer: Any = observer
+        self.last_scale: Tensor | None = None  # only for callers of `calculate_qparams`
         self.chosen: tuple[Tensor, Tensor] | None = None  # integers and scales that beat plain rounding
 
     def forward(self, weight: Tensor) -> Tensor:
-        return self.grid.simulate(weight, self.scale_for(weight)) if self.fake_quant_enabled else weight
+        if not self.fake_quant_enabled and self.last_scale is not None:
+            return weight
+        scale = self.scale_for(weight)
+        self.last_scale = scale.detach()
+        return self.grid.simulate(weight, scale) if self.fake_quant_enabled else weight
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        if self.last_scale is None:
+            return super().calculate_qparams()
+        return self.last_scale, torch.zeros_like(self.last_scale, dtype=torch.int32)
 
     def scale_for(self, weight: Tensor) -> Tensor:
         if self.chosen:

@@ -12,7 +12,7 @@ from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.layers import CONVOLUTIONS, weight_of
-from xnnquant.graph.nodes import aten, calls, is_size, operator_name
+from xnnquant.graph.nodes import aten, calls, operator_name, tensor_inputs
 
 _STRETCH_BREAKERS = ("layer_norm", "rms_norm", "softmax", "attention", "matmul", "bmm", "einsum", "pow", "sqrt")
 
@@ -35,13 +35,19 @@ def _convolutional_stretches(module: GraphModule) -> set[Node]:
         is_heavy = weight_of(node) or any(word in operator_name(node.target) for word in _STRETCH_BREAKERS)
         return node.op == "call_function" and not is_heavy
 
-    after: set[Node] = set()
+    def is_static_convolution(node: Node) -> bool:
+        return _is_convolution(node) and (not choice_of(node).selector or choice_of(node).is_static)
+
+    after: set[Node] = set()  # all its inputs come from convolutions
+    fed: set[Node] = set()  # and one from a static one
     for node in module.graph.nodes:
-        inputs = [source for source in node.all_input_nodes if not marks.is_constant(source) and not is_size(source)]
+        inputs = [source for source in tensor_inputs(node) if not marks.is_constant(source) and source.op != "get_attr"]
         if _is_convolution(node) or (is_light(node) and inputs and after.issuperset(inputs)):
             after.add(node)
+            if is_static_convolution(node) or (not _is_convolution(node) and not fed.isdisjoint(inputs)):
+                fed.add(node)
     between: set[Node] = set()
     for node in reversed(module.graph.nodes):
-        if node in after and (_is_convolution(node) or not between.isdisjoint(node.users)):
+        if node in fed and (_is_convolution(node) or not between.isdisjoint(node.users)):
             between.add(node)
     return between

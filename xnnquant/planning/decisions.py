@@ -65,6 +65,10 @@ class Plan:
 
     decisions: tuple[Decision, ...]
 
+    @staticmethod
+    def of(module: GraphModule) -> "Plan":
+        return Plan(tuple(decision for _, decision in decided_nodes(module) if is_notable(decision)))
+
     def __iter__(self) -> Iterator[Decision]:
         return iter(self.decisions)
 

@@ -13,6 +13,7 @@ from xnnquant.graph.editing import Builder, editable_calls, is_editable
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, sole_user
 from xnnquant.rewrites.affine import fold_into
+from xnnquant.rewrites.no_ops import DROPOUTS
 
 FUSABLE = (aten.relu.default, aten.hardtanh.default)
 _CLAMPS = (aten.clamp.default, aten.clip.default, aten.clamp_min.default, aten.clamp_max.default, aten.relu6.default)
@@ -49,7 +50,9 @@ def visible_range(node: Node) -> tuple[float, float] | None:
 
 
 def static_layer_behind(node: Node) -> Layer | None:
-    """The static layer that makes this tensor, directly or through a batch norm that is still training."""
+    """The static layer that makes this tensor, directly or through a batch norm or dropout that is still training."""
+    while calls(node, *DROPOUTS):
+        node = operand(node)
     layer = Layer.of(node.args[0] if calls(node, aten.batch_norm.default) else node)
     return layer if layer and node in (layer.node, layer.norm) and choice_of(layer.node).is_static else None
 

@@ -113,6 +113,8 @@ class _Versions:
         else:  # no pure form: let it write to private copies
             private = {self.read(emit, old): emit(aten.clone.default, self.read(emit, old)) for old in targets}
             args, kwargs = map_arg((args, kwargs), lambda source: private.get(source, source))
+            if any(argument.is_out for argument in schema(node.target).arguments):  # it stood under no_grad
+                args = map_arg(args, lambda source: emit(aten.detach.default, source) if is_tensor(source) else source)
             result = emit.untraced(value(node), node.target, *args, **kwargs)
             results = list(private.values())
             for kept in (result, *results):

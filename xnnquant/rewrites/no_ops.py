@@ -16,10 +16,11 @@ DROPOUTS = (
     aten.alpha_dropout.default,
     aten.feature_alpha_dropout.default,
 )
+CASTS = (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten._to_copy.default, aten.type_as.default)
 # These are the identity whenever they keep the shape and the dtype.
 _COPIES = (
     *(aten.alias.default, aten.clone.default, aten.contiguous.default, aten.lift_fresh_copy.default),
-    *(aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten._to_copy.default, aten.type_as.default),
+    *CASTS,
     *(aten.expand.default, aten.expand_as.default, aten.broadcast_to.default, aten.repeat.default),
     *(aten.reshape.default, aten.slice.Tensor, aten.copy.default, aten.detach.default),
 )

@@ -66,6 +66,7 @@ def _ignores_indices(node: Node) -> bool:
 def _fix_window(emit: Builder, node: Node, source: Node) -> None:
     sizes, wanted = shape(source)[2:], per_dimension(node.args[1], 2)
     is_max = node.target == aten.adaptive_max_pool2d.default
+    emit.leave_module()
     if wanted == [1, 1] and not is_max:
         emit.replace(emit(aten.mean.dim, source, [2, 3], True))
     elif not symbolic_count([*sizes, *wanted]) and all(size % n == 0 for size, n in zip(sizes, wanted, strict=True)):

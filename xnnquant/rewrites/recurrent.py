@@ -30,6 +30,7 @@ def unroll_recurrent_layers(module: GraphModule) -> None:
         if not wanted or not weight_of(node) or not is_float32(operand(node)) or not _can_unroll(node):
             continue
         emit, step = Builder(module, node), _STEPS[operator_name(node.target).removesuffix("_cell")]
+        emit.leave_module()
         results = _cell(emit, node, step) if node.target in CELLS else _sequence(emit, node, step)
         if len(results) == 1:
             emit.replace(results[0])

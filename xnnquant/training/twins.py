@@ -1,91 +1,84 @@
-"""Carry the points of the deployed graph over to another trace of the same model.
+"""Recognize the operators of the deployed graph in another trace of the same model.
 
-Export bakes in the mode, the device and the shapes, so QAT traces the model once for each. A node is
-recognized across traces by its operator, its module and its source line. What only training runs,
-such as an auxiliary head, has no twin, and stays float.
+Export bakes in the mode, the device and the shapes, so QAT traces the model once for each. What only
+training runs, such as an auxiliary head, has no twin, and stays float.
 """
 
 import re
-from collections import Counter
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from torch import nn
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import attributes, origins
-from xnnquant.graph.layers import Layer
-from xnnquant.observers.points import FollowerPoint, Point, WeightPoint
-from xnnquant.planning.annotation import Placement
-from xnnquant.training.norm_gain import weight_edge
-
-Site = tuple[str, str, str, int]
+from xnnquant.config.selectors import Choice, choice_of
+from xnnquant.graph import marks, origins
+from xnnquant.graph.layers import weight_of
+from xnnquant.graph.nodes import operator_name
 
 
-def sites(module: GraphModule) -> dict[Node, Site]:
-    found, counts = {}, Counter[tuple[str, str, str]]()
+class _Clues(NamedTuple):
+    place: tuple[str, str]  # the operator and its module, which twins always share
+    frames: tuple[tuple[str, str], ...]  # the source lines that lead to it; each mode may have a line of its own
+    layers: tuple[str | None, ...]  # for each input, the nearest weight upstream
+
+
+# From the strictest to the loosest.
+_TESTS: tuple[Callable[[_Clues], object], ...] = (
+    lambda clues: clues,
+    lambda clues: (clues.place, clues.frames),
+    lambda clues: (clues.place, clues.layers),
+    lambda clues: clues.place,
+)
+
+
+def _clues(module: GraphModule) -> dict[Node, _Clues]:
+    callers = {(frame.filename, str(frame.lineno)) for frame in traceback.extract_stack()}  # they vary by trace
+    nearest: dict[Node, str | None] = {}
+    found = {}
     for node in module.graph.nodes:
         if node.op == "call_function":
-            frames = re.findall(r'File "[^\n]*", line \d+', node.meta.get("stack_trace") or "")
-            place = str(node.target), origins.module_path(node), frames[-1] if frames else ""
-            found[node] = (*place, counts[place])
-            counts[place] += 1
+            layers, weight = tuple(map(nearest.get, node.all_input_nodes)), weight_of(node)
+            nearest[node] = origins.parameter_path(weight) if weight else next(filter(None, layers), None)
+            frames = re.findall(r'File "([^\n]*)", line (\d+)', node.meta.get("stack_trace") or "")
+            place = operator_name(node.target), origins.module_path(node)
+            found[node] = _Clues(place, tuple(frame for frame in frames if frame not in callers), layers)
     return found
 
 
 @dataclass(frozen=True)
-class Anchors:
-    """A placement in terms that hold for every trace."""
+class Template:
+    """The deployed graph's operators before any rewrite, and what the selectors chose for each."""
 
-    outputs: dict[Site, Point]
-    inputs: dict[tuple[Site, int], Point]
+    clues: list[_Clues]
+    choices: list[Choice]
 
     @staticmethod
-    def of(module: GraphModule, placement: Placement) -> "Anchors":
-        site = sites(module)
-        outputs = {
-            site[node]: point for node, point in placement.outputs.items() if not isinstance(point, FollowerPoint)
-        }
-        inputs = {
-            (site[reader], reader.all_input_nodes.index(source)): point
-            for (source, reader), point in placement.edges.items()
-            if source not in placement.outputs
-        }
-        return Anchors(outputs, inputs)
+    def of(module: GraphModule) -> "Template":
+        """Also marks each node as its own twin."""
+        clues = _clues(module)
+        for position, node in enumerate(clues):
+            node.meta[marks.TWIN] = position
+        return Template(list(clues.values()), list(map(choice_of, clues)))
 
-    def insert_into(self, module: GraphModule) -> None:
-        calls: dict[tuple[Node, Point], Node] = {}
-
-        def through(point: Point, source: Node, before: Node) -> Node:
-            if (source, point) not in calls:
-                module.add_module(name := f"point_{len(calls)}", point)
-                with module.graph.inserting_before(before):
-                    calls[source, point] = module.graph.call_module(name, (source,))
-            return calls[source, point]
-
-        site = sites(module)
-        edges = []
-        for node in site:
-            for index, source in enumerate(node.all_input_nodes):
-                if point := self.inputs.get((site[node], index)):
-                    layer = Layer.of(node) if isinstance(point, WeightPoint) else None
-                    edges.append((*(weight_edge(module, layer, point) if layer else (source, node)), point))
-        for source, reader, point in sorted(edges, key=lambda edge: edge[1]):
-            reader.replace_input_with(source, through(point, source, reader))
-        for node in site:
-            if point := self.outputs.get(site[node]):
-                for reader in list(node.users):
-                    reader.replace_input_with(node, through(point, node, node.next))
+    def recognize(self, module: GraphModule) -> None:
+        """Give each node its twin's position and choice, so that the rewrites treat both alike."""
+        wanted, found = dict(enumerate(self.clues)), _clues(module)
+        # Operators that a test cannot tell apart pair up in order, but only if both graphs have as many.
+        # What is left at the end may be a loop that runs more often in one mode.
+        for test, needs_as_many in (*((test, True) for test in _TESTS), (_TESTS[0], False)):
+            positions = _grouped(wanted.items(), test)
+            for key, nodes in _grouped(found.items(), test).items():
+                if len(nodes) == len(positions[key]) or not needs_as_many:
+                    for node, position in zip(nodes, positions[key], strict=False):
+                        node.meta[marks.TWIN], node.meta[marks.CHOICE] = position, self.choices[position]
+                        del wanted[position], found[node]
 
 
-def read_from(module: GraphModule, live: nn.Module) -> None:
-    """Make a trace read `live`'s own parameters and buffers on each call, wherever they have moved since."""
-    names = {
-        name
-        for name, _ in (*live.named_parameters(remove_duplicate=False), *live.named_buffers(remove_duplicate=False))
-    }
-    readers = [node for node in module.graph.find_nodes(op="get_attr") if node.target in names]
-    for node in readers:
-        node.target = f"live.{node.target}"
-    attributes.drop_unused(module)
-    module.add_module("live", live)
-    module.recompile()
+def _grouped(items: Iterable[tuple[Any, _Clues]], test: Callable[[_Clues], object]) -> dict[object, list[Any]]:
+    groups = defaultdict(list)
+    for item, clues in items:
+        groups[test(clues)].append(item)
+    return groups
