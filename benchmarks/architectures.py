@@ -21,13 +21,13 @@ import xnnquant
 from benchmarks import peers
 from benchmarks.families import FAMILIES
 from benchmarks.workloads import Sample
-from xnnquant.analysis.layer_error import output_sqnr
+from xnnquant.analysis.layer_error import output_powers, worst_sqnr
 from xnnquant.backend.sandbox import run_isolated
 from xnnquant.errors import summary
 from xnnquant.graph.layers import weight_of
 from xnnquant.planning.decisions import decided_nodes
 
-CALIBRATION_SAMPLES = 8
+CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
 
 
 def quantized_share(result: xnnquant.QuantizedModel) -> float:
@@ -59,15 +59,16 @@ BUILDERS = {
 
 
 def outcome(family: str, builder: str) -> list[str]:
-    """The SQNR of the worst output on an unseen sample, or the stage that failed. Then any further cells."""
+    """The SQNR of the worst output on unseen samples, or the stage that failed. Then any further cells."""
     torch.manual_seed(0)
     model, draw = FAMILIES[family][1]()
-    *samples, unseen = [draw() for _ in range(CALIBRATION_SAMPLES + 1)]
+    samples, unseen = ([draw() for _ in range(count)] for count in (CALIBRATION_SAMPLES, UNSEEN_SAMPLES))
     with torch.no_grad():
-        expected, stage = tree_leaves(model(*unseen)), "fails to build"
+        expected, stage = [tree_leaves(model(*sample)) for sample in unseen], "fails to build"
     try:
         (program, *cells), stage = BUILDERS[builder](model, samples), "fails to run"
-        return [f"{output_sqnr(expected, run_isolated(program, 'forward', [list(unseen)])[0]):.0f} dB", *cells]
+        powers = map(output_powers, expected, run_isolated(program, "forward", [list(sample) for sample in unseen]))
+        return [f"{worst_sqnr(sum(powers)):.0f} dB", *cells]
     except Exception as error:
         print(f"{family}, {builder}: {stage}. {summary(error)}", file=sys.stderr)
         return [stage]

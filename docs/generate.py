@@ -19,7 +19,7 @@ RESULTS = (
     LayerReport,
     QuantizedWeight,
     QuantizedParts,
-)  # users do not construct these
+)  # xnnquant builds these
 
 
 def operator_table() -> str:
