@@ -152,14 +152,10 @@ def test_loaders_with_labels_and_other_batch_sizes_reach_every_sample():
     assert sqnr(model(data[-2:]), result(data[-2:].numpy())) > 30
 
 
-def test_a_prepared_model_takes_a_short_batch():
-    model, (image,) = classifier(), images(3)
-    torch.testing.assert_close(xnnquant.prepare(model, images(2))(image), model(image))
-
-
 def test_a_programs_own_example_and_labels_that_are_text():
     program = torch.export.export(mlp(16, 8), tokens())
     assert quantize(program, program.example_inputs, [(*tokens(), np.array(["cat", "dog"]))]).weights
+    assert xnnquant.convert(xnnquant.prepare_qat(program, program.example_inputs)).weights
 
 
 def test_a_size_without_a_limit_is_named_and_the_result_can_be_copied():

@@ -33,13 +33,33 @@ def training_adds_noise(m, x):
     return m.c(x + 20 * m.b(x)), None
 
 
+def training_sees_two_views(m, x):
+    views = [x, x.flip(-1)] if m.training else [x]
+    return sum(m.c(m.b(m.a(view))) for view in views), None
+
+
+def deep_supervision_shares_the_head(m, x):
+    stream = [m.a(x)]
+    for block in (m.b, m.aux):
+        stream.append(stream[-1] + 4 * block(stream[-1]))
+    return [m.c(each) for each in (stream if m.training else stream[-1:])][::-1]
+
+
 def rewritten_after_a_norm(m, x):
     x = F.silu(F.dropout(m.norm(m.a(x)), 0.05, m.training))
     return m.c(F.avg_pool2d(m.b(x), 2)), None
 
 
 @pytest.mark.parametrize(
-    "forward", [auxiliary_head_shares_the_relu, each_mode_has_its_own_line, training_adds_noise, rewritten_after_a_norm]
+    "forward",
+    [
+        auxiliary_head_shares_the_relu,
+        each_mode_has_its_own_line,
+        training_adds_noise,
+        training_sees_two_views,
+        deep_supervision_shares_the_head,
+        rewritten_after_a_norm,
+    ],
 )
 def test_training_reaches_every_deployed_range(forward):
     model = Net(forward, a=conv(), b=conv(), c=conv(), aux=conv(), relu=nn.ReLU(), norm=nn.BatchNorm2d(4, momentum=1.0))
@@ -89,6 +109,15 @@ class WithSettings(nn.Module):
     def training_step(self, x):
         return self(x)
 
+    def predict(self, x):
+        return self.eval()(x)
+
+    def count_parameters(self):
+        return len(list(self.parameters()))
+
+    def resize(self, classes):
+        self.head = nn.Linear(16, classes)
+
 
 def test_the_models_methods_and_settings_reach_the_quantized_forward():
     prepared, inputs = prepare_qat(WithSettings(), tokens()), tokens()
@@ -99,6 +128,17 @@ def test_the_models_methods_and_settings_reach_the_quantized_forward():
     assert not prepared(*inputs).any()
     prepared.head = nn.Linear(16, 3)
     assert prepared(*inputs).shape == convert(prepared).module(*inputs).shape == (2, 6, 3)
+
+
+def test_the_models_methods_switch_and_list_the_whole_of_it():
+    prepared = prepare_qat(WithSettings(), tokens(), everywhere(config(True, True, learn_ranges=True)))
+    before = prepared(*(inputs := tokens()))
+    prepared.predict(100 * inputs[0])
+    assert torch.equal(prepared(*inputs), before)
+    assert prepared.count_parameters() == len(list(prepared.parameters())) == 5
+    prepared.resize(8)
+    assert not torch.allclose(prepared(*inputs), before, atol=0.1)
+    assert sqnr(prepared.head(*inputs).clamp(before.min(), before.max()), prepared(*inputs)) > 25
 
 
 def test_a_cumulative_average_of_batch_statistics():

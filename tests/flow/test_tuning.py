@@ -4,7 +4,7 @@ from torch import nn
 
 import xnnquant
 from tests.kit import Net, conv, images, mlp, precisions, sqnr
-from xnnquant import ConfigError, XNNPACKQuantizer, XnnquantWarning, tune
+from xnnquant import ConfigError, ModelError, XNNPACKQuantizer, XnnquantWarning, tune
 
 
 def samples():
@@ -108,3 +108,9 @@ def test_a_selector_within_a_tuned_layer_is_kept():
         model, samples()[0], samples(), min_sqnr=5, quantizer=XNNPACKQuantizer().set_module_type(nn.Linear, None)
     )
     assert set(result.weights) == {"fc.weight"}
+
+
+def test_batches_are_not_joined_where_an_output_does_not_start_with_them():
+    model, data = Net(lambda m, x: m.fc(x).T, fc=nn.Linear(64, 8)), samples()
+    with pytest.raises(ModelError, match="example's batch size"):
+        tune(model, data[0], data, evaluate=lambda candidate: candidate(torch.randn(40, 64)).sum(), max_drop=1)

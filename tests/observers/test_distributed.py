@@ -55,6 +55,12 @@ def work(rank, folder):
     xnnquant.sync_observers(prepared)
     found["sharded"] = ranges(prepared)
     found["biases"] = torch.cat([weight.biases[0] for weight in xnnquant.convert(prepared).weights.values()])
+    uneven = calibrate(xnnquant.prepare(model(), images(), everywhere(STATIC)), *[shard(0)] * rank)
+    xnnquant.sync_observers(uneven)
+    found["one empty shard"] = xnnquant.convert(uneven).module(*shard(0))
+    with parallel.join(), pytest.warns(xnnquant.XnnquantWarning, match="join"):
+        for _ in range(1 + rank):
+            parallel(*shard(rank)).sum().backward()
     torch.save(found, f"{folder}/{rank}.pt")
     dist.destroy_process_group()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from tqdm.auto import tqdm
 
-from xnnquant.errors import CalibrationError
+from xnnquant.errors import CalibrationError, ModelError
 from xnnquant.flow.signature import Flat, Signature, TensorInput, split_call
 from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import is_float32, operator_name
@@ -116,17 +116,17 @@ def _rebatched(signature: Signature, flat: Flat) -> Iterator[tuple[Flat, int | N
 
 
 def run_in_batches(signature: Signature, flat: Flat, run: Callable[[Flat], list[Any]]) -> list[Any]:
-    """The flat outputs for a batch of any size. An output without dimensions is the last piece's."""
-    pieces = [(run(batch), rows) for batch, rows in _rebatched(signature, flat)]
-    results, counts = zip(*pieces, strict=True)
-    if counts[0] is None:
-        return results[0]
-    return [
-        torch.cat([part[:rows] for part, rows in zip(parts, counts, strict=True)])
-        if isinstance(parts[0], Tensor) and parts[0].dim()
-        else parts[-1]
-        for parts in zip(*results, strict=True)
-    ]
+    """The flat outputs for a batch of any size."""
+    pieces = []
+    for batch, rows in _rebatched(signature, flat):
+        outputs = run(batch)
+        if rows is None:
+            return outputs
+        size = next(len(piece) for piece, whole in zip(batch, flat, strict=True) if piece is not whole)
+        if not all(output is None or getattr(output, "shape", ())[:1] == (size,) for output in outputs):
+            raise ModelError("An output does not start with the batch, so each call needs the example's batch size.")
+        pieces.append([None if output is None else output[:rows] for output in outputs])
+    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
 
 def keep_some(samples: Iterator[Flat], most: int = MOST_KEPT_SAMPLES) -> tuple[list[Flat], Iterator[Flat]]:

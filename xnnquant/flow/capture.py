@@ -79,10 +79,14 @@ def check_model(model: object) -> None:
             )
 
 
+def plain_tensors(model: nn.Module) -> list[Tensor]:
+    """The attributes that are neither parameters nor buffers."""
+    return [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
+
+
 def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
     """A deep copy, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
-    kept = [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
-    computed = {id(tensor): tensor.detach().clone() for tensor in kept if not tensor.is_leaf}
+    computed = {id(tensor): tensor.detach().clone() for tensor in plain_tensors(model) if not tensor.is_leaf}
     try:
         return copy.deepcopy(model, computed | (replacements or {}))
     except Exception as error:
@@ -148,7 +152,7 @@ def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None) -> Ca
     check_model(model)
     if isinstance(model, nn.Module) and not is_exported(model):
         require_eval_mode(model)
-    captured = capture_as_is(model, example_inputs, dynamic_shapes)
+    captured = capture_as_is(model, *example_call(model, example_inputs), dynamic_shapes)
     if training_nodes(captured.graph):
         raise ModelError(
             "The graph has dropout or batch norm in training mode. Call model.eval() before exporting it, "
@@ -157,9 +161,13 @@ def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None) -> Ca
     return captured
 
 
-def capture_as_is(model: Model, example_inputs: Any, dynamic_shapes: Any) -> Captured:
+def example_call(model: Model, example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A program's own `example_inputs` are a pair of args and kwargs already."""
     is_its_own = isinstance(model, ExportedProgram) and model.example_inputs and example_inputs is model.example_inputs
-    args, kwargs = example_inputs if is_its_own else split_call(example_inputs)
+    return example_inputs if is_its_own else split_call(example_inputs)
+
+
+def capture_as_is(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Captured:
     if kwargs and not is_exported(model):  # in forward's order, so that the program's inputs are in it too
         order = {name: index for index, name in enumerate(inspect.signature(model.forward).parameters)}  # type: ignore[union-attr]
         kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))

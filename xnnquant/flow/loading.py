@@ -7,7 +7,7 @@ from torch import nn
 from xnnquant.config import recipes
 from xnnquant.errors import FileFormatError, summary
 from xnnquant.files import PathLike
-from xnnquant.flow.capture import Model, capture_as_is, check_model, in_mode
+from xnnquant.flow.capture import Model, capture_as_is, check_model, example_call, in_mode
 from xnnquant.flow.finishing import flat_outputs
 from xnnquant.flow.lowering import Method
 from xnnquant.flow.result import QuantizedModel
@@ -26,7 +26,7 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
     state = read_state(path)
     check_model(model)
     with in_mode(model if isinstance(model, nn.Module) else nn.Module(), training=False):
-        captured = capture_as_is(model, example_inputs, None)
+        captured = capture_as_is(model, *example_call(model, example_inputs), None)
     fingerprint = fingerprint_of(captured.graph)
     try:
         state.require_model(fingerprint)

@@ -16,7 +16,6 @@ from xnnquant.flow.signature import Flat
 from xnnquant.flow.state_file import fingerprint_of
 from xnnquant.graph import attributes
 from xnnquant.graph.editing import tidy
-from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.annotation import place_points
 from xnnquant.quantizer import XNNPACKQuantizer, decide
 from xnnquant.recovery import equalization, outliers, smoothing, statistics, weights
@@ -51,12 +50,9 @@ class PreparedModel(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         signature = self._float.signature
-        outputs = calibration.run_in_batches(
-            signature,
-            signature.flatten(args, kwargs, CalibrationError),
-            lambda flat: pytree.tree_leaves(self._calibrate(calibration.check_sample(signature, flat, self._masks))),
+        return self._calibrate(
+            calibration.check_sample(signature, signature.flatten(args, kwargs, CalibrationError), self._masks)
         )
-        return pytree.tree_unflatten(outputs, signature.out_spec)
 
     def _calibrate(self, sample: Flat) -> Any:
         with _blaming_the_sample():

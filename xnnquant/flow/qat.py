@@ -17,14 +17,15 @@ from xnnquant.flow.capture import (
     capture_as_is,
     check_model,
     copy_model,
+    example_call,
     export_graph,
     in_mode,
     is_exported,
+    plain_tensors,
 )
 from xnnquant.flow.qat_equalization import equalize_in_place
 from xnnquant.flow.qat_traces import Traces
 from xnnquant.flow.result import QuantizedModel
-from xnnquant.flow.signature import split_call
 from xnnquant.flow.stand_in import StandIn
 from xnnquant.flow.state_file import fingerprint_of
 from xnnquant.graph import attributes
@@ -85,15 +86,14 @@ class QATModel(StandIn):
         is_graph = is_exported(model)
         live = copy_model(export_graph(model, (), {}, None) if is_graph else model)
         super().__init__(live)
-        self._modules.update(live._modules)
+        self._follow()
         self._parameters, self._buffers = live._parameters, live._buffers
         self._non_persistent_buffers_set = live._non_persistent_buffers_set
         self._quantizer, self._recovery, self._prefix = quantizer, recovery, prefix
-        self._dynamic_shapes = by_position(dynamic_shapes, model, *split_call(example_inputs))
-        args, kwargs = pytree.tree_map_only(
-            Tensor, lambda tensor: tensor.detach().cpu().clone(), split_call(example_inputs)
-        )
-        self._example = kwargs or args
+        example = example_call(model, example_inputs)
+        self._dynamic_shapes = by_position(dynamic_shapes, model, *example)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)
+        self._example = args, kwargs
         self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
         captured, template, placement = self._plan(review=not prefix)
         points = [point for point in placement.points() if not isinstance(point, FollowerPoint)]
@@ -105,21 +105,19 @@ class QATModel(StandIn):
         self.xnnquant.train(self.training)
         self.register_load_state_dict_post_hook(_refreeze)
 
-    def _live(self) -> nn.Module:
-        """The float model, with any submodule that has been replaced here."""
-        self._float._modules.update(item for item in self._modules.items() if item[0] != "xnnquant")
-        return self._float
+    def _follow(self) -> None:
+        self._modules.update(self._float._modules)
 
     def _norms(self) -> list[nn.Module]:
-        return [module for module in self._live().modules() if isinstance(module, _NORMS)]
+        return [module for module in self._float.modules() if isinstance(module, _NORMS)]
 
     def _plan(self, review: bool = False) -> tuple[Captured, Template, Placement]:
         """The graph to deploy, made from a CPU copy of the current weights, and new points for it."""
-        tensors = itertools.chain(self._live().parameters(), self._float.buffers())
+        tensors = itertools.chain(self._float.parameters(), self._float.buffers(), plain_tensors(self._float))
         on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
         model = copy_model(self._float, on_cpu)
         with in_mode(model, training=False):
-            captured = capture_as_is(model, self._example, self._dynamic_shapes).under(self._prefix)
+            captured = capture_as_is(model, *self._example, self._dynamic_shapes).under(self._prefix)
         self._fingerprint = fingerprint_of(captured.graph)
         resolver = select(self._quantizer, captured.graph, trainable=True)
         if review:
@@ -132,7 +130,7 @@ class QATModel(StandIn):
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
-        self._live().train(mode)  # the model's own override, if it has one
+        self._float.train(mode)  # the model's own override, if it has one
         self.xnnquant.train(mode)
         _refreeze(self)
         return self
@@ -143,7 +141,7 @@ class QATModel(StandIn):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         frozen = is_exported(self._float) and bool(self.xnnquant.frozen_norms[-1])
-        trace = self._traces.find(self._live(), args, kwargs, training=self.training, frozen_norms=frozen)
+        trace = self._traces.find(self._float, args, kwargs, training=self.training, frozen_norms=frozen)
         outputs = trace(args, kwargs)
         self._reduce()
         return outputs

@@ -108,7 +108,7 @@ class Traces:
 def _settings(model: nn.Module) -> tuple[Any, ...]:
     """What a trace bakes in and a loop may change: modes, and rates such as a dropout's. Integers may be counters."""
     return tuple(
-        (id(module), *(item for item in vars(module).items() if item[1] is None or type(item[1]) in (bool, float)))
+        (id(module), *(item for item in vars(module).items() if isinstance(item[1], bool | float | str | None)))
         for module in model.modules()
     )
 

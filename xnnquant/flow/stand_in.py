@@ -3,10 +3,13 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
+
+# The rest, such as `eval`, `parameters` and `to`, are built on these.
+_REDIRECTED = ("forward", "train", "named_parameters", "named_buffers", "state_dict", "load_state_dict", "_apply")
 
 
 class StandIn(nn.Module):
@@ -28,30 +31,55 @@ class StandIn(nn.Module):
         return self._calling_us(found) if inspect.ismethod(found) and found.__self__ is self._float else found
 
     def __setattr__(self, name: str, item: Any) -> None:
-        if not name.startswith("_") and name not in vars(self) and name in vars(self._float):
+        if self._is_the_floats(name):
             setattr(self._float, name, item)
+            self._follow()
         else:
             super().__setattr__(name, item)
 
+    def add_module(self, name: str, module: nn.Module | None) -> None:
+        if self._is_the_floats(name):
+            setattr(self, name, module)
+        else:
+            super().add_module(name, module)
+
+    def _is_the_floats(self, name: str) -> bool:
+        is_ours = name.startswith("_") or name in vars(self)
+        return not is_ours and (name in vars(self._float) or name in self._float._modules)
+
+    def _follow(self) -> None:
+        """Called when the float module may have changed."""
+
     def _calling_us(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """A method of the float module, in which `self(...)` runs the stand-in."""
-        original = self._float.forward
+        """A method of the float module, in which `self(...)`, `self.train()` and the like reach the stand-in."""
+        originals = {name: getattr(self._float, name) for name in _REDIRECTED}
 
-        @functools.wraps(original)
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            with _with_forward(self._float, original):
-                return self(*args, **kwargs)
+        def redirected(name: str) -> Callable[..., Any]:
+            @functools.wraps(originals[name])
+            def ours(*args: Any, **kwargs: Any) -> Any:
+                with _with_methods(self._float, originals):
+                    result = getattr(self, name)(*args, **kwargs)
+                return self._float if result is self else result
 
-        return _with_forward(self._float, forward)(method)
+            return ours
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _with_methods(self._float, {name: redirected(name) for name in originals}):
+                result = method(*args, **kwargs)
+            self._follow()
+            return self if result is self._float else result
+
+        return call
 
 
 @contextlib.contextmanager
-def _with_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    before = vars(module).get("forward")
-    vars(module)["forward"] = forward
+def _with_methods(module: nn.Module, methods: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    before = {name: vars(module)[name] for name in methods if name in vars(module)}
+    vars(module).update(methods)
     try:
         yield
     finally:
-        vars(module)["forward"] = before
-        if before is None:
-            del vars(module)["forward"]
+        for name in methods:
+            del vars(module)[name]
+        vars(module).update(before)

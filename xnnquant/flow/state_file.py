@@ -36,6 +36,7 @@ from xnnquant.recovery.gains import Gain
 
 STATE_VERSION = 1
 _KEY = "xnnquant"
+_ACTIVATIONS = "torch.nn.modules.activation."
 
 Fingerprint = Mapping[str, Any]
 
@@ -47,7 +48,7 @@ def fingerprint_of(graph: GraphModule) -> Fingerprint:
     modules = dict(entry for node in graph.graph.nodes for entry in origins.module_stack(node))
     return {
         "parameters": {name: list(tensor.shape) for name, tensor in parameters if name in used},
-        "modules": {path: kind.rpartition(".")[2] for path, kind in modules.items() if kind.startswith("torch.nn.")},
+        "modules": {path: kind.removeprefix(_ACTIVATIONS) for path, kind in modules.items() if _ACTIVATIONS in kind},
     }
 
 

@@ -19,7 +19,7 @@ from xnnquant.flow.lowering import build_program
 from xnnquant.flow.post_training import PreparedModel
 from xnnquant.flow.qat import QATModel
 from xnnquant.flow.result import QuantizedModel
-from xnnquant.flow.signature import split_call
+from xnnquant.flow.signature import Flat, split_call
 from xnnquant.flow.stand_in import StandIn
 from xnnquant.graph import attributes, origins
 from xnnquant.graph.torch_private import pytree
@@ -105,6 +105,11 @@ def quantize_submodules(
         captured = {name: _capture_part(whole, name, calls[name][0], shapes[name]) for name in names}
     review_selectors([select(quantizer, part.graph, trainable=False) for part in captured.values()], must_match=True)
     state = {name: attributes.mutated_paths(part.graph) for name, part in captured.items()}
+    masks = {name: data.additive_masks(part.graph) for name, part in captured.items()}
+
+    def samples_of(name: str, call: Call) -> list[Flat]:
+        return data.samples_of_call(captured[name].signature, *call, masks[name])
+
     prepared: dict[str, Any] = {}
     for name, part in captured.items():
         if qat:
@@ -112,8 +117,7 @@ def quantize_submodules(
             example = _as_sample(original, calls[name][0])
             prepared[name] = QATModel(original, example, quantizer, recovery, shapes[name], name).eval()
         else:
-            masks = data.additive_masks(part.graph)
-            kept = [sample for call in calls[name] for sample in data.samples_of_call(part.signature, *call, masks)]
+            kept = [sample for call in calls[name] for sample in samples_of(name, call)]
             prepared[name] = PreparedModel(part, quantizer, recovery, kept)
 
     def take_state(name: str, source: nn.Module) -> None:
@@ -123,7 +127,11 @@ def quantize_submodules(
 
     def calibrate(name: str, call: Call) -> None:
         take_state(name, scratch)
-        prepared[name](*call[0], **call[1])
+        if qat:
+            prepared[name](*call[0], **call[1])
+        else:
+            for sample in samples_of(name, call):
+                prepared[name]._calibrate(sample)
 
     scratch = _scratch_copy(whole)
     with _listening(scratch, names, calibrate):

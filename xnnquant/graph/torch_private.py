@@ -33,9 +33,13 @@ def release_graphs() -> None:
 
 
 def running_ddp() -> DistributedDataParallel | None:
-    """The DistributedDataParallel whose forward is running now. None under `join`, which allows no other collective."""
-    ddp = DistributedDataParallel._get_active_ddp_module()
-    return None if ddp is None or ddp._join_config.enable else ddp
+    """The DistributedDataParallel whose forward is running now, if any."""
+    return DistributedDataParallel._get_active_ddp_module()
+
+
+def may_be_joining(ddp: DistributedDataParallel) -> bool:
+    """True from the first `join()` on, since leaving it resets nothing."""
+    return ddp._join_config.enable
 
 
 def call_structure(graph: torch.fx.Graph) -> Any:

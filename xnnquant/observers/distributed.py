@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from xnnquant.graph.torch_private import running_ddp
+from xnnquant.errors import warn
+from xnnquant.graph.torch_private import may_be_joining, running_ddp
 from xnnquant.observers.points import NO_RANGE, ActivationPoint
 
 
@@ -61,6 +62,12 @@ class StepReducer(nn.Module):
             point.last_step = None
         # A forward without gradients may be an evaluation that the other ranks do not join.
         if ddp is None or not torch.is_grad_enabled() or not any(steps):
+            return
+        if may_be_joining(ddp):  # a rank that has run out of data would not take part
+            warn(
+                "Since DistributedDataParallel.join() allows no other collective, ranges follow one rank's data. "
+                "Give every rank as many batches, as DistributedSampler does, and do without join()."
+            )
             return
         nothing = self.points[0].bounds.new_tensor(NO_RANGE)
         batches = _union_over_ranks([step[1] if step else nothing for step in steps], ddp.process_group)

@@ -78,6 +78,10 @@ def _observing_part(observer: nn.Module) -> nn.Module:
     return observer.activation_post_process if is_standard else observer  # type: ignore[return-value]
 
 
+def _union(first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([first[0].minimum(second[0]), first[1].maximum(second[1])])
+
+
 class ActivationPoint(Point):
     """A static activation: it streams a range, and in QAT follows it with a moving average."""
 
@@ -151,13 +155,15 @@ class ActivationPoint(Point):
             if self.histogram:
                 self.histogram.add(tensor, float(batch.abs().max()))
             return
-        self.last_step = self._estimate() if self.histogram and self.has_range else self.bounds, batch
+        if self.last_step:  # a second call within one step
+            self.last_step = self.last_step[0], _union(self.last_step[1], batch)
+        else:
+            self.last_step = self._estimate() if self.histogram and self.has_range else self.bounds, batch
         self.track(*self.last_step)
         self.trained.fill_(1)
 
     def _widen(self, batch: Tensor) -> None:
-        low, high = self.bounds
-        self.set_bounds(torch.stack([low.minimum(batch[0]), high.maximum(batch[1])]))
+        self.set_bounds(_union(self.bounds, batch))
 
     def track(self, before: Tensor, batch: Tensor) -> None:
         """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""

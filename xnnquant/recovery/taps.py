@@ -19,6 +19,7 @@ class Tap(nn.Module):
     _is_impure = True  # keeps FX from removing a call whose result nothing reads
 
     count: Tensor
+    extents: Tensor
     total: Tensor
     squares: Tensor
     gram: Tensor | None
@@ -27,7 +28,7 @@ class Tap(nn.Module):
     def __init__(self, channels: int, dim: int, window: Window | None) -> None:
         super().__init__()
         self.dim, self.window = dim, window
-        self.extent: tuple[int, ...] = ()  # the spatial size of the first input
+        self.register_buffer("extents", torch.zeros(-dim - 1, dtype=torch.float64))  # summed over all rows
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("total", torch.zeros(channels, dtype=torch.float64))
         self.register_buffer("squares", torch.zeros(channels, dtype=torch.float64))
@@ -37,7 +38,7 @@ class Tap(nn.Module):
     def forward(self, tensor: Tensor) -> None:
         columns = tensor.movedim(self.dim, -1)[None]
         others, rows = tuple(range(columns.dim() - 1)), columns[..., 0].numel()
-        self.extent = self.extent or tuple(tensor.shape[tensor.dim() + self.dim + 1 :])
+        self.extents += rows * torch.tensor(tensor.shape[tensor.dim() + self.dim + 1 :])
         self.count += rows
         self.total += columns.sum(others)
         self.squares += columns.square().sum(others)
@@ -49,6 +50,11 @@ class Tap(nn.Module):
     @property
     def is_usable(self) -> bool:
         return bool(self.count > 0 and self.squares.isfinite().all())
+
+    @property
+    def extent(self) -> list[int]:
+        """The typical spatial size of the input."""
+        return (self.extents / self.count).ceil().int().tolist()
 
     @property
     def mean(self) -> Tensor:

@@ -15,12 +15,11 @@ Site = tuple[int, str, int]  # the exported operator, one that it was rewritten 
 
 
 def sites(module: GraphModule) -> dict[Node, Site]:
-    found, counts = {}, Counter[tuple[int, str]]()
+    found, counts = {}, Counter[object]()
     for node in module.graph.nodes:
-        if marks.TWIN in node.meta:
-            place = node.meta[marks.TWIN], str(node.target)
-            found[node] = (*place, counts[place])
-            counts[place] += 1
+        if twin := node.meta.get(marks.TWIN):
+            found[node] = twin[0], str(node.target), counts[twin, node.target]
+            counts[twin, node.target] += 1
     return found
 
 

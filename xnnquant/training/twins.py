@@ -4,6 +4,7 @@ Export bakes in the mode, the device and the shapes, so QAT traces the model onc
 training runs, such as an auxiliary head, has no twin, and stays float.
 """
 
+import itertools
 import re
 import traceback
 from collections import defaultdict
@@ -17,12 +18,13 @@ from xnnquant.config.selectors import Choice, choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import operator_name
+from xnnquant.planning.planner import layer_name
 
 
 class _Clues(NamedTuple):
     place: tuple[str, str]  # the operator and its module, which twins always share
     frames: tuple[tuple[str, str], ...]  # the source lines that lead to it; each mode may have a line of its own
-    layers: tuple[str | None, ...]  # for each input, the nearest weight upstream
+    layers: tuple[str | None, ...]  # for each input, the last layer that it depends on
 
 
 # From the strictest to the loosest.
@@ -36,12 +38,14 @@ _TESTS: tuple[Callable[[_Clues], object], ...] = (
 
 def _clues(module: GraphModule) -> dict[Node, _Clues]:
     callers = {(frame.filename, str(frame.lineno)) for frame in traceback.extract_stack()}  # they vary by trace
-    nearest: dict[Node, str | None] = {}
+    latest: dict[Node, Node] = {}  # the last layer that a tensor depends on
     found = {}
     for node in module.graph.nodes:
         if node.op == "call_function":
-            layers, weight = tuple(map(nearest.get, node.all_input_nodes)), weight_of(node)
-            nearest[node] = origins.parameter_path(weight) if weight else next(filter(None, layers), None)
+            upstream = [latest.get(source) for source in node.all_input_nodes]
+            if last := node if weight_of(node) else max(filter(None, upstream), default=None):
+                latest[node] = last
+            layers = tuple(layer_name(layer) if layer else None for layer in upstream)
             frames = re.findall(r'File "([^\n]*)", line (\d+)', node.meta.get("stack_trace") or "")
             place = operator_name(node.target), origins.module_path(node)
             found[node] = _Clues(place, tuple(frame for frame in frames if frame not in callers), layers)
@@ -60,21 +64,22 @@ class Template:
         """Also marks each node as its own twin."""
         clues = _clues(module)
         for position, node in enumerate(clues):
-            node.meta[marks.TWIN] = position
+            node.meta[marks.TWIN] = position, node.name
         return Template(list(clues.values()), list(map(choice_of, clues)))
 
     def recognize(self, module: GraphModule) -> None:
         """Give each node its twin's position and choice, so that the rewrites treat both alike."""
         wanted, found = dict(enumerate(self.clues)), _clues(module)
-        # Operators that a test cannot tell apart pair up in order, but only if both graphs have as many.
-        # What is left at the end may be a loop that runs more often in one mode.
-        for test, needs_as_many in (*((test, True) for test in _TESTS), (_TESTS[0], False)):
+        # Operators that a test cannot tell apart pair up in order, at first only if both graphs have as many.
+        # What is left then is a module that one mode calls more often, and those calls share their twins.
+        for test, needs_as_many in (*((test, True) for test in _TESTS), *((test, False) for test in _TESTS[:-1])):
             positions = _grouped(wanted.items(), test)
             for key, nodes in _grouped(found.items(), test).items():
                 if len(nodes) == len(positions[key]) or not needs_as_many:
-                    for node, position in zip(nodes, positions[key], strict=False):
-                        node.meta[marks.TWIN], node.meta[marks.CHOICE] = position, self.choices[position]
-                        del wanted[position], found[node]
+                    for node, position in zip(nodes, itertools.cycle(positions[key]), strict=False):
+                        node.meta[marks.TWIN], node.meta[marks.CHOICE] = (position, node.name), self.choices[position]
+                        wanted.pop(position, None)
+                        del found[node]
 
 
 def _grouped(items: Iterable[tuple[Any, _Clues]], test: Callable[[_Clues], object]) -> dict[object, list[Any]]:
