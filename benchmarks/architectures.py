@@ -24,7 +24,7 @@ from benchmarks.workloads import Sample
 from xnnquant.analysis.layer_error import output_powers, worst_sqnr
 from xnnquant.backend.sandbox import run_isolated
 from xnnquant.errors import summary
-from xnnquant.graph.layers import weight_of
+from xnnquant.graph.layers import any_weight_of
 from xnnquant.planning.decisions import decided_nodes
 
 CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
@@ -34,7 +34,7 @@ def quantized_share(result: xnnquant.QuantizedModel) -> float:
     """Of the weights of layers and embedding tables, by count."""
     quantized = {name.partition("#")[0]: weight.data.numel() for name, weight in result.weights.items()}
     floats = {
-        decision.weight: math.prod(weight_of(node).meta["val"].shape)
+        decision.weight: math.prod(any_weight_of(node).meta["val"].shape)
         for node, decision in decided_nodes(result.module)
         if decision.weight and decision.precision.startswith("float")
     }

@@ -109,6 +109,21 @@ def test_high_biases_are_absorbed():
     assert any("bias absorption" in name for name in techniques(result))
 
 
+@pytest.mark.parametrize(("later", "is_absorbed"), [(0.01, True), (1.0, False)])
+def test_absorption_must_suit_the_samples_beyond_those_that_chose_it(later, is_absorbed):
+    model, samples = mlp(64, 64, 8), [rows() * (0.01 if index < 32 else later) for index in range(36)]
+    result = xnnquant.quantize(model, rows(), iter(samples))
+    assert any("absorption" in gain.technique for gain in result._evidence.gains) == is_absorbed
+    assert sqnr(model(samples[-1]), result.module(samples[-1])) > 38
+
+
+def test_smoothing_a_norm_that_one_reader_flattens():
+    parts = {"norm": nn.LayerNorm(64), "each": nn.Linear(64, 8), "all": nn.Linear(256, 8)}
+    model = Net(lambda m, x: m.each(y := m.norm(x)) + m.all(y.mT.flatten(1))[:, None], **parts)
+    samples = [torch.randn(16, 4, 64) for _ in range(4)]
+    assert sqnr(model(samples[0]), xnnquant.quantize(model, samples[0], samples).module(samples[0])) > 38
+
+
 @pytest.mark.parametrize(
     ("layer", "shape", "chosen"),
     [

@@ -1,6 +1,6 @@
 """The own flow's entry points."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -8,18 +8,16 @@ from torch.fx import GraphModule
 
 from xnnquant.errors import CalibrationError, ConfigError, ModelError, warn
 from xnnquant.flow import calibration as data
-from xnnquant.flow.capture import Captured, Model, capture
+from xnnquant.flow.capture import Model, capture
 from xnnquant.flow.finishing import checked_options
-from xnnquant.flow.post_training import PreparedModel
+from xnnquant.flow.post_training import PreparedModel, calibrated
 from xnnquant.flow.qat import QATModel
 from xnnquant.flow.result import QuantizedModel
-from xnnquant.flow.signature import Flat
 from xnnquant.observers.distributed import merge_statistics
 from xnnquant.observers.points import ActivationPoint, Point
 from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select, selectors_of
 from xnnquant.recovery.options import Recovery
 from xnnquant.recovery.taps import Tap, merge_taps
-from xnnquant.recovery.weights import RoundingCache
 from xnnquant.training.modes import freeze_shielded_norms
 
 _NO_DATA = (
@@ -107,23 +105,8 @@ def quantize(
     kept, samples = data.keep_some(
         data.read_samples(calibration, captured.signature, data.additive_masks(captured.graph))
     )
-    return quantize_selected(
-        captured, quantizer, recovery, kept, data.with_progress(samples, "Calibrating", calibration)
-    )
-
-
-def quantize_selected(
-    captured: Captured,
-    quantizer: XNNPACKQuantizer,
-    recovery: Recovery,
-    kept: Sequence[Flat],
-    samples: Iterable[Flat],
-    cache: RoundingCache | None = None,
-) -> QuantizedModel:
-    prepared = PreparedModel(captured, quantizer, recovery, kept)
-    for sample in samples:
-        prepared._calibrate(sample)
-    return prepared._convert(cache)
+    samples = data.with_progress(samples, "Calibrating", calibration)
+    return calibrated(captured, quantizer, recovery, kept, samples)._convert()
 
 
 def _unwrapped(prepared: object) -> object:

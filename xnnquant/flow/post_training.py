@@ -1,12 +1,15 @@
 """Post-training quantization: a module that calibrates when it is called, and its conversion."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from xnnquant.analysis.layer_error import output_sqnr
 from xnnquant.analysis.report import Evidence
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.flow import calibration, finishing
@@ -16,6 +19,7 @@ from xnnquant.flow.signature import Flat
 from xnnquant.flow.state_file import fingerprint_of
 from xnnquant.graph import attributes
 from xnnquant.graph.editing import tidy
+from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.annotation import place_points
 from xnnquant.quantizer import XNNPACKQuantizer, decide
 from xnnquant.recovery import equalization, outliers, smoothing, statistics, weights
@@ -24,6 +28,7 @@ from xnnquant.recovery.options import Recovery
 from xnnquant.rewrites import rewrite
 
 _ANALYSIS_SAMPLES = 4
+_UNCHANGED_DB = 45.0
 _EQUALIZATION_THRESHOLD = 1e-2  # finer changes vanish in the rounding
 
 
@@ -31,7 +36,13 @@ class PreparedModel(nn.Module):
     """Call it on real samples, as you would the model, and then pass it to `convert`."""
 
     def __init__(
-        self, captured: Captured, quantizer: XNNPACKQuantizer, recovery: Recovery, kept: Sequence[Flat] = ()
+        self,
+        captured: Captured,
+        quantizer: XNNPACKQuantizer,
+        recovery: Recovery,
+        kept: Sequence[Flat] = (),
+        *,
+        absorbs: bool = False,
     ) -> None:
         """`captured` has been through `select`. `kept` is the data for the steps that read it before calibration."""
         super().__init__()
@@ -42,7 +53,9 @@ class PreparedModel(nn.Module):
         graph = captured.graph
         rewrite(graph, trainable=False)
         decide(quantizer, graph, all_embeddings=True)
-        self._gains = _recover(captured, recovery, kept)
+        self._gains = _recover(
+            captured, recovery if absorbs else dataclasses.replace(recovery, correct_bias=False), kept
+        )
         self._float = captured.copy()
         self.observed = finishing.insert_points(graph, place_points(graph, train_all=False), recovery)
         weights.insert_taps(self.observed, recovery)
@@ -69,6 +82,27 @@ class PreparedModel(nn.Module):
         evidence = Evidence(self._float.graph, list(self._samples), gains, list(self._notes))
         converted = finishing.convert_graph(observed)
         return finishing.finish(converted, self._float, self._quantizer, self._recovery, evidence, self._fingerprint)
+
+
+def calibrated(
+    captured: Captured, quantizer: XNNPACKQuantizer, recovery: Recovery, kept: Sequence[Flat], samples: Iterable[Flat]
+) -> PreparedModel:
+    """`samples` starts with `kept`. Biases that were absorbed for those must suit all the others too."""
+    spare, stream = captured.copy(), iter(samples)
+    models = [PreparedModel(captured, quantizer, recovery, kept, absorbs=True)]
+    for sample in itertools.islice(stream, len(kept)):
+        models[0]._calibrate(sample)
+    is_unproven = any(smoothing.ABSORPTION in gain.technique for gain in models[0]._gains)
+    for sample in stream:
+        if is_unproven:  # the stream cannot be read again, so a model without absorption sees it too
+            models.append(PreparedModel(spare, quantizer, recovery, kept))
+            is_unproven = False
+            for earlier in kept:
+                models[1]._calibrate(earlier)
+        outputs = [pytree.tree_leaves(model._calibrate(sample)) for model in models]
+        if len(models) > 1 and output_sqnr(outputs[1], outputs[0]) < _UNCHANGED_DB:
+            del models[0]
+    return models[0]
 
 
 @contextlib.contextmanager

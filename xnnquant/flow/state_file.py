@@ -88,7 +88,7 @@ def _recipe(quantizer: XNNPACKQuantizer, graph: GraphModule) -> dict[str, Any]:
     try:
         return recipes.to_document(selectors_of(quantizer), quantizer.strict)
     except ConfigError:
-        decisions = [decision for _, decision in decided_nodes(graph) if decision.weight]
+        decisions = [decision for _, decision in decided_nodes(graph) if decision.weight and ":" not in decision.name]
         names: Any = {each.name.partition("#")[0]: each.scheme and each.scheme.as_preset() for each in decisions}
         return recipes.to_document(Selectors(module_names=names, is_automatic=True), strict=False)
 

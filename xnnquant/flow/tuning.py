@@ -14,12 +14,11 @@ from tqdm.auto import tqdm
 from xnnquant.errors import CalibrationError, ConfigError, quietly, warn
 from xnnquant.flow import calibration as data
 from xnnquant.flow import ladder
-from xnnquant.flow.api import quantize_selected
 from xnnquant.flow.budget import Budget, simulation
 from xnnquant.flow.capture import Captured, Model, capture
 from xnnquant.flow.finishing import checked_options
 from xnnquant.flow.ladder import Config, Option
-from xnnquant.flow.post_training import PreparedModel
+from xnnquant.flow.post_training import PreparedModel, calibrated
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import Flat
 from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select, snapshot
@@ -125,7 +124,9 @@ class _Search:
             quantizer.set_module_name(self.selectors.get(name, name), config)
         select(quantizer, part.graph, trainable=False)
         with quietly():  # a poor candidate is the search's business
-            return quantize_selected(part, quantizer, recovery, samples[: data.MOST_KEPT_SAMPLES], samples, self.cache)
+            return calibrated(part, quantizer, recovery, samples[: data.MOST_KEPT_SAMPLES], samples)._convert(
+                self.cache
+            )
 
     def timed(self, options: dict[str, list[Option]]) -> dict[str, list[Option]]:
         """The options costed in milliseconds, from one profiled program for each precision."""

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph import marks, origins
-from xnnquant.graph.nodes import arguments, aten, calls, is_tensor, operand, rank, shape, sole_user
+from xnnquant.graph.nodes import arguments, aten, calls, is_float32, is_tensor, operand, rank, shape, sole_user
 
 LINEAR = aten.linear.default
 CONV1D = (aten.conv1d.default, aten.conv1d.padding)
@@ -19,6 +19,10 @@ MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 CELLS = (aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)
 
+_OTHER_PRODUCTS = (
+    *(*MATMULS, aten.bmm.default, aten.mv.default, aten.einsum.default, aten.tensordot.default),
+    *(aten.bilinear.default, aten.embedding_bag.default, aten.embedding_bag.padding_idx),
+)
 _WEIGHT_POSITION = {
     **dict.fromkeys((LINEAR, *CONVOLUTIONS, *CONV3D, *MATMULS, aten.convolution.default), 1),
     **dict.fromkeys((aten.addmm.default, *RECURRENT, *CELLS), 2),
@@ -33,6 +37,15 @@ def weight_of(node: Node) -> Node | None:
     weight = node.args[_WEIGHT_POSITION[node.target]]
     weight = weight[0] if isinstance(weight, list | tuple) else weight
     return weight if isinstance(weight, Node) and marks.is_constant(weight) else None
+
+
+def any_weight_of(node: Node) -> Node | None:
+    """Also a matrix of the user's in a product that is no layer to the delegate, such as stacked experts."""
+    if (weight := weight_of(node)) or not calls(node, *_OTHER_PRODUCTS) or node.meta.get(marks.KEEP_FLOAT):
+        return weight
+    constants = [source for source in node.all_input_nodes if marks.is_constant(source) and is_float32(source)]
+    matrices = [source for source in constants if sum(str(size) != "1" for size in shape(source)) >= 2]
+    return next(filter(origins.parameter_path, matrices), None)
 
 
 def own_weight_path(node: Node) -> str | None:

@@ -10,6 +10,7 @@ from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import aten, calls, inputs_among, is_float32, is_tensor, operator_name, tensor_inputs
 from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.rewrites.activations import clamp_bounds
 
 _MASK_MAGNITUDE = 5e3  # -10000 is the smallest constant in common use as "minus infinity"
 _COORDINATE_MAGNITUDE = 8
@@ -42,6 +43,7 @@ def find_fragile(module: GraphModule) -> dict[Node, str]:
     found = {
         "it mixes bounded scores with much larger values": _mixed_joins(nodes, magnitudes),
         "it computes positions or indices": _positions(nodes, learned),
+        "it keeps a divisor or a logarithm away from zero": _floors(nodes),
         "it computes the statistics of a norm": _norm_statistics(nodes),
         "it holds or applies a mask": _masks(nodes, magnitudes, learned),
     }
@@ -91,24 +93,47 @@ def _masks(nodes: list[Node], magnitudes: dict[Node, float], learned: set[Node])
     return huge | _upstream(nodes, huge | given, huge | (carriers - learned))
 
 
-def _norm_statistics(nodes: list[Node]) -> set[Node]:
-    """From a division or root back to the squares that feed it, and forward to where it is applied."""
-    seeds = set()
+def _inversions(nodes: list[Node]) -> set[Node]:
+    """Roots, logarithms and divisors, for which small values matter as much as large ones."""
+    found = set()
     for node in nodes:
         exponent = node.args[1] if _name(node) == "pow" else None
         if _name(node) in _INVERTING or (isinstance(exponent, int | float) and exponent < 1):
-            seeds.add(node)
+            found.add(node)
         elif _name(node) == "div":
-            seeds.update(filter(is_tensor, node.args[1:2]))
+            found.update(filter(is_tensor, node.args[1:2]))
+    return found
+
+
+def _floors(nodes: list[Node]) -> set[Node]:
+    """From a clamp's small positive limit, which int8 would round to zero, to the inversion that it protects."""
+    floored: set[Node] = set()
+    for node in nodes:
+        bounds = clamp_bounds(node)
+        if (bounds and bounds[0] > 0) or (_carries(node) and not floored.isdisjoint(node.all_input_nodes)):
+            floored.add(node)
+    inversions = _inversions(nodes)
+    return _upstream(nodes, inversions | {source for node in inversions for source in node.all_input_nodes}, floored)
+
+
+def _norm_statistics(nodes: list[Node]) -> set[Node]:
+    """From a division or root back to the squares that feed it, and forward to where it is applied."""
+    seeds = _inversions(nodes)
+    energies: set[Node] = set()  # squares, and sums of them
+    for node in nodes:
+        is_sum = _name(node) in ("add", "sqrt", "avg_pool2d") or kind_of(node) in (Kind.MOVEMENT, Kind.LAYER)
+        sources = [source for source in tensor_inputs(node) if not marks.is_constant(source)]
+        if _is_square(node) or (is_sum and sources and energies.issuperset(sources)):
+            energies.add(node)
     statistics = set()
     for node in reversed(nodes):
         is_wanted = node in seeds or any(user in statistics and not _is_square(user) for user in node.users)
         is_eps = _name(node) == "add" and any(map(marks.is_constant, node.all_input_nodes))
         is_step = _name(node) in _STATISTICS | _INVERTING or kind_of(node) is Kind.MOVEMENT or is_eps
-        is_sum_of_squares = _name(node) == "add" and all(map(_is_square, node.all_input_nodes))
-        if is_wanted and (is_step or _is_square(node) or is_sum_of_squares):
+        if is_wanted and (is_step or node in energies):
             statistics.add(node)
     applied = {user for node in statistics if _name(node) in _INVERTING | {"pow"} for user in node.users}
+    applied = {node for node in applied if not weight_of(node)}
     centred = {node for node in nodes if _name(node) == "sub" and not statistics.isdisjoint(node.users)}
     return statistics | applied | centred | {n for node in centred for n in node.all_input_nodes if _name(n) == "mean"}
 
@@ -134,15 +159,16 @@ def _positions(nodes: list[Node], learned: set[Node]) -> set[Node]:
 
 
 def _mixed_joins(nodes: list[Node], magnitudes: dict[Node, float]) -> set[Node]:
-    """A cat of probabilities with values that a large constant scaled, such as pixel coordinates."""
+    """From a cat of probabilities with values that a large constant scaled, such as pixel coordinates, onwards."""
     size: dict[Node, float] = dict(magnitudes)  # a rough magnitude, for the tensors that have a known one
-    mixed = set()
+    mixed: set[Node] = set()
     for node in nodes:
         known = [size[source] for source in tensor_inputs(node) if source in size]
         if _name(node) in _SQUASHING:
             size[node] = 1
         elif known and _carries(node):
             size[node] = math.prod(known) if _name(node) == "mul" else max(known)
-            if _name(node) == "cat" and min(known) <= 1 and max(known) >= _COORDINATE_MAGNITUDE:
+            is_mixing = _name(node) == "cat" and min(known) <= 1 and max(known) >= _COORDINATE_MAGNITUDE
+            if is_mixing or not mixed.isdisjoint(node.all_input_nodes):
                 mixed.add(node)
     return mixed

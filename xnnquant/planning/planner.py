@@ -9,10 +9,10 @@ from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import Choice, choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.editing import is_annotated
-from xnnquant.graph.layers import Layer, own_weight_path, weight_of
+from xnnquant.graph.layers import Layer, any_weight_of, own_weight_path, weight_of
 from xnnquant.graph.nodes import aten, calls, is_float32, operand, operator_name, shape, sole_user
 from xnnquant.planning import conditions, fallbacks
-from xnnquant.planning.decisions import Decision, scheme_of
+from xnnquant.planning.decisions import Decision, decision_of, scheme_of
 from xnnquant.planning.fragile import find_fragile
 from xnnquant.planning.operators import Kind, Row, is_layer, kind_of, row_of
 from xnnquant.rewrites.activations import FUSABLE
@@ -29,7 +29,7 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
             continue
         node.meta.pop(marks.DECISION, None)
         row = row_of(node)
-        if node.op != "call_function" or marks.is_constant(node) or not (row or weight_of(node)):
+        if node.op != "call_function" or marks.is_constant(node) or not (row or any_weight_of(node)):
             continue
         decision = _decide(node, row, fragile.get(node) or node.meta.get(marks.KEEP_FLOAT), all_embeddings)
         names[decision.name] += 1
@@ -50,11 +50,12 @@ def layer_name(node: Node) -> str:
 
 def _weight_name(node: Node, layer: str) -> str:
     """A tied weight goes by the name that it has in this layer's own module."""
-    return own_weight_path(node) or f"{layer}.weight"
+    stray = None if weight_of(node) else any_weight_of(node)
+    return (origins.parameter_path(stray) if stray else own_weight_path(node)) or f"{layer}.weight"
 
 
 def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: bool) -> Decision:
-    choice, weight = choice_of(node), None if node.meta.get(marks.HELPER) else weight_of(node)
+    choice, weight = choice_of(node), None if node.meta.get(marks.HELPER) else any_weight_of(node)
     name, operator = layer_name(node), row.name if row else operator_name(node.target)
     if node.meta.get(marks.HELPER):
         operator = operator_name(node.meta.get(marks.OPERATOR, node.target))
@@ -71,7 +72,7 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
         return stays_float(reason if has_weights or choice.is_veto else "", asked=False)
     if row is None or row.kind is Kind.UNSUPPORTED:
         return stays_float(row.limits.rstrip(".") if row else "the delegate has no int8 form of it with this weight")
-    if choice.scheme.is_dynamic and not has_weights:
+    if choice.scheme.is_dynamic and not has_weights and not (fragility and row.kind is Kind.CLAMP):
         return decision
     if obstacle := (None if row.kind is Kind.EMBEDDING else conditions.any_operator(node)) or row.obstacle(node):
         return stays_float(obstacle) if has_weights or is_float32(node) else decision
@@ -79,8 +80,8 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
         return stays_float("it would need the quantized kernel library, so a selector must name it", asked=False)
     if row.kind is Kind.RECURRENT and choice.scheme.is_dynamic:
         return stays_float("unrolling it needs a fixed sequence length and no dropout")
-    if fragility and not has_weights and row.kind is not Kind.MOVEMENT:
-        return stays_float(fragility)
+    if fragility and row.kind is not Kind.MOVEMENT:
+        return stays_float(fragility, asked=weight is not None)
     return _with_scheme(decision, node, row, choice)
 
 
@@ -114,6 +115,7 @@ def fused_chain(node: Node) -> list[Node]:
         and is_annotated(after) <= is_annotated(node)
         and not choice_of(after).is_veto
         and not conditions.clamp(after)
+        and not getattr(decision_of(after), "reason", "")
     ):
         chain.append(after)
     return chain

@@ -33,6 +33,8 @@ _CLEAN_DB = 45.0  # a layer this accurate is not worth a multiply
 _POOR_CONV_DB = 33.0
 _FEWEST_ROWS = 16
 
+ABSORPTION = " with bias absorption"  # the one step here that is exact only for data like the sample
+
 
 def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
     for layer in layers(module):
@@ -93,13 +95,13 @@ class _Smoother:
             self.apply(group, best.scale, best.shift)
             technique = "activation-aware equalization" if group.is_between_layers else "smoothing"
             is_absorbed = best.shift is not None and group.is_between_layers
-            self.gains.append(Gain(technique + " with bias absorption" * is_absorbed, group.name, best.gain))
+            self.gains.append(Gain(technique + ABSORPTION * is_absorbed, group.name, best.gain))
 
     def apply(self, group: ChannelGroup, scale: Tensor, shift: Tensor | None = None) -> None:
         rescale(self.module, group, scale, shift)
         for tensor, (dim, repeat) in group.tensors.items():
             if found := self.statistics.get((tensor, dim)):
-                moved = 0.0 if shift is None else shift.repeat_interleave(repeat)
+                moved = 0.0 if shift is None else shift
                 self.statistics[tensor, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
 
     def multiply_input(self, source: Node, readers: list[Layer]) -> None:
@@ -169,7 +171,8 @@ class _Smoother:
         producer, *others = group.producers
         found = self.seen(group.consumers[0].input, group.consumers[0].channel_dim)
         is_padded = any(not layer.is_linear and _has_borders(layer) for layer in group.consumers)
-        if others or is_padded or not found or len(scaled_arguments(producer)) < 2 or len(found.low) != group.channels:
+        is_flattened = any(layout.repeat > 1 for layout in group.tensors.values())
+        if others or is_padded or is_flattened or not found or len(scaled_arguments(producer)) < 2:
             return [None]
         between = [tensor for tensor in group.tensors if tensor is not producer]
         if not group.is_between_layers:

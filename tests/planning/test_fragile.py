@@ -1,0 +1,63 @@
+"""What int8 would ruin stays float, and what the delegate cannot take is reported."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import xnnquant
+from tests.kit import STATIC, Net, conv, everywhere, exported, images, plugin_convert, sqnr, tokens
+from xnnquant import ConfigError
+
+
+def two_detection_levels(m, x):
+    levels = []
+    for head in (m.a, m.b):
+        boxes, scores = head(x).sigmoid().split(2, 1)
+        levels.append(torch.cat([boxes * 640, scores], 1).flatten(2))
+    return torch.cat(levels, 2)[:, 2:]
+
+
+def logit(m, x):
+    chance = (9 * m.a(x)).sigmoid().clamp(1e-3, 1 - 1e-3)
+    return torch.log(chance / (1 - chance))
+
+
+def local_norm(m, x):
+    y = m.a(x) * m.fade
+    return y * torch.rsqrt(F.avg_pool2d(y * y, 3, 1, 1) + 1e-6)
+
+
+FRAGILE = {
+    "two detection levels": two_detection_levels,
+    "a floor before a log": lambda m, x: m.a(x).clamp(min=1e-4).log(),
+    "both limits before a log": lambda m, x: m.a(x).clamp(1e-4, 1).log(),
+    "a floor under a divisor": lambda m, x: x / m.a(x).clamp(1e-3, 10),
+    "a logit": logit,
+    "a local norm": local_norm,
+    "a filterbank on a power spectrum": lambda m, x: m.a(torch.log((x * m.fade**2).square() @ m.bank + 1e-6)),
+}
+
+
+@pytest.mark.parametrize("name", FRAGILE)
+def test_small_values_that_matter_survive(name):
+    parts = {"a": conv(), "b": conv(), "fade": torch.logspace(0, -1, 8), "bank": torch.eye(8)[:, 1:] / 2}
+    model, inputs = Net(FRAGILE[name], **parts), images()
+    for graph in (plugin_convert(model, inputs, everywhere(STATIC)), xnnquant.quantize(model, inputs, [inputs]).module):
+        assert sqnr(model(*inputs), graph(*inputs)) > 17
+
+
+@pytest.mark.parametrize(
+    ("product", "sizes"),
+    [
+        (lambda w, x: torch.einsum("bld,de->ble", x, w), (16, 8)),
+        (torch.matmul, (4, 6)),
+        (lambda w, x: x @ w, (2, 16, 8)),
+    ],
+)
+def test_a_weight_outside_any_layer_is_reported(product, sizes):
+    model = Net(lambda m, x: product(m.experts, x), experts=nn.Parameter(torch.randn(sizes)))
+    (row,) = everywhere(STATIC).explain(exported(model, tokens()))
+    assert (row.weight, row.precision) == ("experts", "float")
+    with pytest.raises(ConfigError, match="no int8 form"):
+        plugin_convert(model, tokens(), everywhere(STATIC, strict=True))
