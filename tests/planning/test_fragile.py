@@ -35,7 +35,7 @@ FRAGILE = {
     "a floor under a divisor": lambda m, x: x / m.a(x).clamp(1e-3, 10),
     "a logit": logit,
     "a local norm": local_norm,
-    "a filterbank on a power spectrum": lambda m, x: m.a(torch.log((x * m.fade**2).square() @ m.bank + 1e-6)),
+    "a filterbank on a power spectrum": lambda m, x: m.a(torch.log((x.square() * m.fade**4) @ m.bank + 1e-6)),
 }
 
 

@@ -22,6 +22,7 @@ _FILLS = {"full", "full_like", "new_full", "fill", "scalar_tensor"}
 _SOFTMAXES = {"softmax", "log_softmax", "safe_softmax", "special_softmax", "logsumexp"}
 _SQUASHING = {"sigmoid", "softmax", "tanh", "hardsigmoid"}
 _STATISTICS = {"mean", "sum", "pow", "square", "var", "abs", "sqrt", "clamp", "clamp_min", "linalg_vector_norm"}
+_SUMMING = {"add", "mul", "sum", "mean", "sqrt", "avg_pool2d"}
 _INVERTING = {"rsqrt", "sqrt", "reciprocal", "log", "log10", "log2"}
 _POSITIONAL = {"sin", "cos", "floor", "ceil", "round", "trunc", "grid_sampler", "grid_sampler_2d", "remainder"}
 
@@ -119,9 +120,9 @@ def _floors(nodes: list[Node]) -> set[Node]:
 def _norm_statistics(nodes: list[Node]) -> set[Node]:
     """From a division or root back to the squares that feed it, and forward to where it is applied."""
     seeds = _inversions(nodes)
-    energies: set[Node] = set()  # squares, and sums of them
+    energies: set[Node] = set()  # squares, and weighted sums of them
     for node in nodes:
-        is_sum = _name(node) in ("add", "sqrt", "avg_pool2d") or kind_of(node) in (Kind.MOVEMENT, Kind.LAYER)
+        is_sum = _name(node) in _SUMMING or kind_of(node) in (Kind.MOVEMENT, Kind.LAYER)
         sources = [source for source in tensor_inputs(node) if not marks.is_constant(source)]
         if _is_square(node) or (is_sum and sources and energies.issuperset(sources)):
             energies.add(node)
