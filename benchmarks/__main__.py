@@ -12,13 +12,12 @@ import json
 import statistics
 import subprocess
 import sys
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 
 from tabulate import tabulate
 
 from benchmarks import flow_times, measure
-from benchmarks.variants import model_file, variants_of
+from benchmarks.variants import BUILDERS, model_file, variants_of
 from benchmarks.workloads import WORKLOADS, Sample
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.program import summarize
@@ -36,19 +35,12 @@ TECHNIQUES = {
 }
 
 
-def record_file(work: Path, model: str, variant: str) -> Path:
-    return model_file(work, model, variant).with_suffix(".json")
-
-
-def build_all(data: Path, work: Path, models: list[str], jobs: int) -> None:
-    def build(model: str, variant: str) -> None:
-        if not record_file(work, model, variant).exists():
-            print(f"Building {model}, {variant}", file=sys.stderr)
-            subprocess.run([sys.executable, "-m", "benchmarks.build", data, work, model, variant], check=True)
-
-    with ThreadPool(jobs) as pool:  # the others are scored against the float model
-        pool.starmap(build, [(model, "float") for model in models], 1)
-        pool.starmap(build, [(model, variant) for model in models for variant in variants_of(model)], 1)
+def scored(data: Path, work: Path, model: str, variant: str, every: int) -> dict:
+    record = model_file(work, model, variant).with_suffix(".json")
+    if not record.exists():
+        print(f"Building {model}, {variant}", file=sys.stderr)
+        subprocess.run([sys.executable, "-m", "benchmarks.build", data, work, model, variant, str(every)], check=True)
+    return json.loads(record.read_text())
 
 
 def anatomy(path: Path, sample: Sample) -> list:
@@ -60,8 +52,8 @@ def anatomy(path: Path, sample: Sample) -> list:
     return [summary.delegates, sum(summary.operators_outside.values()), f"{rest / sum(t for _, t in events):.0%}"]
 
 
-def rows_of(data: Path, work: Path, model: str, seconds: float) -> list[list]:
-    records = {variant: json.loads(record_file(work, model, variant).read_text()) for variant in variants_of(model)}
+def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: float, every: int) -> list[list]:
+    records = {variant: scored(data, work, model, variant, every) for variant in variants}
     paths = {variant: model_file(work, model, variant) for variant in records}
     sample, latency = WORKLOADS[model](data).evaluation[0], {}
     for threads in (2, 1):
@@ -71,7 +63,7 @@ def rows_of(data: Path, work: Path, model: str, seconds: float) -> list[list]:
         del jobs
     return [
         [
-            *(model, variant),
+            *(model, variant + "‡" * (record.get("every", 1) > 1)),
             f"{record['metric']:.2f}" if "metric" in record else "",
             f"{record['change']:+.2f} ± {record['interval']:.2f}" if "change" in record else "",
             f"{record['agreement']:.1f}%" if "agreement" in record else "",
@@ -79,17 +71,17 @@ def rows_of(data: Path, work: Path, model: str, seconds: float) -> list[list]:
             *(f"{record['mb']:.1f}", f"{record['mb'] / record['parameter_mb']:.3f}"),
             *(f"{latency[threads][variant]:.1f}" for threads in (1, 2)),
             *anatomy(paths[variant], sample),
-            *(f"{record['build_seconds']:.0f}", f"{record['peak_mb']:.0f}"),
+            *(f"{record['build_seconds']:.0f}{'†' * (record.get('threads') == 1)}", f"{record['peak_mb']:.0f}"),
         ]
         for variant, record in records.items()
     ]
 
 
-def gains_table(work: Path, models: list[str]) -> str:
+def gains_table(work: Path, models: dict[str, list[str]]) -> str:
     rows = []
-    for model in models:
-        for variant in variants_of(model):
-            gains = json.loads(record_file(work, model, variant).read_text()).get("gains") or {}
+    for model, variants in models.items():
+        for variant in variants:
+            gains = json.loads(model_file(work, model, variant).with_suffix(".json").read_text()).get("gains") or {}
             cells = [
                 [g for name, found in gains.items() if name.startswith(starts) for g in found]
                 for starts in TECHNIQUES.values()
@@ -103,14 +95,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of images and text; see docs/benchmark.md")
     parser.add_argument("--models", nargs="*", choices=[*WORKLOADS, "flow-times"], default=[*WORKLOADS, "flow-times"])
+    parser.add_argument("--programs", nargs="*", choices=BUILDERS, default=BUILDERS)
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--seconds", type=float, default=5, help="how long to time each model's programs")
-    parser.add_argument("--jobs", type=int, default=2, help="how many programs to build at once, each on one thread")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="score new programs on each Nth sample only")
     arguments = parser.parse_args()
     arguments.work.mkdir(parents=True, exist_ok=True)
-    models = [model for model in arguments.models if model in WORKLOADS]
-    build_all(arguments.data, arguments.work, models, arguments.jobs)
-    rows = [row for model in models for row in rows_of(arguments.data, arguments.work, model, arguments.seconds)]
+    models = {
+        model: [variant for variant in variants_of(model) if variant in arguments.programs]
+        for model in arguments.models
+        if model in WORKLOADS
+    }
+    rows = [
+        row
+        for model, variants in models.items()
+        for row in rows_of(arguments.data, arguments.work, model, variants, arguments.seconds, arguments.every)
+    ]
     print(tabulate(rows, HEADERS, "github", disable_numparse=True))
     print(f"\n{gains_table(arguments.work, models)}")
     if "flow-times" in arguments.models:

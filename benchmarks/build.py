@@ -1,4 +1,4 @@
-"""Build and score one program. It runs on one thread of a process of its own, so that peak memory is its own."""
+"""Build and score one program. It runs as a process of its own, so that peak memory is its own."""
 
 import json
 import resource
@@ -13,9 +13,7 @@ from benchmarks.variants import BUILDERS, model_file
 from benchmarks.workloads import WORKLOADS
 
 
-def main(data: Path, folder: Path, model: str, variant: str) -> None:
-    torch.set_num_threads(1)
-    measure.use_threads(1)
+def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -> None:
     workload = WORKLOADS[model](data)
     path = model_file(folder, model, variant)
     start = time.perf_counter()
@@ -28,11 +26,16 @@ def main(data: Path, folder: Path, model: str, variant: str) -> None:
         "parameter_mb": sum(parameter.nbytes for parameter in workload.model.parameters()) / 1e6,
     }
     reference = folder / f"{model}.reference.pt"
-    if variant == "float":  # its program gives PyTorch's results, so it needs no pass over the data of its own
+    if not reference.exists():
         torch.save(measure.outputs(lambda sample: workload.model(*sample), workload), reference)
-    expected = torch.load(reference)
-    actual = expected if variant == "float" else measure.outputs(measure.load(path, 1), workload)
-    record |= measure.score(workload, actual, expected)
+    step = 1 if variant == "float" else int(every)
+    expected, threads = torch.load(reference)[::step], torch.get_num_threads()
+    workload.evaluation = workload.evaluation[::step]
+    workload.labels = None if workload.labels is None else workload.labels[::step]
+    measure.use_threads(threads)
+    # The float program gives PyTorch's results, so it needs no pass over the data of its own.
+    actual = expected if variant == "float" else measure.outputs(measure.load(path, threads), workload)
+    record |= measure.score(workload, actual, expected) | {"threads": threads, "every": step}
     path.with_suffix(".json").write_text(json.dumps(record))
 
 
