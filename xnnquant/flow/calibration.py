@@ -65,10 +65,10 @@ def as_iterable(calibration: Any) -> Iterable[Any]:
 
 def samples_of_call(
     signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], masks: set[int]
-) -> list[Flat]:
+) -> Iterator[Flat]:
     """One call's inputs, cut to the graph's batch size."""
     flat = signature.flatten(args, kwargs, CalibrationError)
-    return [check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat)]
+    return (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
 
 
 def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Iterator[Flat]:

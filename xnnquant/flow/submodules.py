@@ -8,25 +8,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.export import Dim, ShapesCollection
 
 from xnnquant.errors import CalibrationError, ConfigError, ModelError, closest, summary
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.flow import calibration as data
-from xnnquant.flow.capture import Captured, capture, copy_model, in_mode, require_eval_mode
+from xnnquant.flow.capture import copy_model, require_eval_mode
 from xnnquant.flow.finishing import checked_options
 from xnnquant.flow.lowering import build_program
-from xnnquant.flow.post_training import PreparedModel
+from xnnquant.flow.part import Call, Part
 from xnnquant.flow.qat import QATModel
 from xnnquant.flow.result import QuantizedModel
-from xnnquant.flow.signature import Flat, split_call
-from xnnquant.flow.stand_in import StandIn
-from xnnquant.graph import attributes, origins
+from xnnquant.flow.signature import split_call
+from xnnquant.graph import origins
 from xnnquant.graph.torch_private import pytree
 from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select
 from xnnquant.recovery.options import Recovery
-
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class QuantizedParts:
@@ -53,24 +49,6 @@ class QuantizedParts:
 
     def save(self, path: PathLike, **options: Any) -> None:
         write_atomically(path, self.to_pte(**options))
-
-
-class _ConvertedPart(StandIn):
-    """It keeps its state in the float module's buffers, where the model's own code may read or reset it."""
-
-    def __init__(self, result: QuantizedModel, original: nn.Module) -> None:
-        super().__init__(original)
-        self._graph, self._signature = attributes.copy_graph(result.module), result._method.signature
-        self._state = attributes.mutated_paths(self._graph)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        flat = self._signature.flatten(args, kwargs)
-        self._signature.check(flat)
-        for path in self._state:
-            attributes.store(self._graph, path, attributes.fetch(self._float, path))
-        args, kwargs = self._signature.unflatten(flat)  # not copies: a part may write to a cache that it is given
-        with torch.no_grad():
-            return self._graph(*args, **kwargs)
 
 
 def quantize_submodules(
@@ -100,48 +78,15 @@ def quantize_submodules(
     whole, stream = copy_model(model), iter(data.as_iterable(calibration))
     first = list(itertools.islice(stream, data.MOST_KEPT_SAMPLES))
     calls = _first_calls(_scratch_copy(whole), names, first)
-    shapes = {name: given_shapes.get(name) or _varying_sizes(calls[name]) for name in names}
-    with in_mode(whole, training=False):
-        captured = {name: _capture_part(whole, name, calls[name][0], shapes[name]) for name in names}
-    review_selectors([select(quantizer, part.graph, trainable=False) for part in captured.values()], must_match=True)
-    state = {name: attributes.mutated_paths(part.graph) for name, part in captured.items()}
-    masks = {name: data.additive_masks(part.graph) for name, part in captured.items()}
-
-    def samples_of(name: str, call: Call) -> list[Flat]:
-        return data.samples_of_call(captured[name].signature, *call, masks[name])
-
-    prepared: dict[str, Any] = {}
-    for name, part in captured.items():
-        if qat:
-            original = whole.get_submodule(name)
-            example = _as_sample(original, calls[name][0])
-            prepared[name] = QATModel(original, example, quantizer, recovery, shapes[name], name).eval()
-        else:
-            kept = [sample for call in calls[name] for sample in samples_of(name, call)]
-            prepared[name] = PreparedModel(part, quantizer, recovery, kept)
-
-    def take_state(name: str, source: nn.Module) -> None:
-        target = prepared[name] if qat else prepared[name].observed
-        for path in state[name]:
-            attributes.fetch(target, path).copy_(attributes.fetch(source.get_submodule(name), path))
-
-    def calibrate(name: str, call: Call) -> None:
-        take_state(name, scratch)
-        if qat:
-            prepared[name](*call[0], **call[1])
-        else:
-            for sample in samples_of(name, call):
-                prepared[name]._calibrate(sample)
-
+    parts = {name: Part(whole, name, calls[name], given_shapes.get(name)) for name in names}
+    resolvers = [select(quantizer, part.captured.graph, trainable=False) for part in parts.values()]
+    review_selectors(resolvers, must_match=True)
+    for part in parts.values():
+        part.prepare(quantizer, recovery, qat=qat)
     scratch = _scratch_copy(whole)
-    with _listening(scratch, names, calibrate):
+    with _listening(scratch, names, lambda name, call: parts[name].calibrate(call, scratch.get_submodule(name))):
         _run(scratch, data.with_progress(itertools.chain(first, stream), "Calibrating", calibration))
-    parts = prepared if qat else {name: part._convert() for name, part in prepared.items()}
-    for name, part in parts.items():
-        take_state(name, whole)
-        original = whole.get_submodule(name)
-        whole.set_submodule(name, part.train(original.training) if qat else _ConvertedPart(part, original))
-    return QuantizedParts(whole, parts)
+    return QuantizedParts(whole, {name: part.put_into(whole) for name, part in parts.items()})
 
 
 def _scratch_copy(model: nn.Module) -> nn.Module:
@@ -216,30 +161,3 @@ def _first_calls(model: nn.Module, names: list[str], samples: list[Any]) -> dict
                 f"The model never called {name!r} on the first {len(samples)} samples. Leave it out."
             )
     return calls
-
-
-def _varying_sizes(calls: list[Call]) -> ShapesCollection | None:
-    """Also moves the largest call to the front, as the example: export would fix a size that is 1 there."""
-    calls.sort(key=lambda call: -sum(leaf.numel() for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)))
-    shapes, varies = ShapesCollection(), False
-    for leaves in zip(*map(pytree.tree_leaves, calls), strict=False):
-        if all(isinstance(leaf, Tensor) for leaf in leaves):
-            sizes = enumerate(zip(*(leaf.shape for leaf in leaves), strict=False))
-            # Export counts from 2, so a limit of 2 would fix the size.
-            varying = {dim: Dim.DYNAMIC(max=max(*seen, 3)) for dim, seen in sizes if len(set(seen)) > 1}
-            shapes[leaves[0]] = varying
-            varies |= bool(varying)
-    return shapes if varies else None
-
-
-def _as_sample(part: nn.Module, call: Call) -> Any:
-    args, kwargs = call
-    return dict(inspect.signature(part.forward).bind_partial(*args).arguments, **kwargs) if kwargs else args
-
-
-def _capture_part(model: nn.Module, name: str, call: Call, shapes: Any) -> Captured:
-    part = model.get_submodule(name)
-    try:
-        return capture(part, _as_sample(part, call), shapes).under(name)
-    except ModelError as error:
-        raise ModelError(f"In {name!r}: {error}") from error
