@@ -1,1 +1,1 @@
-"""What QAT adds to a graph: batch norm that keeps training, and the train and eval modes."""
+"""What QAT adds to a graph: batch norm that keeps training, the train and eval modes, and points in each trace."""
