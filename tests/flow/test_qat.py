@@ -289,7 +289,7 @@ def test_qat_wins_back_what_ptq_loses():
         model = digits.trained(seed)
         with quietly():
             rounded = xnnquant.quantize(model, digits.example(), [digits.data()[0][:597]], quantizer=quantizer)
-        tuned = convert(digits.train(prepare_qat(model, digits.example(), quantizer), 5, 3e-3))
+        tuned = convert(digits.train(prepare_qat(model, digits.example(), quantizer), 10, 3e-3))
         lost.append(digits.accuracy(model) - digits.accuracy(rounded))
         left.append(digits.accuracy(model) - digits.accuracy(tuned))
     print(f"PTQ loses {lost}, and QAT {left}")
