@@ -16,13 +16,13 @@ from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
 from tabulate import tabulate
 from torch import nn
 from torch.utils._pytree import tree_leaves
+from xnnquant.backend.sandbox import run_isolated
 
 import xnnquant
 from benchmarks import peers
 from benchmarks.families import FAMILIES
 from benchmarks.workloads import Sample
 from xnnquant.analysis.layer_error import output_powers, worst_sqnr
-from xnnquant.backend.sandbox import run_isolated
 from xnnquant.errors import summary
 from xnnquant.graph.layers import any_weight_of
 from xnnquant.planning.decisions import decided_nodes

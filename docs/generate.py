@@ -8,7 +8,7 @@ from typing import Any
 
 import xnnquant
 from xnnquant.analysis.report import LayerReport, Report
-from xnnquant.analysis.weights import QuantizedWeight
+from xnnquant.conversion.weights import QuantizedWeight
 from xnnquant.flow.submodules import QuantizedParts
 from xnnquant.planning.operators import ROWS
 

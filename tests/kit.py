@@ -16,7 +16,7 @@ from xnnquant import XNNPACKQuantizer
 from xnnquant import get_symmetric_quantization_config as config
 from xnnquant.backend.program import summarize
 from xnnquant.backend.runtime import profile
-from xnnquant.backend.sandbox import run_isolated
+from xnnquant.backend.targets import HOST, Call
 from xnnquant.planning.decisions import decided_nodes
 
 STATIC = config(is_per_channel=True)
@@ -97,7 +97,7 @@ def lower(module, inputs, **options):
 
 
 def run(program, inputs, method="forward"):
-    return run_isolated(program, method, [list(inputs)])[0]
+    return HOST.run(program, [Call(method, list(inputs))])[0]
 
 
 def calibrate(prepared, *samples):

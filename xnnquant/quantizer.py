@@ -262,7 +262,9 @@ def decide(quantizer: XNNPACKQuantizer, module: GraphModule, *, all_embeddings: 
         raise ConfigError("\n".join(["These layers cannot have what their selectors ask for:", *lines, advice]))
 
 
-def apply_plan(module: GraphModule, placement: annotation.Placement, *, check_ranges: bool = True) -> None:
+def apply_plan(
+    module: GraphModule, placement: annotation.Placement, *, check_ranges: bool = True, is_plugin: bool = True
+) -> None:
     if not placement.points():  # so no conversion will follow
         copy_permutes(module)
         module.recompile()
@@ -279,5 +281,5 @@ def apply_plan(module: GraphModule, placement: annotation.Placement, *, check_ra
         module.add_module(name, StepReducer(trained))
         with module.graph.inserting_before(module.graph.output_node()):
             module.graph.call_module(name)
-    annotation.annotate(placement, functools.partial(convert_points, check_ranges=check_ranges))
+    annotation.annotate(placement, functools.partial(convert_points, check_ranges=check_ranges, is_plugin=is_plugin))
     module.recompile()

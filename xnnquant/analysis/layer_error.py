@@ -73,6 +73,8 @@ def _result(node: Node) -> Node:
 
 
 def _rounded_result(node: Node) -> Node:
+    if (reader := sole_user(node)) and reader.meta.get(marks.SEPARATE_BIAS):
+        return reader
     quantize = sole_user(_result(node)) if is_static(node) else None
     return next(iter(quantize.users)) if calls(quantize, QUANTIZE[Unit.TENSOR]) else _result(node)
 

@@ -11,15 +11,15 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.analysis import page
 from xnnquant.analysis.layer_error import LayerError, measure_layers
-from xnnquant.analysis.weights import weight_at
 from xnnquant.backend.lowering import Lowered, kernel_kind
 from xnnquant.backend.program import ProgramSummary, summarize
 from xnnquant.backend.runtime import profile
 from xnnquant.config.selectors import FLOAT
+from xnnquant.conversion.weights import weight_at
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.graph import attributes
 from xnnquant.graph.quantized import is_quantization
-from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable
+from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
 from xnnquant.recovery.gains import Gain
 
 JSON_VERSION = 1
@@ -148,6 +148,8 @@ def build_report(
         )
         for position, (node, decision) in enumerate(notable)
     ]
+    strays = layers_off_plan(converted, set().union(*lowered.layers_outside.values())) if lowered else []
+    rows = [_off_plan(row) if row.name in strays else row for row in rows]
     rows.sort(key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
     outside = sum(time for name, time in events if name.startswith("native_call"))
     split = (
@@ -169,6 +171,11 @@ def layer_times(order: Sequence[str], events: Sequence[tuple[str, float]]) -> di
 def _row(position: int, decision: Decision, size: int, time: float | None, error: LayerError | None) -> LayerReport:
     described = decision.name, position, decision.operator, decision.precision, decision.selector, decision.reason
     return LayerReport(*described, size, time, **(dataclasses.asdict(error) if error else {}))
+
+
+def _off_plan(row: LayerReport) -> LayerReport:
+    reason = f"planned as {row.precision}, but the delegate refused it"
+    return dataclasses.replace(row, precision=f"{FLOAT}, outside the delegate", reason=reason)
 
 
 def _bytes(module: GraphModule, node: Node, decision: Decision, counted: set[object]) -> int:

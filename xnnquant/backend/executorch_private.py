@@ -1,5 +1,6 @@
 """The private names of ExecuTorch that xnnquant relies on. A test fails when one moves."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -18,3 +19,17 @@ def edge_config() -> Any:
     from executorch.exir import EdgeCompileConfig
 
     return EdgeCompileConfig(_check_ir_validity=False)
+
+
+def replace_delegate_bytes(delegate: Any, content: bytes) -> None:
+    delegate._processed_bytes = content
+
+
+def rename_data(edge: Any, names: Mapping[str, Iterable[str]]) -> None:
+    """Store each of an `EdgeProgramManager`'s named data under its new names, if it has any."""
+    old, new = edge._named_data_store, type(edge._named_data_store)()
+    for file, entries in [(None, old.pte_data), *old.external_data.items()]:
+        for key, entry in entries.items():
+            for name in names.get(key, [key]):
+                new.add_named_data(name, old.buffers[entry.buffer_index], entry.alignment, file, entry.tensor_layout)
+    edge._named_data_store = new

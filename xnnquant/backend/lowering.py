@@ -1,14 +1,15 @@
 """From exported programs to the bytes of a `.pte`."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch.export import ExportedProgram
+from torch.fx import Node
 
 from xnnquant.backend import executorch_private
 from xnnquant.backend.operators import load_kernels
+from xnnquant.backend.weight_names import rename_weights
 from xnnquant.errors import ProgramError, summary
 from xnnquant.graph.tracing import any_batch_size
 
@@ -19,6 +20,7 @@ LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives e
 class Lowered:
     program: bytes
     layer_order: list[str]  # the tagged layers of the first method, in the order that they run
+    layers_outside: dict[str, set[str]]  # for each method, the tagged layers that no delegate took
     etrecord: Any = None
 
 
@@ -30,19 +32,12 @@ def lower(
     constant_methods: Mapping[str, Any] | None = None,
     backend_config: Any = None,
     etrecord: bool = False,
-    initialized_buffers: Sequence[str] = (),
 ) -> Lowered:
-    """The program holds the first value of the `initialized_buffers`, and of no other mutable buffer."""
     load_kernels()
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
-    from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+    from executorch.exir import to_edge_transform_and_lower
 
-    config = backend_config or ExecutorchBackendConfig()
     try:
-        if initialized_buffers:
-            patterns = [f"b_{path.replace('.', '_')}".lower() for path in initialized_buffers]
-            config = dataclasses.replace(config, passes=[*config.passes, InitializedMutableBufferPass(patterns)])
         edge = to_edge_transform_and_lower(
             dict(methods),
             partitioner=[XnnpackPartitioner()],
@@ -53,9 +48,14 @@ def lower(
         # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.
         for partitioner in partitioners:
             edge = edge.to_backend(partitioner)
-        order = _layer_order(edge.exported_program(next(iter(methods))).graph_module)
-        manager = edge.to_executorch(config)
-        return Lowered(bytes(manager.buffer), order, manager.get_etrecord() if etrecord else None)
+        programs = {name: edge.exported_program(name) for name in methods}
+        rename_weights(edge, [each for program in programs.values() for each in _xnnpack_delegates(program)])
+        for program in programs.values():
+            _keep_first_values(program)
+        order = _layer_order(next(iter(programs.values())).graph_module)
+        outside = {name: _layers_outside(program) for name, program in programs.items()}
+        manager = edge.to_executorch(backend_config)
+        return Lowered(bytes(manager.buffer), order, outside, manager.get_etrecord() if etrecord else None)
     except Exception as error:
         raise ProgramError(
             f"ExecuTorch could not lower the program. {summary(error)}\nIf the float model does not lower either, "
@@ -63,13 +63,39 @@ def lower(
         ) from error
 
 
+def _xnnpack_delegates(program: ExportedProgram) -> list[Any]:
+    return [each for each in program.graph_module.modules() if getattr(each, "backend_id", "") == "XnnpackBackend"]
+
+
+def _keep_first_values(program: ExportedProgram) -> None:
+    """ExecuTorch stores no value for a buffer that changes, unless told to. A cache of zeros needs none."""
+    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    changing = set(signature.buffers_to_mutate.values())
+    for node in program.graph.find_nodes(op="placeholder"):
+        if (path := signature.inputs_to_buffers.get(node.name)) in changing and tensors[path].any():
+            node.meta["et_init_buffer"] = True
+
+
+def _kind_of(node: Node) -> str | None:
+    return kernel_kind(str(getattr(node.target, "__name__", "")))
+
+
+def _tag_of(node: Node) -> str:
+    return node.meta.get("custom", {}).get(LAYER_TAG, "")
+
+
+def _layers_outside(program: ExportedProgram) -> set[str]:
+    """A linear that the delegate refuses may be decomposed into a bmm."""
+    return {_tag_of(node) for node in program.graph.nodes if _kind_of(node) in ("layer", "matmul")}
+
+
 def _layer_order(module: Any) -> list[str]:
     order = []
     for node in module.graph.nodes:
         if "call_delegate" in str(node.target):
             order += _layer_order(getattr(module, node.args[0].target).original_module)
-        elif kernel_kind(str(getattr(node.target, "__name__", ""))):
-            order.append(node.meta.get("custom", {}).get(LAYER_TAG, ""))
+        elif _kind_of(node):
+            order.append(_tag_of(node))
     return order
 
 

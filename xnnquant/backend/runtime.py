@@ -1,4 +1,4 @@
-"""Running and profiling a program in this process."""
+"""Running and profiling a program in this process, with a phone's settings."""
 
 import statistics
 import tempfile
@@ -6,10 +6,20 @@ from pathlib import Path
 from typing import Any
 
 from xnnquant.backend.operators import load_kernels
+from xnnquant.backend.stack import executorch_at_least
 from xnnquant.errors import ProgramError, summary
 
 # These events enclose others, whose time they would count again.
 _ENCLOSING = ("Method::", "Program::", "DELEGATE_CALL", "OPERATOR_CALL")
+
+
+def phone_settings() -> dict[str, Any]:
+    """Arguments for `load_program`: the weight cache and the one workspace of ExecuTorch's Android and Apple builds.
+
+    They hold for that program alone, and leave the process's settings as they are. Before 1.6, Python cannot set them.
+    """
+    options = {"XnnpackBackend": {"weight_cache_enabled": True, "workspace_sharing_mode": 2}}
+    return {"backend_options": options} if executorch_at_least("1.6") else {}
 
 
 class LoadedMethod:
@@ -17,7 +27,7 @@ class LoadedMethod:
         load_kernels()
         from executorch.runtime import Runtime
 
-        self.program = Runtime.get().load_program(program, **options)
+        self.program = Runtime.get().load_program(program, **phone_settings(), **options)
         self._method = self.program.load_method(name)
 
     def __call__(self, inputs: list[Any]) -> list[Any]:

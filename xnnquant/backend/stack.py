@@ -15,6 +15,11 @@ def _executorch() -> Version:
     return Version(metadata.version("executorch"))
 
 
+def executorch_release() -> str:
+    """Without a local part such as "+cpu", which only one platform's wheel has."""
+    return _executorch().public
+
+
 def executorch_at_least(version: str) -> bool:
     return _executorch().release >= Version(version).release
 

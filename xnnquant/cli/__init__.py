@@ -37,6 +37,13 @@ def _parser() -> argparse.ArgumentParser:
         help=".npz, .safetensors or .pt, with one array for each input, named as in forward, and samples along axis 0",
     )
     quantize.add_argument("--min-sqnr", type=float, metavar="DB", help="search for the smallest program this accurate")
+    quantize.add_argument(
+        "--verify-on",
+        action="append",
+        default=[],
+        metavar="CPU",
+        help="also verify on this Arm processor under qemu, such as cortex-a76; may be repeated",
+    )
     quantize.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
     quantize.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     inspect = command("inspect", "print a program's delegates, the operators outside them, and the libraries to link")

@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnquant.backend.program import summarize
+from xnnquant.backend.targets import arm_targets
 from xnnquant.cli.data_files import read_calibration
 from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
 from xnnquant.flow import api, tuning
@@ -53,6 +54,7 @@ def _check_outputs(arguments: Namespace) -> None:
 
 def quantize(arguments: Namespace) -> str:
     _check_outputs(arguments)
+    arm_targets(arguments.verify_on)  # a missing tool is named before minutes of work
     quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
     signature = Signature.of(model.module())
     example = _example(model, signature, arguments.model)
@@ -66,7 +68,7 @@ def quantize(arguments: Namespace) -> str:
                 result = tuning.tune(model, example, samples, min_sqnr=arguments.min_sqnr, quantizer=quantizer)
             except XnnquantWarning as miss:
                 raise XnnquantError(f"{miss} Nothing was written. Lower --min-sqnr.") from None
-    result.save(arguments.output)
+    result.save(arguments.output, verify_on=arguments.verify_on)
     result.report.to_html(arguments.report)
     result.report.to_json(arguments.json)
     return f"{result.report}\n\nWrote {arguments.output}"

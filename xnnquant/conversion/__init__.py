@@ -6,16 +6,25 @@ from xnnquant.conversion.barriers import insert_barriers
 from xnnquant.conversion.emission import Emitter
 from xnnquant.conversion.range_check import return_to_float
 from xnnquant.conversion.scales import settle_scales
+from xnnquant.conversion.weight_cache import separate_cache_keys
 from xnnquant.conversion.wiring import take_apart
 from xnnquant.graph import attributes
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.nodes import operand
 from xnnquant.rewrites.movement import copy_permutes
 
 
-def convert_points(module: GraphModule, *, check_ranges: bool = True) -> None:
-    """Replace every point of ours, in place. torchao's `convert_pt2e` calls this through the last of them."""
+def convert_points(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
+    """Replace every point of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
+
+    A plugin's graph may become a method beside any other that this process converts. The own flow's lowering keeps
+    its methods apart itself.
+    """
     wiring = take_apart(module)
     return_to_float(module, wiring, compare_operands=check_ranges)
+    float_weights = {node: evaluate(module, operand(node, 1)) for node in wiring.dynamic}
     Emitter(module, wiring, settle_scales(module, wiring)).emit_all()
+    separate_cache_keys(module, float_weights, from_other_graphs=is_plugin)
     copy_permutes(module)
     insert_barriers(module)
     module.graph.eliminate_dead_code()

@@ -4,11 +4,12 @@ The partitioner runs in int8 whatever has a dequantize before it and a quantize 
 operator that needs one scale on both sides, such as cat, the program would then not load.
 """
 
+import torch
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph.editing import Builder, is_annotated
 from xnnquant.graph.layers import CONV1D
-from xnnquant.graph.nodes import aten, calls, is_float32, operator_name, sole_user, tensor_inputs
+from xnnquant.graph.nodes import aten, calls, is_float32, operator_name, sole_user, tensor_inputs, value
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
 from xnnquant.planning.decisions import decision_of, scheme_of
 from xnnquant.planning.operators import Kind, kind_of
@@ -33,7 +34,18 @@ def insert_barriers(module: GraphModule) -> None:
             continue
         inputs = sources[:1] if node.target in _INHERITING else sources
         if all(calls(source, DEQUANTIZE[Unit.TENSOR]) and is_float32(source) for source in inputs) and _at_risk(node):
-            node.replace_input_with(sources[0], barrier(Builder(module, node), sources[0]))
+            if node.target == aten.mean.dim:  # its result is the smaller tensor
+                insert_after(module, node)
+            else:
+                node.replace_input_with(sources[0], barrier(Builder(module, node), sources[0]))
+
+
+def insert_after(module: GraphModule, mean: Node) -> None:
+    for reader in list(mean.users):
+        emit = Builder(module, reader)
+        reader.replace_input_with(
+            mean, emit.untraced(value(mean), aten.mul.Tensor, mean, emit.constant(torch.ones(1, 1, 1, 1)))
+        )
 
 
 def barrier(emit: Builder, source: Node) -> Node:

@@ -28,7 +28,7 @@ class Emitter:
         self.module, self.wiring, self.scales = module, wiring, scales
         self.quantized: dict[tuple[Node, Point], Node] = {}
         self.shared: dict[tuple[object, Point], Node] = {}  # layers that read one tensor quantize it once
-        self.stored: dict[object, tuple[Tensor, Node]] = {}
+        self.stored: dict[object, tuple[Tensor, Tensor, Node]] = {}
 
     def emit_all(self) -> None:
         feature_maps = maybe_nhwc(self.module)
@@ -87,13 +87,17 @@ class Emitter:
         return emit.untraced(value(source), DEQUANTIZE[unit], integers, *parameters)
 
     def integers(self, emit: Builder, weight: Node, point: WeightPoint, *, packed: bool = False) -> Node:
-        data = point.integers(evaluate(self.module, weight), self.scales.weights[emit.origin])
+        scale = self.scales.weights[emit.origin]
+        data = point.integers(evaluate(self.module, weight), scale)
         data = pack_nibbles(data) if packed else data.contiguous()
-        # Lowering reshapes a conv's weight in place, so only the other layers can share theirs.
-        key = (weight, data.dtype) if calls(emit.origin, LINEAR, aten.embedding.default) else emit.origin
-        if key not in self.stored or not torch.equal(self.stored[key][0], data):
-            self.stored[key] = data, emit.constant(data, f"{_base_name(weight)}_integers")
-        return self.stored[key][1]
+        # Lowering reshapes a conv's weight in place, so only the other layers can share theirs. They then all get
+        # the first one's scales.
+        key = (
+            (weight, data.dtype, point.grid.bits) if calls(emit.origin, LINEAR, aten.embedding.default) else emit.origin
+        )
+        if key not in self.stored or not all(map(torch.equal, self.stored[key][:2], (data, scale))):
+            self.stored[key] = data, scale, emit.constant(data, f"{_base_name(weight)}_integers")
+        return self.stored[key][2]
 
     def weight(self, layer: Node, point: WeightPoint) -> Node:
         emit, weight, grid = Builder(self.module, layer), operand(layer, 1), point.grid

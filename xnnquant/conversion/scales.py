@@ -22,7 +22,8 @@ from xnnquant.planning.planner import fused_chain, is_static
 # XNNPACK needs each requantization factor below 2^8. The margin absorbs float32 rounding.
 _LARGEST_RATIO = 2.0**7
 _SMALLEST_RATIO = 2.0**-9
-_LARGEST_BIAS = 2.0**30  # leaves half of int32 for the sum of products
+# Leaves half of int32 for the sum of products. Some 4-bit kernels work at 16 times the scale.
+LARGEST_BIAS = {8: 2.0**30, 4: 2.0**26}
 _ROUNDS = 8
 
 
@@ -99,7 +100,7 @@ def _limit_layer(
     changed = source.is_dead and source.raise_to(result.step)
     grid, steps = wiring.weights[layer.node].grid, scales.weights[layer.node]
     if layer.bias is not None:
-        least = evaluate(module, layer.bias).abs() / (source.step * _LARGEST_BIAS)
+        least = evaluate(module, layer.bias).abs() / (source.step * LARGEST_BIAS[grid.bits])
         least = least.max()[None] if grid.axis is None else least
         least = to_power_of_two(least.clamp(min=SMALLEST_SCALE), "ceil" if grid.power_of_two else None)
         steps = scales.weights[layer.node] = steps.maximum(least)

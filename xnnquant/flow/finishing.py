@@ -1,7 +1,6 @@
 """The end that PTQ and QAT share: torchao's insertion and conversion, and a last look at the result."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,11 +12,10 @@ from xnnquant.analysis.layer_error import measure_layers, output_sqnr
 from xnnquant.analysis.report import Evidence
 from xnnquant.errors import ConfigError, warn
 from xnnquant.flow.capture import Captured
-from xnnquant.flow.lowering import Method
+from xnnquant.flow.method import Method
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.signature import Flat, Signature
 from xnnquant.flow.state_file import Fingerprint
-from xnnquant.flow.verification import Probe
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree, release_graphs
 from xnnquant.planning.annotation import Placement
@@ -49,7 +47,7 @@ class _AlreadyAnnotated(Quantizer):
 
 
 def insert_points(graph: GraphModule, placement: Placement, recovery: Recovery) -> GraphModule:
-    apply_plan(graph, placement, check_ranges=recovery.check_ranges is not False)
+    apply_plan(graph, placement, check_ranges=recovery.check_ranges is not False, is_plugin=False)
     return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated()))
 
 
@@ -85,15 +83,10 @@ def finish(
 ) -> QuantizedModel:
     """`captured.graph` is the float graph that `converted` was made from."""
     signature, samples = captured.signature, evidence.samples
-    # The example may be all zeros, which would prove little, so a real sample is checked too.
-    inputs = [*samples[:1], *([] if samples and _is_same(samples[0], captured.example) else [captured.example])]
-    probes = [
-        Probe(each, *(flat_outputs(graph, signature, each) for graph in (captured.graph, converted))) for each in inputs
-    ]
     if not any(decision.scheme for _, decision in decided_nodes(converted)):
         warn("Nothing was quantized, so the program is float. The report gives the reason for each layer.")
     elif recovery.check_ranges is not False and samples:
-        sqnr = output_sqnr(probes[0].float_outputs, probes[0].graph_outputs)
+        sqnr = output_sqnr(*(flat_outputs(graph, signature, samples[0]) for graph in (captured.graph, converted)))
         if not sqnr >= POOR_DB:
             errors = measure_layers(captured.graph, converted, samples[:1])
             worst = ", ".join(map(repr, sorted(errors, key=lambda name: errors[name].own_sqnr)[:3]))
@@ -102,9 +95,5 @@ def finish(
                 f"are {worst}. Print the report, keep those in float with set_module_name(name, None), or use tune."
             )
     evidence = dataclasses.replace(evidence, samples=samples or [captured.example])
-    return QuantizedModel(Method(converted, signature, captured.example, probes), quantizer, evidence, fingerprint)
-
-
-def _is_same(first: Sequence[object], second: Sequence[object]) -> bool:
-    pairs = zip(first, second, strict=True)
-    return all(torch.equal(a, b) for a, b in pairs if isinstance(a, Tensor) and isinstance(b, Tensor))
+    method = Method(converted, captured.graph, signature, captured.example, samples, quantizer.strict)
+    return QuantizedModel(method, quantizer, evidence, fingerprint)

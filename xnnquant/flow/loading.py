@@ -9,10 +9,9 @@ from xnnquant.errors import FileFormatError, summary
 from xnnquant.files import PathLike
 from xnnquant.flow.capture import Model, capture_as_is, check_model, example_call, in_mode
 from xnnquant.flow.finishing import flat_outputs
-from xnnquant.flow.lowering import Method
+from xnnquant.flow.method import Method
 from xnnquant.flow.result import QuantizedModel
 from xnnquant.flow.state_file import fingerprint_of, output_names, read_state
-from xnnquant.flow.verification import Probe
 from xnnquant.graph.torch_private import copy_call_structure
 from xnnquant.quantizer import XNNPACKQuantizer, from_selectors
 
@@ -35,8 +34,8 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
         copy_call_structure(captured.graph.graph, graph.graph)
         graph.recompile()
         example = signature.check(captured.example)
-        outputs = [flat_outputs(each, signature, example) for each in (captured.graph, graph)]
-        if (names := output_names(signature, outputs[0])) != state.header["outputs"]:
+        flat_outputs(graph, signature, example)  # a damaged graph fails here
+        if (names := output_names(signature)) != state.header["outputs"]:
             raise ValueError(f"the outputs were {state.header['outputs']}, and are {names}")
         quantizer = from_selectors(XNNPACKQuantizer, *recipes.from_document(state.header["recipe"]))
         evidence = state.evidence()
@@ -44,6 +43,5 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
         raise FileFormatError(
             f"{path} does not fit this model and these example inputs, or is damaged. {summary(error)}"
         ) from error
-    return QuantizedModel(
-        Method(graph, signature, example, [Probe(example, *outputs)]), quantizer, evidence, fingerprint
-    )
+    method = Method(graph, captured.graph, signature, example, [], quantizer.strict)
+    return QuantizedModel(method, quantizer, evidence, fingerprint)

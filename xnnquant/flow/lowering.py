@@ -1,39 +1,23 @@
 """From converted graphs to a verified `.pte`, with what mobile builds pass along."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torch.export import ExportedProgram
-from torch.fx import GraphModule
-
-from xnnquant.backend import sandbox
 from xnnquant.backend.lowering import Lowered, lower
-from xnnquant.errors import ProgramError, summary
+from xnnquant.backend.targets import HOST, Target, arm_targets
+from xnnquant.errors import ConfigError, ProgramError, warn
 from xnnquant.files import PathLike, replacing
 from xnnquant.flow import verification
-from xnnquant.flow.signature import Flat, Signature
-from xnnquant.graph import attributes
+from xnnquant.flow.method import Method
+from xnnquant.planning.decisions import layers_off_plan
 
 
-@dataclass(frozen=True)
-class Method:
-    """A converted graph, and all that is needed to make it a method of a program."""
-
-    graph: GraphModule  # never run, so that its mutable buffers keep their first values
-    signature: Signature
-    example: Flat
-    probes: list[verification.Probe]
-
-    def export(self, *, with_history: bool = True) -> ExportedProgram:
-        """A node's history sets its debug handle in the program, and a saved state has none."""
-        graph = attributes.copy_graph(self.graph)
-        for node in () if with_history else graph.graph.nodes:
-            node.meta = {key: item for key, item in node.meta.items() if key == "custom"}
-        try:
-            return self.signature.export(graph, self.example)
-        except Exception as error:
-            raise ProgramError(f"The converted graph could not be exported. {summary(error)}") from error
+def targets_for(verify: bool, verify_on: Iterable[str]) -> list[Target]:
+    """Called before lowering, so that a missing tool is named at once, and this machine's runtime starts meanwhile."""
+    on_arm = arm_targets(verify_on)
+    if on_arm and not verify:
+        raise ConfigError("verify_on asks for verification, and verify=False forbids it. Drop one of them.")
+    return list(dict.fromkeys([HOST, *on_arm])) if verify else []
 
 
 def build_program(
@@ -44,31 +28,39 @@ def build_program(
     backend_config: Any = None,
     etrecord: PathLike | None = None,
     verify: bool = True,
+    verify_on: Iterable[str] = (),
 ) -> Lowered:
-    if verify:
-        sandbox.start()
-    lowered = lower(
-        {name: method.export(with_history=etrecord is not None) for name, method in methods.items()},
+    if targets := targets_for(verify, verify_on):
+        HOST.start()
+    lowered = lower_methods(
+        methods,
         partitioners=partitioners,
         constant_methods=constant_methods,
         backend_config=backend_config,
         etrecord=etrecord is not None,
-        initialized_buffers=[path for method in methods.values() for path in _nonzero_state(method.graph)],
     )
-    if verify:
-        verify_program(lowered, methods)
+    hold_to_plan(lowered, methods)
+    if targets:
+        verification.verify(lowered.program, methods, targets)
     if etrecord is not None:
         with replacing(etrecord) as scratch:
             lowered.etrecord.save(str(scratch))
     return lowered
 
 
-def verify_program(lowered: Lowered, methods: Mapping[str, Method]) -> None:
+def lower_methods(methods: Mapping[str, Method], *, etrecord: bool = False, **options: Any) -> Lowered:
+    exported = {name: method.export(with_history=etrecord) for name, method in methods.items()}
+    return lower(exported, etrecord=etrecord, **options)
+
+
+def hold_to_plan(lowered: Lowered, methods: Mapping[str, Method]) -> None:
     for name, method in methods.items():
-        verification.verify(lowered.program, name, method.probes, method.signature)
-        verification.check_capacity(lowered.program, name, method.signature)
-
-
-def _nonzero_state(graph: GraphModule) -> list[str]:
-    """A KV cache starts as zeros, and storing them would only make the program larger."""
-    return [path for path in sorted(attributes.mutated_paths(graph)) if attributes.fetch(graph, path).any()]
+        if strays := layers_off_plan(method.graph, lowered.layers_outside[name]):
+            message = (
+                f"The delegate refused {', '.join(map(repr, strays))} of {name!r}, planned as int8. Outside it, a "
+                "layer runs slowly, in float, and has its weight dequantized on each call. Fix the sizes that vary "
+                "there, or keep it in float with set_module_name(name, None)."
+            )
+            if method.is_strict:
+                raise ProgramError(f"{message} Drop strict=True to accept the program as it is.")
+            warn(message)

@@ -1,7 +1,7 @@
 """`QuantizedModel`: what the own flow returns."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -9,13 +9,15 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from xnnquant.analysis.report import Evidence, Report, build_report
-from xnnquant.analysis.weights import QuantizedWeight, read_weights
-from xnnquant.backend import sandbox
 from xnnquant.backend.lowering import Lowered
 from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.backend.targets import HOST, Target
+from xnnquant.conversion.weights import QuantizedWeight, read_weights
 from xnnquant.errors import ProgramError
 from xnnquant.files import PathLike, write_atomically
-from xnnquant.flow.lowering import Method, build_program, verify_program
+from xnnquant.flow import verification
+from xnnquant.flow.lowering import build_program, hold_to_plan, lower_methods, targets_for
+from xnnquant.flow.method import Method
 from xnnquant.flow.signature import Flat
 from xnnquant.flow.state_file import Fingerprint, write_state
 from xnnquant.graph.attributes import copy_graph
@@ -38,7 +40,7 @@ class QuantizedModel:
         self.quantizer = quantizer
         self._method, self._evidence, self._fingerprint = method, evidence, fingerprint
         self._lowered: Lowered | None = None
-        self._is_verified = False
+        self._verified_on: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name not in ("_runtime", "weights")}  # made on use
@@ -55,6 +57,7 @@ class QuantizedModel:
         backend_config: Any = None,
         etrecord: PathLike | None = None,
         verify: bool = True,
+        verify_on: Iterable[str] = (),
     ) -> bytes:
         """Lower to an ExecuTorch program, run it, and compare it with `module`.
 
@@ -64,6 +67,7 @@ class QuantizedModel:
             backend_config: An `ExecutorchBackendConfig`.
             etrecord: Where to write an ETRecord, for ExecuTorch's debugging tools.
             verify: False for a program whose kernels exist only in the app.
+            verify_on: Arm processors to verify on as well, by qemu's names, such as "cortex-a76".
 
         Raises:
             ProgramError: If the program does not lower, does not run, or disagrees.
@@ -76,18 +80,22 @@ class QuantizedModel:
                 backend_config=backend_config,
                 etrecord=etrecord,
                 verify=verify,
+                verify_on=verify_on,
             ).program
-        return self._plain_program(verify).program
+        return self._plain_program(targets_for(verify, verify_on)).program
 
-    def _plain_program(self, verify: bool = True) -> Lowered:
+    def _plain_program(self, targets: Sequence[Target] = (HOST,)) -> Lowered:
         methods = {"forward": self._method}
-        if verify and not self._is_verified:
-            sandbox.start()
-        if self._lowered is None:
-            self._lowered = build_program(methods, verify=False)
-        if verify and not self._is_verified:
-            verify_program(self._lowered, methods)
-            self._is_verified = True
+        targets = [target for target in targets if target.name not in self._verified_on]
+        if HOST in targets:
+            HOST.start()
+        is_new = self._lowered is None
+        self._lowered = self._lowered or lower_methods(methods)
+        if is_new or self._method.is_strict:
+            hold_to_plan(self._lowered, methods)
+        if targets:
+            verification.verify(self._lowered.program, methods, targets)
+            self._verified_on.update(target.name for target in targets)
         return self._lowered
 
     def save(self, path: PathLike, **options: Any) -> None:

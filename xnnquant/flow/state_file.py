@@ -24,7 +24,7 @@ from xnnquant.config.schemes import Activations, Scheme
 from xnnquant.config.selectors import Selectors
 from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.files import PathLike, replacing
-from xnnquant.flow.lowering import Method
+from xnnquant.flow.method import Method
 from xnnquant.flow.signature import Signature, TensorInput, Variable, leaf_names
 from xnnquant.graph import marks, origins
 from xnnquant.graph.serialization import decode_graph, encode_graph
@@ -52,8 +52,8 @@ def fingerprint_of(graph: GraphModule) -> Fingerprint:
     }
 
 
-def output_names(signature: Signature, outputs: list[Any]) -> list[str]:
-    return leaf_names("output", pytree.tree_unflatten(outputs, signature.out_spec))
+def output_names(signature: Signature) -> list[str]:
+    return leaf_names("output", pytree.tree_unflatten(range(signature.out_spec.num_leaves), signature.out_spec))
 
 
 def checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
@@ -109,7 +109,7 @@ def write_state(
         "version": STATE_VERSION,
         **fingerprint,
         "inputs": [_describe_input(each) for each in method.signature.inputs],
-        "outputs": output_names(method.signature, method.probes[0].graph_outputs),
+        "outputs": output_names(method.signature),
         "graph": graph,
         "recipe": _recipe(quantizer, method.graph),
         "recovery": [dataclasses.asdict(gain) for gain in evidence.gains],

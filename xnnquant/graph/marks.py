@@ -16,6 +16,7 @@ DECISION = "xnnquant.decision"  # what the planner made of it
 CONSTANT = "xnnquant.constant"  # whether the value is independent of the model's inputs
 PARAMETER = "xnnquant.parameter"  # the user's name for a constant that was derived from a parameter
 KEEP_CALL = "xnnquant.keep_call"  # set on a call that must not be folded, even if its inputs are constant
+SEPARATE_BIAS = "xnnquant.separate_bias"  # set on the add that applies the bias of the layer before it
 HELPER = "xnnquant.helper"  # set on a layer that a rewrite made up, whose weight is not the user's
 
 

@@ -67,7 +67,12 @@ def mean(node: Node) -> str | None:
     given = arguments(node)
     is_spatial = rank(operand(node)) == 4 and sorted(dim % 4 for dim in given["dim"] or ()) == [2, 3]
     is_plain = is_spatial and given["keepdim"] and not given["dtype"]
-    return None if is_plain else "the delegate averages only over height and width"
+    if not is_plain:
+        return "the delegate averages only over height and width"
+    # XNNPACK sizes the accumulators of an int8 mean for its first call.
+    return (
+        "its result's size varies, and an int8 mean is wrong once that grows" if symbolic_count(shape(node)) else None
+    )
 
 
 def clamp(node: Node) -> str | None:

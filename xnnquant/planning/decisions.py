@@ -1,6 +1,6 @@
 """What was decided for each operator. Annotation applies these decisions, and the report prints them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch.fx import GraphModule, Node
 from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import FLOAT
 from xnnquant.graph import marks
+from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
+from xnnquant.graph.nodes import calls
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,15 @@ def scheme_of(node: Node) -> Scheme | None:
 
 def decided_nodes(module: GraphModule) -> list[tuple[Node, Decision]]:
     return [(node, node.meta[marks.DECISION]) for node in module.graph.nodes if marks.DECISION in node.meta]
+
+
+def layers_off_plan(module: GraphModule, outside: Collection[str]) -> list[str]:
+    """The layers among those `outside` the delegate that were to run in int8 inside it."""
+    return [
+        decision.name
+        for node, decision in decided_nodes(module)
+        if decision.name in outside and decision.scheme and calls(node, LINEAR, *CONVOLUTIONS)
+    ]
 
 
 def is_notable(decision: Decision) -> bool:

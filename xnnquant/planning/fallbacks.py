@@ -12,6 +12,8 @@ _EIGHT_BITS = {"qmin": -127, "qmax": 127, "group_size": None}
 
 
 def fit_layer(layer: Layer, scheme: Scheme) -> tuple[Scheme | None, list[str]]:
+    # On a Cortex-A57 or A72, two products of -128 by -128 overflow 16 bits.
+    scheme = scheme.with_weights(qmin=max(scheme.weights.qmin, -127))
     if layer.node.meta.get(marks.HELPER):  # its taps are equal, so one 8-bit scale holds them exactly
         fitted = dataclasses.replace(scheme, learn_ranges=False, weight_observer=None)
         return None if scheme.is_dynamic else fitted.with_weights(axis=None, **_EIGHT_BITS), []
@@ -26,9 +28,9 @@ def fit_layer(layer: Layer, scheme: Scheme) -> tuple[Scheme | None, list[str]]:
     elif grid.group_size and not scheme.is_dynamic:
         scheme = dataclasses.replace(scheme, is_dynamic=True)
         reasons.append("dynamic, because XNNPACK has groups only for dynamic layers")
-    elif grid.bits == 4 and scheme.is_dynamic and width % 2:
+    elif grid.bits == 4 and width % 2:
         scheme = scheme.with_weights(**_EIGHT_BITS)
-        reasons.append(f"8-bit weights, because XNNPACK's dynamic 4-bit kernel is wrong for an odd width ({width})")
+        reasons.append(f"8-bit weights, because XNNPACK's 4-bit kernels are wrong for an odd width ({width})")
     if scheme.is_dynamic and (obstacle := dynamic_obstacle(layer)):
         return None, [f"{obstacle}; a static config quantizes it"]
     if scheme.weights.axis is None and (scheme.is_dynamic or scheme.weights.bits == 4):

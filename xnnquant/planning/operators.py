@@ -98,7 +98,7 @@ ROWS = (
         Kind.ARITHMETIC,
         (aten.mean.dim,),
         (torch.mean, nn.AdaptiveAvgPool2d, F.adaptive_avg_pool2d),
-        "Over height and width, or over any dimensions of a static layer's result.",
+        "Over height and width, or over any dimensions of a static layer's result. Its result has a fixed size.",
         conditions.mean,
     ),
     Row("cat", Kind.JOIN, (aten.cat.default,), (torch.cat, torch.stack)),

@@ -127,7 +127,7 @@ def _reshape_mean(emit: Builder, node: Node, source: Node) -> None:
         return
     # Other means pay for the reshaping only when their input is int8 already.
     follows_layer = static_layer_behind(operand(source) if calls(source, *FUSABLE) else source)
-    if follows_layer and choice_of(node).is_static and can_reshape_to(sizes):
+    if follows_layer and choice_of(node).is_static and can_reshape_to(sizes) and not symbolic_count(shape(node)):
         kept = [dim for dim in range(len(sizes)) if dim not in reduced]
         grid = [1, math.prod(sizes[dim] for dim in kept), math.prod(sizes[dim] for dim in reduced), 1]
         pooled = emit(aten.mean.dim, emit.reshape(emit.permute(source, kept + reduced), grid), [2, 3], True)

@@ -35,10 +35,14 @@ class QuantizedWeight:
     bits: int
     biases: tuple[Tensor, ...] = ()
 
-    def dequantize(self) -> Tensor:
+    def steps(self) -> Tensor:
+        """The scales, shaped to multiply `data`."""
         if self.group_size:
-            return self.data * self.scale.repeat_interleave(self.group_size, 1)
-        return self.data * self.scale.view([-1 if dim == self.axis else 1 for dim in range(self.data.dim())])
+            return self.scale.repeat_interleave(self.group_size, 1)
+        return self.scale.view([-1 if dim == self.axis else 1 for dim in range(self.data.dim())])
+
+    def dequantize(self) -> Tensor:
+        return self.data * self.steps()
 
     @property
     def nbytes(self) -> int:
@@ -64,15 +68,26 @@ def weight_at(module: GraphModule, node: Node) -> QuantizedWeight | None:
     return QuantizedWeight(evaluate(module, given["input"]), scale, zeros, axis, group_size, bits)
 
 
-def _bias_at(module: GraphModule, node: Node, weight: QuantizedWeight) -> tuple[Tensor, ...]:
+def input_grid(node: Node) -> tuple[float, int] | None:
+    """The scale and zero point of a static layer's input, and None for any other layer."""
     source = operand(node)
     source = operand(source) if calls(source, aten.constant_pad_nd.default) else source
-    if not calls(source, DEQUANTIZE[Unit.TENSOR]) or arguments(node).get("bias") is None:
-        return ()
-    bias, input_scale = evaluate(module, arguments(node)["bias"]), arguments(source)["scale"]
+    if not calls(source, DEQUANTIZE[Unit.TENSOR]):
+        return None
+    return arguments(source)["scale"], arguments(source)["zero_point"]
+
+
+def integer_bias(node: Node, weight: QuantizedWeight, bias: Tensor) -> Tensor:
+    """What lowering makes of a static layer's bias."""
+    input_scale, _ = input_grid(node) or (1.0, 0)
     # The serializer multiplies by a reciprocal, in float32 for channels and in double for a whole tensor.
     reciprocal = 1 / (float(weight.scale) * input_scale) if weight.axis is None else 1 / (weight.scale * input_scale)
-    return ((bias * reciprocal).round().to(torch.int32),)
+    return (bias * reciprocal).round().to(torch.int32)
+
+
+def _bias_at(module: GraphModule, node: Node, weight: QuantizedWeight) -> tuple[Tensor, ...]:
+    bias = input_grid(node) and arguments(node).get("bias")
+    return (integer_bias(node, weight, evaluate(module, bias)),) if bias else ()
 
 
 def read_weights(module: GraphModule) -> dict[str, QuantizedWeight]:

@@ -1,0 +1,52 @@
+"""An Arm processor as a target: ExecuTorch's aarch64 kernels, under qemu. Its name decides which XNNPACK picks."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xnnquant.backend.targets import arm_runner, target, wire
+from xnnquant.backend.targets.target import Call
+from xnnquant.errors import ConfigError, closest
+
+_SLOWDOWN = 3000  # against PyTorch, at worst: emulation of a slow portable kernel
+_REFUSED = 3  # the runner's exit status when the runtime returns an error
+
+
+class EmulatedArm:
+    def __init__(self, processor: str, qemu_options: Sequence[str] = ()) -> None:
+        """`processor` is qemu's name for it, with any properties: 'max,sme=off'."""
+        qemu = arm_runner.find_tool(arm_runner.QEMU)
+        listing = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True).stdout
+        known = re.findall(r"^\s+(cortex-a[3-9]\d+|neoverse-\w+|a64fx|max)\b", listing, re.MULTILINE)
+        if processor.partition(",")[0] not in known or not processor.isprintable():
+            raise ConfigError(
+                f"qemu has no 64-bit Arm processor {processor!r}. The closest are {closest(processor, known)}."
+            )
+        runner = arm_runner.built_runner()
+        self.name = f"{processor} under qemu"
+        self._command = [qemu, "-L", str(runner.with_name("system")), "-cpu", processor, *qemu_options, str(runner)]
+        if (trial := subprocess.run(self._command, capture_output=True, text=True)).returncode:
+            raise ConfigError(
+                f"qemu cannot start the Arm runner as {processor!r}: {trial.stderr.strip()[-300:]}\n"
+                f"Check the processor's properties, or delete {runner.parent} to have it built again."
+            )
+
+    def run(self, program: bytes, calls: Sequence[Call], *, expected_seconds: float = 0) -> list[list[Any]]:
+        patience = target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds
+        with tempfile.TemporaryDirectory() as folder:
+            model, requests, replies = (Path(folder, name) for name in ("model.pte", "calls", "outputs"))
+            model.write_bytes(program)
+            requests.write_bytes(wire.encode_calls(calls))
+            try:  # in that folder, because qemu leaves a core file where it crashes
+                done = subprocess.run(
+                    [*self._command, model, requests, replies], capture_output=True, cwd=folder, timeout=patience
+                )
+            except subprocess.TimeoutExpired as late:
+                raise target.failure(self, target.hung(patience), late.stderr or b"") from None
+            if done.returncode:
+                cause = done.stdout.decode().strip() if done.returncode == _REFUSED else target.crashed(done.returncode)
+                raise target.failure(self, cause, done.stderr)
+            return wire.decode_outputs(replies.read_bytes())

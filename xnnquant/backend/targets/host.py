@@ -1,0 +1,101 @@
+"""This machine as a target. The program runs in another process, so that a native crash cannot end the caller's."""
+
+import atexit
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from xnnquant.backend.runtime import phone_settings
+from xnnquant.backend.targets import target
+from xnnquant.backend.targets.target import Call
+
+_SLOWDOWN = 100  # against PyTorch, at worst: some portable kernels are that slow
+
+
+class _Worker:
+    """One long-lived process, since starting it costs seconds. A fork is unsafe beside torch's threads."""
+
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  (closed in `stop`)
+        self.process: Any = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self.log,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+        atexit.register(self.stop)
+
+    def is_usable(self) -> bool:
+        return self.owner == os.getpid() and self.process.poll() is None
+
+    def stop(self) -> None:
+        if self.owner == os.getpid():
+            self.process.kill()
+            self.process.wait()
+            for stream in (self.process.stdin, self.process.stdout, self.log):
+                with contextlib.suppress(OSError):
+                    stream.close()
+
+    def ask(self, request: object, patience: float) -> Any:
+        """The reply, or in words why there is none."""
+        self.log.seek(0)
+        self.log.truncate()
+        is_late = threading.Event()
+
+        def give_up() -> None:
+            is_late.set()
+            self.process.kill()
+
+        watchdog = threading.Timer(patience, give_up)
+        watchdog.start()
+        try:
+            pickle.dump(request, self.process.stdin)
+            self.process.stdin.flush()
+            return pickle.load(self.process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            status = self.process.wait()
+            return target.hung(patience) if is_late.is_set() else target.crashed(status)
+        except BaseException:
+            self.stop()  # its reply would be taken for the next request's
+            raise
+        finally:
+            watchdog.cancel()
+
+
+class Host:
+    name = "the ExecuTorch runtime"
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._worker: _Worker | None = None
+
+    def start(self) -> _Worker:
+        """Call this early, to let the process import torch while there is other work to do."""
+        with self._lock:
+            if self._worker is None or not self._worker.is_usable():
+                self._worker = _Worker()
+            return self._worker
+
+    def run(self, program: bytes, calls: Sequence[Call], *, expected_seconds: float = 0) -> list[list[Any]]:
+        request = program, phone_settings(), [tuple(call) for call in calls]
+        with self._lock:
+            worker = self.start()
+            reply = worker.ask(request, target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds)
+            if isinstance(reply, str):
+                worker.log.seek(0)
+                error = target.failure(self, reply, worker.log.read())
+                worker.stop()  # a load that failed halfway leaves its weights in the cache
+                raise error
+            return reply
+
+
+HOST = Host()

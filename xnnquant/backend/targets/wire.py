@@ -1,0 +1,81 @@
+"""The calls that `runner.cpp` reads, and the outputs that it writes. Every number is 8 bytes, little-endian.
+
+A call is its method's name as a string, and then its inputs as a list. Its outputs are one list. A list is its
+length, and then each value: a tag, followed by
+
+    nothing, for None;  the number, for a bool, an int or a float;  its length and bytes, for a string;
+    its scalar type, rank, sizes and order of dimensions, and then its data as a string, for a tensor.
+"""
+
+import io
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xnnquant.backend.targets.target import Call
+from xnnquant.graph.layouts import is_channels_last
+
+_NONE, _BOOL, _INT, _FLOAT, _STRING, _TENSOR = range(6)
+_DTYPES = {
+    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float])),
+    **{7: torch.double, 9: torch.complex64, 10: torch.complex128, 11: torch.bool, 15: torch.bfloat16},
+    **{27: torch.uint16, 28: torch.uint32, 29: torch.uint64},
+}
+_SCALAR_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
+
+
+def encode_calls(calls: Sequence[Call]) -> bytes:
+    return b"".join(
+        b"".join([_sized(method.encode()), _integers(len(inputs)), *map(_encode, inputs)]) for method, inputs in calls
+    )
+
+
+def _integers(*numbers: int) -> bytes:
+    return struct.pack(f"<{len(numbers)}q", *numbers)
+
+
+def _sized(content: bytes) -> bytes:
+    return _integers(len(content)) + content
+
+
+def _encode(value: Any) -> bytes:
+    if isinstance(value, Tensor):
+        order = [0, 2, 3, 1] if is_channels_last(value) else list(range(value.dim()))
+        data = value.detach().permute(order).flatten().clone(memory_format=torch.contiguous_format)
+        header = _integers(_TENSOR, _SCALAR_TYPES[value.dtype], value.dim(), *value.shape, *order)
+        return header + _sized(data.view(torch.uint8).numpy().tobytes())
+    if isinstance(value, str):
+        return _integers(_STRING) + _sized(value.encode())
+    if isinstance(value, float):
+        return _integers(_FLOAT) + struct.pack("<d", value)
+    return _integers(_NONE) if value is None else _integers(_BOOL if isinstance(value, bool) else _INT, value)
+
+
+def decode_outputs(content: bytes) -> list[list[Any]]:
+    stream, calls = io.BytesIO(content), []
+    while stream.tell() < len(content):
+        calls.append([_decode(stream) for _ in range(_integer(stream))])
+    return calls
+
+
+def _integer(stream: io.BytesIO) -> int:
+    return int.from_bytes(stream.read(8), "little", signed=True)
+
+
+def _decode(stream: io.BytesIO) -> Any:
+    tag = _integer(stream)
+    if tag == _TENSOR:
+        dtype, rank = _DTYPES[_integer(stream)], _integer(stream)
+        sizes, order = ([_integer(stream) for _ in range(rank)] for _ in range(2))
+        tensor = torch.empty_permuted(sizes, order, dtype=dtype)
+        _integer(stream)
+        stream.readinto(tensor.permute(order).view(-1).view(torch.uint8).numpy().data)
+        return tensor
+    if tag == _FLOAT:
+        return struct.unpack("<d", stream.read(8))[0]
+    if tag == _STRING:
+        return stream.read(_integer(stream)).decode()
+    return None if tag == _NONE else bool(_integer(stream)) if tag == _BOOL else _integer(stream)

@@ -1,0 +1,37 @@
+"""Runs programs for `host.py`, as a script in a process of its own. It imports nothing of xnnquant."""
+
+import os
+import pickle
+from typing import Any
+
+
+def answer(content: bytes, settings: dict[str, Any], calls: list[tuple[str, list[Any]]]) -> list[Any] | str:
+    """The program is gone when this returns, so the next one finds the weight cache empty."""
+    from executorch.runtime import Runtime
+
+    step, outputs = "loading", []
+    try:
+        program = Runtime.get().load_program(content, **settings)
+        methods = {name: program.load_method(name) for name in sorted(program.method_names)}
+        for count, (name, inputs) in enumerate(calls, 1):
+            step = f"call {count}"
+            outputs.append(methods[name].execute(inputs))
+    except Exception as error:
+        return f"{step} failed. {type(error).__name__}: {error}"
+    return outputs
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what the runtime prints must not mix with the replies
+    import executorch.runtime  # noqa: I001  (the kernels need the runtime loaded first)
+    import executorch.kernels.quantized  # noqa: F401
+
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        pickle.dump(answer(*pickle.load(requests)), replies)
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()
