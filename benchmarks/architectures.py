@@ -1,33 +1,37 @@
 """Take small members of many real model families to the runtime: in float, with stock, and with xnnquant.
 
-    python -m benchmarks.architectures [NAME ...] [--work FOLDER]
+    python -m benchmarks.architectures [NAME ...] [--programs xnnquant ...] [--work FOLDER]
 
 Weights are random and nothing is downloaded. Outcomes already in the work folder are reused.
 """
 
 import argparse
+import copy
 import json
 import math
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
 from tabulate import tabulate
-from torch import nn
 from torch.utils._pytree import tree_leaves
-from xnnquant.backend.sandbox import run_isolated
 
 import xnnquant
 from benchmarks import peers
-from benchmarks.families import FAMILIES
+from benchmarks.families import FAMILIES, Family
 from benchmarks.workloads import Sample
 from xnnquant.analysis.layer_error import output_powers, worst_sqnr
+from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.errors import summary
 from xnnquant.graph.layers import any_weight_of
+from xnnquant.graph.tracing import any_batch_size
 from xnnquant.planning.decisions import decided_nodes
 
 CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
+ARM = "cortex-a76"
 
 
 def quantized_share(result: xnnquant.QuantizedModel) -> float:
@@ -41,55 +45,83 @@ def quantized_share(result: xnnquant.QuantizedModel) -> float:
     return sum(quantized.values()) / (sum(quantized.values()) + sum(floats.values()))
 
 
-def with_xnnquant(model: nn.Module, samples: list[Sample]) -> tuple[bytes, str]:
-    result = xnnquant.quantize(model, samples[0], samples)
-    return result.to_pte(), f"{quantized_share(result):.0%}"
+def with_xnnquant(family: Family, samples: list[Sample]) -> tuple[bytes, dict[str, str]]:
+    result = xnnquant.quantize(family.model, samples[0], samples, dynamic_shapes=family.dynamic_shapes)
+    return result.to_pte(), {"Weights quantized": f"{quantized_share(result):.0%}"}
 
 
-def with_stock(model: nn.Module, samples: list[Sample]) -> tuple[bytes]:
+@any_batch_size()
+def with_stock(family: Family, samples: list[Sample]) -> tuple[bytes, dict[str, str]]:
     quantizer = stock.XNNPACKQuantizer().set_global(stock.get_symmetric_quantization_config(is_per_channel=True))
-    return (peers.with_plugin(model, quantizer, samples),)
+    return peers.with_plugin(family.model, quantizer, samples, family.dynamic_shapes), {}
 
 
-BUILDERS = {
-    "float": lambda model, samples: (peers.lower(model, samples[0]),),
-    "stock": with_stock,
+@any_batch_size()
+def in_float(family: Family, samples: list[Sample]) -> tuple[bytes, dict[str, str]]:
+    return peers.lower(family.model, samples[0], family.dynamic_shapes), {}
+
+
+BUILDERS: dict[str, Callable[[Family, list[Sample]], tuple[bytes, dict[str, str]]]] = {
+    "Float": in_float,
+    "Stock": with_stock,
     "xnnquant": with_xnnquant,
 }
 
 
-def outcome(family: str, builder: str) -> list[str]:
-    """The SQNR of the worst output on unseen samples, or the stage that failed. Then any further cells."""
-    torch.manual_seed(0)
-    model, draw = FAMILIES[family][1]()
-    samples, unseen = ([draw() for _ in range(count)] for count in (CALIBRATION_SAMPLES, UNSEEN_SAMPLES))
-    with torch.no_grad():
-        expected, stage = [tree_leaves(model(*sample)) for sample in unseen], "fails to build"
+def score(target: Target, program: bytes, unseen: list[Sample], expected: list[list], label: str) -> str:
+    """The SQNR of the worst output, at the worse of the input sizes."""
     try:
-        (program, *cells), stage = BUILDERS[builder](model, samples), "fails to run"
-        powers = map(output_powers, expected, run_isolated(program, "forward", [list(sample) for sample in unseen]))
-        return [f"{worst_sqnr(sum(powers)):.0f} dB", *cells]
+        results = target.run(program, [Call("forward", list(sample)) for sample in unseen], expected_seconds=1)
+    except xnnquant.ProgramError as error:
+        print(f"{label}: {error}", file=sys.stderr)
+        return "fails to run"
+    by_size: dict[str, torch.Tensor] = {}
+    for sample, wanted, actual in zip(unseen, expected, results, strict=True):
+        size = str([tensor.shape for tensor in sample])
+        by_size[size] = by_size.get(size, 0) + output_powers(wanted, actual)
+    return f"{min(map(worst_sqnr, by_size.values())):.0f} dB"
+
+
+def outcome(name: str, builder: str) -> dict[str, str]:
+    """The table's cells for one program."""
+    torch.manual_seed(0)
+    family = FAMILIES[name][1]()
+    draws, label = family.draws, f"{name}, {builder}"
+    samples = [draws[index % len(draws)]() for index in range(CALIBRATION_SAMPLES)]
+    unseen = [draws[(index + 1) % len(draws)]() for index in range(UNSEEN_SAMPLES)]  # the smaller first, so they grow
+    model = copy.deepcopy(family.model)  # running may change its state
+    with torch.no_grad():
+        expected = [tree_leaves(model(*sample)) for sample in unseen]
+    try:
+        program, cells = BUILDERS[builder](family, samples)
     except Exception as error:
-        print(f"{family}, {builder}: {stage}. {summary(error)}", file=sys.stderr)
-        return [stage]
+        print(f"{label}: {summary(error, 1500)}", file=sys.stderr)
+        return {builder: "fails to build"}
+    scores = {"Sizes": str(len(draws)), builder: score(HOST, program, unseen, expected, label)}
+    if builder == "xnnquant":
+        scores[f"On {ARM}"] = score(*arm_targets(ARM), program, unseen, expected, label)
+    return scores | cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(FAMILIES))
+    parser.add_argument("--programs", nargs="*", choices=BUILDERS, default=list(BUILDERS))
     parser.add_argument("--work", type=Path, default=Path("build/architectures"))
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(FAMILIES):
         parser.error(f"no family is named {', '.join(sorted(unknown))}; see --help")
     arguments.work.mkdir(parents=True, exist_ok=True)
+    warnings.simplefilter("always", xnnquant.XnnquantWarning)
     rows = []
     for name in arguments.names or FAMILIES:
-        rows.append([name, FAMILIES[name][0]])
-        for builder in BUILDERS:
+        rows.append({"Family": name, "Task": FAMILIES[name][0]})
+        for builder in arguments.programs:
             if not (record := arguments.work / f"{name}.{builder}.json").exists():
+                print(f"Building {name}, {builder}", file=sys.stderr)
                 record.write_text(json.dumps(outcome(name, builder)))
-            rows[-1] += json.loads(record.read_text())
-    print(tabulate(rows, ("Family", "Task", "Float", "Stock", "xnnquant", "Weights quantized"), "github"))
+            rows[-1] |= json.loads(record.read_text())
+    print(tabulate(rows, "keys", "github"))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from benchmarks.workloads import Sample, Workload
 
 
-def lower(model: nn.Module, example: Sample) -> bytes:
+def lower(model: nn.Module, example: Sample, dynamic_shapes: Any = None) -> bytes:
     """Lower with ExecuTorch's recommended XNNPACK passes, so that the peers are at their best."""
-    exported = torch.export.export(model, example)
+    exported = torch.export.export(model, example, dynamic_shapes=dynamic_shapes)
     edge = to_edge_transform_and_lower(exported, get_transform_passes(), [XnnpackPartitioner()])
     return edge.to_executorch().buffer
 
@@ -31,9 +31,9 @@ def calibrated(graph: nn.Module, quantizer: Any, calibration: Sequence[Sample]) 
     return convert_pt2e(prepared)
 
 
-def with_plugin(model: nn.Module, quantizer: Any, calibration: Sequence[Sample]) -> bytes:
-    graph = torch.export.export(model, calibration[0]).module()
-    return lower(calibrated(graph, quantizer, calibration), calibration[0])
+def with_plugin(model: nn.Module, quantizer: Any, calibration: Sequence[Sample], dynamic_shapes: Any = None) -> bytes:
+    graph = torch.export.export(model, calibration[0], dynamic_shapes=dynamic_shapes).module()
+    return lower(calibrated(graph, quantizer, calibration), calibration[0], dynamic_shapes)
 
 
 def float_program(workload: Workload, path: Path) -> None:

@@ -17,6 +17,7 @@ from torch.fx import GraphModule
 from xnnquant.errors import ModelError, XnnquantError, summary
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import value
+from xnnquant.graph.sizes import affine_form
 from xnnquant.graph.torch_private import call_structure, pytree, size_range
 from xnnquant.graph.tracing import any_batch_size
 
@@ -188,8 +189,7 @@ def _variable(size: torch.SymInt) -> int | Variable:
     if not expression.free_symbols:
         return int(expression)
     traced = int(size.node.hint or 2)
-    symbol = min(expression.free_symbols, key=str)
-    factor, offset = expression.coeff(symbol), expression.subs(symbol, 0)
-    if factor.is_Integer and offset.is_Integer and expression == factor * symbol + offset:
-        return Variable(str(symbol), *size_range(size, symbol), traced, int(factor), int(offset))
+    if form := affine_form(size):
+        symbol, factor, offset = form
+        return Variable(str(symbol), *size_range(size, symbol), traced, factor, offset)
     return Variable(str(expression), *size_range(size, expression), traced)

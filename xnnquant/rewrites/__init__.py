@@ -23,6 +23,7 @@ from xnnquant.rewrites import (
     pooling,
     recurrent,
     regions,
+    sizes,
     softmax,
     upsampling,
 )
@@ -46,6 +47,7 @@ def fold_norms(module: GraphModule) -> None:
 
 def rewrite(module: GraphModule, *, trainable: bool) -> None:
     """Run every pass in place. Each node's `Choice` says what it is being prepared for."""
+    sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
     if not trainable:
         fold_norms(module)
