@@ -3,7 +3,24 @@ import gc
 import pytest
 import torch
 
+from tests import kit
+from xnnquant.backend.targets import arm_targets
+
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--arm", action="append", default=[], metavar="CPU", help="also run programs on this processor")
+    parser.addoption("--graphs", default="0:10", metavar="FIRST:END", help="the random graphs to try")
+
+
+def pytest_configure(config):
+    kit.TARGETS += arm_targets(config.getoption("arm"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("arm") and not item.config.getoption("arm"):
+        pytest.skip("needs qemu: run make test-arm")
 
 
 @pytest.fixture(autouse=True)

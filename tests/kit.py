@@ -25,6 +25,9 @@ DYNAMIC = config(is_per_channel=True, is_dynamic=True)
 QAT = config(is_per_channel=True, is_qat=True)
 FOUR_BIT = config(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7)
 GROUPED = config(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=32)
+STATIC_FOUR_BIT = config(is_per_channel=True, weight_qmin=-8, weight_qmax=7)
+
+TARGETS = [HOST]  # and the processors of pytest's --arm option
 
 
 class Net(nn.Module):
@@ -42,6 +45,13 @@ class Net(nn.Module):
 
     def forward(self, *inputs):
         return self.function(self, *inputs)
+
+
+class OneInputNet(Net):
+    """For dynamic shapes, which export would want nested once more for `*inputs`."""
+
+    def forward(self, x):
+        return self.function(self, x)
 
 
 def chain(*layers):
@@ -100,6 +110,21 @@ def run(program, inputs, method="forward"):
     return HOST.run(program, [Call(method, list(inputs))])[0]
 
 
+def least_sqnr(model, program, samples):
+    """Of any output of any call on any target, against a copy of the model. The calls run in order, on one load."""
+    model = copy.deepcopy(model)
+    with torch.no_grad():
+        expected = [copy.deepcopy(tree_leaves(model(*copy.deepcopy(sample)))) for sample in samples]
+    found = []
+    for target in TARGETS:
+        results = target.run(program, [Call("forward", list(sample)) for sample in samples])
+        for wanted, outputs in zip(expected, results, strict=True):
+            actual = outputs[-len(wanted) :]
+            assert [(t.dtype, t.shape) for t in actual] == [(t.dtype, t.shape) for t in wanted]
+            found += map(sqnr, wanted, actual)
+    return float(torch.tensor(found).min())  # unlike Python's, it keeps a NaN
+
+
 def calibrate(prepared, *samples):
     with torch.no_grad():
         for sample in samples:
@@ -145,11 +170,7 @@ class Outcome:
 
 
 def judge(graph, program, model, inputs):
-    with torch.no_grad():
-        expected = tree_leaves(model(*copy.deepcopy(inputs)))
-    actual = run(program, inputs)[-len(expected) :]
-    assert [(t.dtype, t.shape) for t in actual] == [(t.dtype, t.shape) for t in expected]
-    outcome = Outcome(graph, program, inputs, min(map(sqnr, expected, actual)))
+    outcome = Outcome(graph, program, inputs, least_sqnr(model, program, [inputs]))
     stranded = [name for name in outcome.summary.operators_outside if "quantize_" in name or "qparams" in name]
     assert not stranded
     return outcome
@@ -167,6 +188,17 @@ def deploy_in_both_flows(model, inputs):
         return plugin, judge(own.module, own.to_pte(), model, inputs)
     simulated = min(map(sqnr, tree_leaves(model(*inputs)), tree_leaves(own.module(*inputs))))
     return plugin, Outcome(own.module, plugin.program, inputs, simulated)
+
+
+def program_of(flow, model, samples, quantizer=STATIC, dynamic_shapes=None):
+    """The program for a model that is calibrated on several samples, of which the first is the example."""
+    quantizer = quantizer if hasattr(quantizer, "annotate") else everywhere(quantizer)
+    if flow == "own":
+        return xnnquant.quantize(
+            model, samples[0], samples, quantizer=quantizer, dynamic_shapes=dynamic_shapes
+        ).to_pte()
+    prepared = prepare_pt2e(exported(model, samples[0], dynamic_shapes=dynamic_shapes), quantizer)
+    return lower(convert_pt2e(calibrate(prepared, *samples)), samples[0], dynamic_shapes=dynamic_shapes)
 
 
 def deploy(flow, model, inputs, quantizer=STATIC, dynamic_shapes=None):

@@ -1,12 +1,14 @@
-"""Small random models, as plain data that Hypothesis can draw and print."""
+"""Small random models, each drawn from its number as plain data that a test can keep."""
+
+import copy
+import random
 
 import torch
 import torch.nn.functional as F
-from hypothesis import strategies as st
 from torch import nn
 from torch.export import Dim
 
-from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, QAT, STATIC, Net, config, norm
+from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, QAT, STATIC, STATIC_FOUR_BIT, Net, config, norm
 from xnnquant import XNNPACKQuantizer
 
 CONFIGS = {
@@ -14,6 +16,8 @@ CONFIGS = {
     "per tensor": PER_TENSOR,
     "dynamic": DYNAMIC,
     "4-bit": FOUR_BIT,
+    "static 4-bit": STATIC_FOUR_BIT,
+    "from -128": config(True, weight_qmin=-128),
     "symmetric": config(True, symmetric_activations=True, power_of_two=True),
     "qat": QAT,
     "float": None,
@@ -46,6 +50,21 @@ def _write_through_view(x, y):
     result = x * 2
     result.flatten(2)[:, 0].add_(y.flatten(2)[:, -1])
     return result
+
+
+def _delay(m, x):
+    result = x + m.line[0].view(-1, 1, 1)
+    m.line.copy_(torch.cat([m.line[1:], m.fc(x.mean((0, 2, 3)))[None]]))
+    return result
+
+
+def _running_mean(m, x):
+    return x - m.level.mul_(0.5).add_(x.mean((0, 2, 3), keepdim=True), alpha=0.5)
+
+
+def _to_size(m, x):
+    fine = m.fine(x).relu()
+    return fine + F.interpolate(m.coarse(fine), fine.shape[2:], mode="bilinear")
 
 
 # Batch norms have no momentum, so that a QAT step leaves the float result as it was.
@@ -83,7 +102,37 @@ LAYERS = {
     "layer norm": lambda c, w: nn.LayerNorm(w, eps=0.1),
     "group norm": lambda c, w: nn.GroupNorm(1, c, eps=0.1),
     "prelu": lambda c, w: nn.PReLU(c),
+    "instance norm": lambda c, w: nn.InstanceNorm2d(c, eps=0.1, affine=True),
+    "reflected": lambda c, w: nn.Conv2d(c, c, (1, 3), padding=(0, 1), padding_mode="reflect"),
+    "plain conv": lambda c, w: nn.Conv2d(c, c, 1, bias=False),
+    "plain linear": lambda c, w: nn.Linear(w, w, bias=False),
+    "pooled gate": lambda c, w: Net(lambda m, x: x * m.fc(x.mean((2, 3), True)).sigmoid(), fc=nn.Conv2d(c, c, 1)),
+    "to a size": lambda c, w: Net(_to_size, fine=nn.Conv2d(c, c, 1), coarse=nn.Conv2d(c, c, 3, 2, 1)),
+    "delay line": lambda c, w: Net(_delay, fc=nn.Linear(c, c), line=torch.randn(2, c)),
+    "running mean": lambda c, w: Net(_running_mean, level=torch.randn(1, c, 1, 1)),
 }
+STATE = ("line", "level")
+
+
+def _tied(layer):
+    """A layer with the same weights, and biases of its own."""
+    other = copy.deepcopy(layer, {id(weight): weight for weight in layer.parameters() if weight.dim() > 1})
+    for name, bias in other.named_parameters():
+        if name.endswith("bias") and bias.dim() == 1:
+            nn.init.uniform_(bias, -0.5, 0.5)
+    return other
+
+
+def _scaled(layer):
+    """A layer with the same integers, at other scales."""
+    other = copy.deepcopy(layer)
+    for weight in other.parameters():
+        weight.data *= 4
+    return other
+
+
+# Each makes a layer from the one before it.
+RELATIVES = {"again": lambda layer: layer, "equal": copy.deepcopy, "tied": _tied, "scaled": _scaled}
 FUNCTIONS = {
     "add": torch.add,
     "add relu": lambda x, y: (x + y).relu(),
@@ -143,23 +192,31 @@ FUNCTIONS = {
     "flip": lambda x, _: x.flip(1),
 }
 
-_STEP = st.tuples(
-    st.sampled_from([*LAYERS, "again", "again", *FUNCTIONS]),
-    st.integers(0, 3),  # how many results back its second operand is
-    st.sampled_from([None] * 12 + list(CONFIGS)),  # a selector for this step
-)
-GRAPHS = st.fixed_dictionaries(
-    {
-        "shape": st.tuples(
-            st.integers(1, 2), st.sampled_from([3, 1, 4]), st.sampled_from([4, 1, 5]), st.sampled_from([6, 2, 7, 4])
-        ),
-        "everything": st.sampled_from(["static"] * 4 + [*CONFIGS, "qat", "automatic", "automatic"]),
-        "steps": st.lists(_STEP, min_size=3, max_size=6),
-        "also_returns": st.integers(0, 3),
-        "twist": st.sampled_from([None] * 4 + ["no stem", "channels last", "variable batch", "variable sizes"]),
-        "vetoed": st.sampled_from([None] * 12 + ["add", "mul", "relu", "cat", "reshape", "conv2d"]),
+TWISTS = {  # the dimensions that may vary
+    **dict.fromkeys([None, "no stem", "channels last"], ()),
+    **{"variable batch": (0,), "variable sizes": (0, 2), "variable image": (2, 3), "even heights": (2,)},
+}
+
+
+def draw(number):
+    """The arguments of `build` for one graph."""
+    source = random.Random(number)
+    pick, steps = source.choice, []
+    for _ in range(source.randint(2, 4)):
+        # Its kind, how many results back its second operand is, and its selector.
+        steps.append((pick([*LAYERS, *FUNCTIONS]), source.randint(0, 3), pick([None] * 14 + [*CONFIGS])))
+        if steps[-1][0] in LAYERS and source.random() < 0.3:
+            steps.append((pick([*RELATIVES]), source.randint(0, 1), steps[-1][2]))
+    if source.random() < 0.15:  # a repeated block
+        steps += steps[-2:]
+    return {
+        "steps": steps,
+        "shape": (pick([1, 2, 2]), pick([3, 1, 4]), pick([4, 1, 5, 4]), pick([6, 2, 7, 4])),
+        "everything": pick(["static"] * 3 + [*CONFIGS, "dynamic", "automatic", "automatic"]),
+        "also_returns": source.randint(0, 3),
+        "twist": pick([None] * 3 + [*TWISTS]),
+        "vetoed": pick([None] * 12 + ["add", "mul", "relu", "cat", "reshape", "conv2d"]),
     }
-)
 
 
 class Step(nn.Module):
@@ -168,7 +225,7 @@ class Step(nn.Module):
         self.name, self.layer = name, layer
 
     def forward(self, x, y):
-        return FUNCTIONS[self.name](x, y) if self.layer is None else self.layer(y if self.name == "again" else x)
+        return FUNCTIONS[self.name](x, y) if self.layer is None else self.layer(y if self.name in RELATIVES else x)
 
 
 class RandomModel(nn.Module):
@@ -180,6 +237,7 @@ class RandomModel(nn.Module):
         self.steps = nn.ModuleList()
         for name, _, _ in steps:
             layer = LAYERS[name](shape[1], shape[3]) if name in LAYERS else layer
+            layer = RELATIVES[name](layer) if name in RELATIVES else layer
             self.steps.append(Step(name, None if name in FUNCTIONS else layer))
         self.eval()
 
@@ -202,6 +260,7 @@ def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=
     model, example = RandomModel(shape, steps, also_returns, twist != "no stem"), torch.randn(shape)
     if twist == "channels last":
         example = example.contiguous(memory_format=torch.channels_last)
-    variable = {"variable batch": [0], "variable sizes": [0, 2]}.get(twist, [])
-    dims = {dim: Dim.AUTO(max=8) for dim in variable if shape[dim] > 1}
+    dims = {dim: Dim.AUTO(max=8) for dim in TWISTS[twist] if shape[dim] > 1}
+    if twist == "even heights":
+        dims = {2: 2 * Dim("half", min=2, max=4)} if shape[2] == 4 else {}
     return model, (example,), (dims,) if dims else None, quantizer

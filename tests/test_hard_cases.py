@@ -26,10 +26,10 @@ from tests.kit import (
     everywhere,
     exported,
     images,
+    least_sqnr,
     norm,
     plugin_convert,
     precisions,
-    run,
     sqnr,
     tokens,
 )
@@ -244,7 +244,7 @@ def test_variable_batch_and_length(flow, chosen):
     assert not outcome.float_layers
     for shape in [(1, 3, 16), (4, 12, 16)]:
         other = torch.randn(shape).clamp(-2, 2)
-        assert sqnr(model(other), run(outcome.program, [other])[0]) > 25
+        assert least_sqnr(model, outcome.program, [(other,)]) > 25
 
 
 def test_1d_convs_with_a_variable_batch_and_length():
@@ -255,7 +255,7 @@ def test_1d_convs_with_a_variable_batch_and_length():
     outcome = deploy("plugin", model, (torch.randn(4, 4, 32),), STATIC, shapes)
     assert not outcome.float_layers
     other = torch.randn(3, 4, 11)
-    assert sqnr(model(other), run(outcome.program, [other])[0]) > 28
+    assert least_sqnr(model, outcome.program, [(other,)]) > 28
 
 
 def test_a_dynamic_4_bit_linear_of_odd_width_keeps_8_bits():
@@ -276,4 +276,4 @@ def test_variable_image_size(flow):
     model = chain(conv(), nn.SiLU(), nn.MaxPool2d(2), conv(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 8))
     outcome = deploy(flow, model, images(8), STATIC, ({0: Dim("batch", max=8), 3: 2 * Dim("half", min=2, max=8)},))
     other = torch.randn(3, 4, 8, 12)
-    assert sqnr(model(other), run(outcome.program, [other])[0]) > 25
+    assert least_sqnr(model, outcome.program, [(other,)]) > 25

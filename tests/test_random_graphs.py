@@ -1,78 +1,147 @@
 """Never silently wrong, on random graphs. CONTRIBUTING.md has the command for a long run."""
 
 import copy
-import os
 import re
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, assume, given, seed, settings
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import xnnquant
-from tests.kit import assert_same_state, calibrate, exported, lower, run
-from tests.random_graphs import GRAPHS, build
+from tests.kit import TARGETS, assert_same_state, calibrate, exported, least_sqnr, lower
+from tests.random_graphs import STATE, build, draw
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.program import summarize
-from xnnquant.backend.runtime import profile
+from xnnquant.backend.runtime import input_capacities, profile
+from xnnquant.backend.targets import Call
 from xnnquant.errors import quietly
-from xnnquant.flow.verification import disagreement
+from xnnquant.flow.calls import size_calls
+from xnnquant.flow.comparison import Expectation
+from xnnquant.flow.signature import Signature, is_variable
 from xnnquant.planning.decisions import decided_nodes
 
 WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool")
 
 
-def own_flow(model, inputs, shapes, quantizer, everything):
+def pytest_generate_tests(metafunc):
+    if "number" in metafunc.fixturenames:
+        metafunc.parametrize("number", range(*map(int, metafunc.config.getoption("graphs").split(":"))))
+
+
+def own_flow(model, samples, shapes, quantizer, everything):
     if everything == "qat":
-        prepared = xnnquant.prepare_qat(model, inputs, quantizer, dynamic_shapes=shapes)
-        result = xnnquant.convert(calibrate(prepared.train(), inputs))
+        prepared = xnnquant.prepare_qat(model, samples[0], quantizer, dynamic_shapes=shapes)
+        first_state = {name: tensor.clone() for name, tensor in prepared.named_buffers() if name.endswith(STATE)}
+        calibrate(prepared.train(), *samples).load_state_dict(first_state, strict=False)
+        result = xnnquant.convert(prepared)
     else:
         quantizer = None if everything == "automatic" else quantizer
-        result = xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, dynamic_shapes=shapes)
-    return result._evidence.reference, result.module, result.to_pte(), result.report.layers
+        result = xnnquant.quantize(model, samples[0], samples, quantizer=quantizer, dynamic_shapes=shapes)
+    return result._method.float_graph, result.module, result.to_pte(), result.report.layers
 
 
-def plugin_flow(model, inputs, shapes, quantizer, everything):
-    graph, other = (exported(model, inputs, dynamic_shapes=shapes) for _ in range(2))
+def plugin_flow(model, samples, shapes, quantizer, everything):
+    graph, other = (exported(copy.deepcopy(model), samples[0], dynamic_shapes=shapes) for _ in range(2))
     prepare = prepare_qat_pt2e if everything == "qat" else prepare_pt2e
-    converted = convert_pt2e(calibrate(prepare(graph, quantizer), inputs))
+    converted = convert_pt2e(calibrate(prepare(graph, quantizer), *samples))
+    clear_state(converted)
     decisions = [decision for _, decision in decided_nodes(converted)]
-    program = lower(converted, inputs, dynamic_shapes=shapes)
+    program = lower(converted, samples[0], dynamic_shapes=shapes)
     return quantizer.transform_for_annotation(other), converted, program, decisions
+
+
+def clear_state(module):
+    """ExecuTorch's plain lowering starts every buffer that changes from zeros."""
+    for name, tensor in module.named_buffers():
+        if name.endswith(STATE):
+            tensor.zero_()
+
+
+def outputs_of(model, samples):
+    model = copy.deepcopy(model)
+    return [leaf.clone() for sample in samples for leaf in tree_leaves(model(*sample))]
+
+
+class RoundingEverywhere(TorchDispatchMode):
+    """Adds to each result the noise of 8 bits over its range. It knows nothing of xnnquant."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not function.is_view:
+            add_rounding_noise(result, 256)
+        return result
+
+
+def add_rounding_noise(tensor, levels):
+    finite = tensor.nan_to_num(0, 0, 0)
+    return tensor.add_(2 * finite.abs().max() / levels * (torch.rand_like(tensor) - 0.5))
+
+
+def assert_close_to_float(model, samples, actual, *, weight_levels):
+    """Within a few times the error that rounding every tensor of the float model would cause."""
+    expected, bounds = outputs_of(model, samples), []
+    for _ in range(4):
+        noisy = copy.deepcopy(model)
+        for weight in noisy.parameters():
+            add_rounding_noise(weight, weight_levels)
+        with RoundingEverywhere():
+            outputs = [leaf * 1 for (x,) in samples for leaf in tree_leaves(noisy(x * 1))]
+        bounds.append([torch.dist(*pair) for pair in zip(outputs, expected, strict=True)])
+    for got, wanted, bound in zip(actual, expected, torch.tensor(bounds).amax(0), strict=True):
+        assert torch.dist(got, wanted) <= 4 * bound + 0.02 * wanted.norm() + 1e-9, "far from the float model"
+
+
+def calls_of(program, graph, samples):
+    """Growing and shrinking sizes, and then the samples."""
+    signature = Signature.of(graph)
+    capacities = {0: input_capacities(program, "forward", [0])[0]} if is_variable(signature.inputs[0]) else {}
+    return [*size_calls(signature, list(samples[0]), capacities, from_one=False), *map(list, samples)]
 
 
 @torch.no_grad()
 @quietly()
 def check(flow, graph):
     model, inputs, shapes, quantizer = build(**graph)
-    before, expected = copy.deepcopy(model.state_dict()), tree_leaves(model(*inputs))
+    if flow == "plugin":
+        clear_state(model)
+    before, everything = copy.deepcopy(model.state_dict()), graph.get("everything")
+    # One step of QAT sets its ranges for one sample.
+    trains = "qat" in (everything, *(selected for _, _, selected in graph["steps"]))
+    samples = [inputs] + [(torch.randn_like(inputs[0]),) for _ in range(0 if trains else 3)]
     quantize = own_flow if flow == "own" else plugin_flow
-    rewritten, converted, program, rows = quantize(model, inputs, shapes, quantizer, graph.get("everything"))
+    rewritten, converted, program, rows = quantize(model, samples, shapes, quantizer, everything)
 
-    precise = tree_leaves(copy.deepcopy(model).double()(inputs[0].double()))
-    for exact, plain, after in zip(precise, expected, tree_leaves(rewritten(*inputs)), strict=True):
+    precise = outputs_of(copy.deepcopy(model).double(), [(x.double(),) for (x,) in samples])
+    for exact, plain, after in zip(precise, outputs_of(model, samples), outputs_of(rewritten, samples), strict=True):
         assert torch.dist(after.double(), exact) <= 1e-3 * exact.norm() + 100 * torch.dist(plain.double(), exact) + 1e-9
-    for outputs in zip(run(program, inputs), tree_leaves(converted(*inputs)), expected, strict=True):
-        assert not (fault := disagreement(*outputs)), fault
+    sequence = [Call("forward", inputs) for inputs in calls_of(program, rewritten, samples)]
+    expectation = Expectation({"forward": converted}, {"forward": rewritten}, sequence)
+    assert len(expectation.calls) >= len(samples)
+    for target in TARGETS:
+        assert not (fault := expectation.fault_in(target.run(program, expectation.calls))), (target.name, fault)
+        actual = tree_leaves(target.run(program, sequence[-len(samples) :]))
+        assert_close_to_float(model, samples, actual, weight_levels=15 if "4-bit" in str(graph) else 255)
     stranded = [name for name in summarize(program).operators_outside if name.startswith(("quantized", "torchao"))]
     assert not stranded, stranded
     reported = [row.name for row in rows if WITH_WEIGHTED_KERNEL.match(row.operator) and "int" in row.precision]
     ran = [name for name, _ in profile(program, list(inputs), runs=1) if kernel_kind(name) == "layer" and ", Q" in name]
     assert len(reported) == len(ran), (reported, ran)
     assert_same_state(model, before)
-    return converted
 
 
+@torch.no_grad()
 def runs_in_float(graph):
     """The promise covers only the models that ExecuTorch runs correctly without any quantizer."""
     model, inputs, shapes, _ = build(**graph)
+    clear_state(model)
     try:
-        outputs = run(lower(model, inputs, dynamic_shapes=shapes), inputs)
-        torch.testing.assert_close(outputs, tree_leaves(model(*inputs)), rtol=1e-2, atol=1e-3)
+        program = lower(copy.deepcopy(model), inputs, dynamic_shapes=shapes)
+        calls = calls_of(program, exported(copy.deepcopy(model), inputs, dynamic_shapes=shapes), [inputs])
+        return least_sqnr(model, program, calls) > 40
     except Exception:
         return False
-    return True
 
 
 FOUND = {
@@ -93,25 +162,25 @@ FOUND = {
 
 @pytest.mark.parametrize("fault", FOUND)
 def test_graphs_that_once_failed(fault):
-    check("plugin", FOUND[fault])
+    graph = dict(FOUND[fault])
+    check(graph.pop("flow", "plugin"), graph)
 
 
-@pytest.mark.parametrize("flow", ["plugin", "own"])
-def test_random_graphs(flow):
-    @seed(f"{flow} {os.environ.get('XNNQUANT_SEED', '')}")
-    @settings(
-        max_examples=int(os.environ.get("XNNQUANT_GRAPHS", 5)),
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate],  # each example takes seconds to lower, too long for shrinking
-    )
-    @given(GRAPHS)
-    def holds(graph):
-        try:
-            check(flow, graph)
-        except Exception:
-            assume(runs_in_float(graph))
-            raise
+def test_random_graph(number):
+    graph, flow = draw(number), ("plugin", "own")[number % 2]
+    try:
+        check(flow, graph)
+    except Exception as error:
+        if not runs_in_float(graph):
+            pytest.skip("ExecuTorch does not run it in float either")
+        error.add_note(repr({"flow": flow, **graph}))
+        raise
 
-    holds()
+
+@torch.no_grad()
+def test_a_graph_that_lost_its_bias_is_far_from_float():
+    model, inputs, _, _ = build([("conv", 0, None), ("relu", 0, None)])
+    wrong = copy.deepcopy(model)
+    wrong.steps[0].layer.bias.zero_()
+    with pytest.raises(AssertionError, match="far from the float model"):
+        assert_close_to_float(model, [inputs], outputs_of(wrong, [inputs]), weight_levels=255)

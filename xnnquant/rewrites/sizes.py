@@ -44,7 +44,9 @@ def _symbols(emit: Builder, inputs: list[Node]) -> dict[Any, Node]:
             if (factor, offset) != (1, 0):
                 symbols[symbol] = count = emit(operator.floordiv, emit(operator.sub, size, offset), factor)
                 # An assertion that always holds carries the arithmetic through each trace. Lowering then drops it.
-                emit.untraced(None, aten._assert_scalar.default, emit(operator.lt, count, 1 << 62), "a size is too large")
+                emit.untraced(
+                    None, aten._assert_scalar.default, emit(operator.lt, count, 1 << 62), "a size is too large"
+                )
     return symbols
 
 
