@@ -113,7 +113,12 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
                 f"torch.export could not trace the model on the example inputs. {summary(error)}\n"
                 "If only some of its parts can be exported, use quantize_submodules."
             ) from error
-    graph = attributes.copy_graph(model.module() if isinstance(model, ExportedProgram) else model)  # type: ignore[arg-type]
+    try:
+        graph = attributes.copy_graph(model.module() if isinstance(model, ExportedProgram) else model)  # type: ignore[arg-type]
+    except SyntaxError as error:
+        raise ModelError(
+            f"torch.export cannot run a module whose name is a Python keyword. Rename it: {(error.text or '').strip()}"
+        ) from error
     for node in [node for node in graph.graph.nodes if node.target == GUARDS]:
         graph.graph.erase_node(node)
         delattr(graph, GUARDS)

@@ -27,7 +27,7 @@ namespace extension = executorch::extension;
 namespace runtime = executorch::runtime;
 using runtime::EValue;
 
-enum Tag : int64_t { kNone, kBool, kInt, kFloat, kString, kTensor };
+enum Tag : int64_t { kNone, kBool, kInt, kFloat, kTensor };
 constexpr int kRefused = 3;
 constexpr size_t kOverread = 128;  // XNNPACK's kernels may read past the end of an input
 
@@ -45,9 +45,9 @@ class Reader {
 
   bool has_more() { return file_.peek() != EOF; }
 
-  std::string& text(size_t spare = 0) {
+  std::string& sized_bytes(size_t spare = 0) {
     const int64_t size = number<int64_t>();
-    std::string& content = texts_.emplace_back(size + spare, '\0');
+    std::string& content = contents_.emplace_back(size + spare, '\0');
     file_.read(content.data(), size);
     return content;
   }
@@ -78,10 +78,6 @@ class Reader {
       case kBool: return EValue(number<int64_t>() != 0);
       case kInt: return EValue(number<int64_t>());
       case kFloat: return EValue(number<double>());
-      case kString: {
-        std::string& content = text();
-        return EValue(&strings_.emplace_back(content.data(), content.size()));
-      }
       case kTensor: return tensor();
       default: return EValue();
     }
@@ -92,12 +88,11 @@ class Reader {
     const size_t rank = number<int64_t>();
     auto sizes = integers<aten::SizesType>(rank);
     auto order = integers<aten::DimOrderType>(rank);
-    return *tensors_.emplace_back(extension::make_tensor_ptr(sizes, text(kOverread).data(), order, {}, type));
+    return *tensors_.emplace_back(extension::make_tensor_ptr(sizes, sized_bytes(kOverread).data(), order, {}, type));
   }
 
   std::ifstream file_;
-  std::list<std::string> texts_;
-  std::list<aten::ArrayRef<char>> strings_;
+  std::list<std::string> contents_;
   std::list<extension::TensorPtr> tensors_;
 };
 
@@ -115,11 +110,6 @@ class Writer {
 
   void integer(int64_t number) { bytes(&number, sizeof number); }
 
-  void text(const void* data, size_t size) {
-    integer(size);
-    bytes(data, size);
-  }
-
   void value(const EValue& value) {
     if (value.isTensor()) {
       const aten::Tensor& tensor = value.toTensor();
@@ -128,14 +118,12 @@ class Writer {
       integer(tensor.dim());
       for (auto size : tensor.sizes()) integer(size);
       for (auto dim : tensor.dim_order()) integer(dim);
-      text(tensor.const_data_ptr(), tensor.nbytes());
+      integer(tensor.nbytes());
+      bytes(tensor.const_data_ptr(), tensor.nbytes());
     } else if (value.isDouble()) {
       const double number = value.toDouble();
       integer(kFloat);
       bytes(&number, sizeof number);
-    } else if (value.isString()) {
-      integer(kString);
-      text(value.toString().data(), value.toString().size());
     } else if (value.isBool() || value.isInt()) {
       integer(value.isBool() ? kBool : kInt);
       integer(value.isBool() ? value.toBool() : value.toInt());
@@ -171,7 +159,7 @@ int main(int count, char** arguments) {
   Reader calls(arguments[2]);
   Writer outputs(arguments[3]);
   for (int call = 1; calls.has_more(); ++call) {
-    const std::string& method = calls.text();
+    const std::string& method = calls.sized_bytes();
     const std::vector<EValue> inputs = calls.values();
     // A qemu plugin that counts instructions finds the call between these two system calls, which change nothing.
     sched_get_priority_min(SCHED_OTHER);

@@ -1,10 +1,10 @@
 """The calls that `runner.cpp` reads, and the outputs that it writes. Every number is 8 bytes, little-endian.
 
-A call is its method's name as a string, and then its inputs as a list. Its outputs are one list. A list is its
-length, and then each value: a tag, followed by
+A call is its method's name as sized bytes, and then its inputs as a list. Its outputs are one list. Sized bytes and
+lists start with their length. A value is a tag, followed by
 
-    nothing, for None;  the number, for a bool, an int or a float;  its length and bytes, for a string;
-    its scalar type, rank, sizes and order of dimensions, and then its data as a string, for a tensor.
+    nothing, for None;  the number, for a bool, an int or a float;
+    its scalar type, rank, sizes and order of dimensions, and then its data as sized bytes, for a tensor.
 """
 
 import io
@@ -18,7 +18,7 @@ from torch import Tensor
 from xnnquant.backend.targets.target import Call
 from xnnquant.graph.layouts import is_channels_last
 
-_NONE, _BOOL, _INT, _FLOAT, _STRING, _TENSOR = range(6)
+_NONE, _BOOL, _INT, _FLOAT, _TENSOR = range(5)
 _DTYPES = {
     **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float])),
     **{7: torch.double, 9: torch.complex64, 10: torch.complex128, 11: torch.bool, 15: torch.bfloat16},
@@ -47,8 +47,6 @@ def _encode(value: Any) -> bytes:
         data = value.detach().permute(order).flatten().clone(memory_format=torch.contiguous_format)
         header = _integers(_TENSOR, _SCALAR_TYPES[value.dtype], value.dim(), *value.shape, *order)
         return header + _sized(data.view(torch.uint8).numpy().tobytes())
-    if isinstance(value, str):
-        return _integers(_STRING) + _sized(value.encode())
     if isinstance(value, float):
         return _integers(_FLOAT) + struct.pack("<d", value)
     return _integers(_NONE) if value is None else _integers(_BOOL if isinstance(value, bool) else _INT, value)
@@ -76,6 +74,4 @@ def _decode(stream: io.BytesIO) -> Any:
         return tensor
     if tag == _FLOAT:
         return struct.unpack("<d", stream.read(8))[0]
-    if tag == _STRING:
-        return stream.read(_integer(stream)).decode()
     return None if tag == _NONE else bool(_integer(stream)) if tag == _BOOL else _integer(stream)

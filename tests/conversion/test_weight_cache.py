@@ -1,0 +1,155 @@
+"""No two layers may meet in the weight cache, which every program here is loaded with."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.exir import to_edge_transform_and_lower
+from torch import nn
+
+import xnnquant
+from tests.kit import (
+    DYNAMIC,
+    FOUR_BIT,
+    GROUPED,
+    PER_TENSOR,
+    STATIC,
+    STATIC_FOUR_BIT,
+    TARGETS,
+    Net,
+    chain,
+    conv,
+    everywhere,
+    images,
+    least_sqnr,
+    lower,
+    plugin_convert,
+    program_of,
+    sqnr,
+    tokens,
+)
+from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.backend.stack import executorch_at_least
+from xnnquant.backend.targets import Call
+
+pytestmark = pytest.mark.skipif(not executorch_at_least("1.6"), reason="Python cannot switch the cache on")
+NO_RECOVERY = xnnquant.Recovery(False, False, False, False, False)
+
+
+def scaled(layer, factor=4):
+    other = copy.deepcopy(layer)
+    for parameter in other.parameters():
+        parameter.data *= factor
+    return other
+
+
+def tied(layer):
+    other = copy.deepcopy(layer, {id(layer.weight): layer.weight})
+    nn.init.normal_(other.bias)
+    return other
+
+
+def pair(first, relative, inputs):
+    return Net(lambda m, x: (m.a(x), m.b(x.flip(-1) * 0.5)), a=first, b=relative(first)), inputs
+
+
+def two_strides():
+    def forward(m, x):
+        return m.a(x), *(F.conv_transpose2d(x, m.w, stride=stride) for stride in (2, 3))
+
+    return Net(forward, a=conv(), w=nn.Parameter(torch.randn(4, 4, 3, 3))), images()
+
+
+def same(layer):
+    return layer
+
+
+def pools():
+    return chain(conv(), nn.ReLU(), nn.AvgPool2d(2), conv(), nn.AvgPool2d(2), conv()), images(size=16)
+
+
+MEETINGS = {
+    "two pools": (pools, STATIC, 28),
+    "a conv without a bias, twice": (lambda: pair(conv(bias=False), same, images()), PER_TENSOR, 33),
+    "a transposed conv, twice": (lambda: pair(nn.ConvTranspose2d(4, 1, 2, 2, bias=False), same, images()), STATIC, 33),
+    "a static 4-bit linear, twice": (lambda: pair(nn.Linear(16, 8, False), same, tokens()), STATIC_FOUR_BIT, 18),
+    "scaled static linears": (lambda: pair(nn.Linear(16, 8, False), scaled, tokens()), STATIC, 33),
+    "scaled dynamic linears": (lambda: pair(nn.Linear(16, 8), scaled, tokens()), DYNAMIC, 40),
+    "scaled dynamic convs": (lambda: pair(conv(), scaled, images()), DYNAMIC, 36),
+    "scaled groups": (lambda: pair(nn.Linear(64, 8), scaled, tokens(64)), GROUPED, 18),
+    "tied dynamic linears": (lambda: pair(nn.Linear(16, 8), tied, tokens()), DYNAMIC, 40),
+    "tied dynamic convs": (lambda: pair(conv(), tied, images()), DYNAMIC, 36),
+    "tied 4-bit linears": (lambda: pair(nn.Linear(16, 8), tied, tokens()), FOUR_BIT, 18),
+    "one float weight at two strides": (
+        two_strides,
+        everywhere(STATIC).set_operator_type(torch.ops.aten.conv_transpose2d, None),
+        33,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MEETINGS)
+def test_layers_with_equal_integers_keep_their_own_scales_and_biases(name):
+    make, chosen, least = MEETINGS[name]
+    model, inputs = make()
+    assert least_sqnr(model, program_of("plugin", model, [inputs], chosen), [inputs]) > least
+
+
+@pytest.mark.parametrize(("relative", "chosen"), [(tied, DYNAMIC), (tied, STATIC), (same, STATIC)])
+def test_a_shared_weight_is_stored_once(relative, chosen):
+    model, inputs = pair(nn.Linear(256, 256, bias=relative is tied), relative, tokens(256))
+    result = xnnquant.quantize(model, inputs, [inputs], quantizer=everywhere(chosen))
+    assert len(result.to_pte()) < 1.2 * 256 * 256
+    assert least_sqnr(model, result.to_pte(), [inputs]) > 33
+    assert min(row.own_sqnr for row in result.report.layers if row.own_sqnr) > 33
+
+
+@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC, FOUR_BIT])
+def test_the_cure_costs_no_accuracy(chosen):
+    first, (x,) = nn.Linear(64, 64, bias=False), tokens(64)
+    model = Net(lambda m, x: (m.a(x), m.b(3 * x)), a=first, b=scaled(first))
+    converted = plugin_convert(model, (x,), everywhere(chosen))
+    untouched, cured = map(sqnr, model(x), converted(x))
+    assert cured == pytest.approx(untouched, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("make", "relative", "chosen"),
+    [(lambda: nn.Linear(16, 8, bias=False), scaled, STATIC), (lambda: nn.Linear(16, 8), tied, DYNAMIC)],
+)
+def test_methods_that_a_script_converts_one_by_one_do_not_meet(make, relative, chosen):
+    first = chain(make())
+    models, inputs = {"a": first, "b": chain(relative(first[0]))}, {"a": tokens(), "b": (tokens()[0] * 3,)}
+    methods = {
+        name: torch.export.export(plugin_convert(model, inputs[name], everywhere(chosen)), inputs[name])
+        for name, model in models.items()
+    }
+    program = bytes(to_edge_transform_and_lower(methods, partitioner=[XnnpackPartitioner()]).to_executorch().buffer)
+    for target in TARGETS:
+        results = target.run(program, [Call(name, list(inputs[name])) for name in models])
+        for (name, model), (actual,) in zip(models.items(), results, strict=True):
+            assert sqnr(model(*inputs[name]), actual) > 33
+
+
+def test_a_discarded_graph_does_not_change_the_next_one():
+    model, inputs = chain(nn.Linear(16, 8, bias=False)), tokens()
+    plugin_convert(model, (inputs[0] * 3,), everywhere(STATIC))
+    assert plugin_convert(model, inputs, everywhere(STATIC)).graph.find_nodes(
+        op="call_function", target=torch.ops.aten.linear.default
+    )[0].args[2:] in [(), (None,)]
+
+
+@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
+def test_the_own_flows_programs_are_safe_beside_any_other(chosen):
+    first, inputs = chain(nn.Linear(16, 8, bias=False)), tokens()
+    models, samples = [first, scaled(first), scaled(first, 16)], [inputs, (inputs[0] * 2 + 1,), (inputs[0] * 3 - 1,)]
+    results = [
+        xnnquant.quantize(model, sample, [sample], quantizer=everywhere(chosen), recovery=NO_RECOVERY)
+        for model, sample in zip(models, samples, strict=True)
+    ]
+    assert len({str(result.weights["0.weight"].data) for result in results}) == 1
+    programs = [lower(results[0].module, inputs), results[1].to_pte(), results[2].to_pte()]
+    for model, sample, method in zip(models, samples, [*map(LoadedMethod, programs)], strict=True):
+        assert sqnr(model(*sample), method(list(sample))[0]) > 33
