@@ -2,25 +2,37 @@ PYTHON ?= python3
 STACK ?= main
 VENV := $(if $(filter main,$(STACK)),.venv,.venv-$(STACK))
 TESTS ?= tests
+ARM_TESTS ?= tests/backend tests/conversion tests/planning tests/test_hard_cases.py
+PROCESSORS ?= cortex-a53 cortex-a72 cortex-a76 max,sme=off
+PYTEST := $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test lint benchmark architectures
+.PHONY: demo test test-arm arm-tools lint benchmark architectures
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/python examples/resnet18.py
 
 # The older stack does without the examples, whose tests then skip.
 test: $(VENV)/.has-test $(if $(filter main,$(STACK)),$(VENV)/.has-examples)
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal $(TESTS)
+	$(PYTEST) $(TESTS)
+
+# Each program of these tests also runs on each processor, under qemu.
+test-arm: $(VENV)/.has-test arm-tools
+	$(PYTEST) $(addprefix --arm=,$(PROCESSORS)) $(ARM_TESTS)
+
+arm-tools:
+	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-g++ >/dev/null || \
+		{ $(SUDO) apt-get update && $(SUDO) apt-get install --yes qemu-user g++-aarch64-linux-gnu; }
 
 lint: $(VENV)/.has-lint
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-benchmark: $(VENV)/.has-benchmark
+benchmark: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks "$(DATA)"
 
-architectures: $(VENV)/.has-benchmark
+architectures: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks.architectures
 
 $(VENV)/bin/python:

@@ -25,7 +25,8 @@ from xnnquant.backend.runtime import profile
 
 HEADERS = (
     *("Model", "Program", "Metric", "Top-1 change", "Agreement", "SQNR, dB", "MB", "Of float", "ms, 1 thread"),
-    *("ms, 2 threads", "Delegates", "Calls outside", "Time outside weighted kernels", "Build, s", "Peak MB"),
+    *("ms, 2 threads", "Arm, M instructions", "Delegates", "Calls outside", "Time outside weighted kernels"),
+    *("Build, s", "Verification adds", "Peak MB"),
 )
 TECHNIQUES = {
     "Equalization": ("equalization",),
@@ -52,6 +53,11 @@ def anatomy(path: Path, sample: Sample) -> list:
     return [summary.delegates, sum(summary.operators_outside.values()), f"{rest / sum(t for _, t in events):.0%}"]
 
 
+def verification_share(record: dict) -> str:
+    seconds = record.get("verification_seconds")
+    return f"{seconds / (record['build_seconds'] - seconds):.0%}" if seconds else ""
+
+
 def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: float, every: int) -> list[list]:
     records = {variant: scored(data, work, model, variant, every) for variant in variants}
     paths = {variant: model_file(work, model, variant) for variant in records}
@@ -70,8 +76,11 @@ def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: fl
             "" if variant == "float" else f"{record['sqnr']:.1f}",
             *(f"{record['mb']:.1f}", f"{record['mb'] / record['parameter_mb']:.3f}"),
             *(f"{latency[threads][variant]:.1f}" for threads in (1, 2)),
+            f"{record['arm_millions']:.0f}" if "arm_millions" in record else "",
             *anatomy(paths[variant], sample),
-            *(f"{record['build_seconds']:.0f}{'†' * (record.get('threads') == 1)}", f"{record['peak_mb']:.0f}"),
+            f"{record['build_seconds']:.0f}{'†' * (record.get('threads') == 1)}",
+            verification_share(record),
+            f"{record['peak_mb']:.0f}",
         ]
         for variant, record in records.items()
     ]

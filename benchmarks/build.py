@@ -8,34 +8,36 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import measure
-from benchmarks.variants import BUILDERS, model_file
+from benchmarks import instructions, measure
+from benchmarks.variants import BUILDERS, ON_ARM, model_file
 from benchmarks.workloads import WORKLOADS
+from xnnquant.backend.targets import Call
 
 
 def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -> None:
     workload = WORKLOADS[model](data)
     path = model_file(folder, model, variant)
     start = time.perf_counter()
-    gains = BUILDERS[variant](workload, path)
-    record = {
-        "gains": gains,
+    record = BUILDERS[variant](workload, path) or {}
+    record |= {
         "build_seconds": time.perf_counter() - start,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "mb": path.stat().st_size / 1e6,
         "parameter_mb": sum(parameter.nbytes for parameter in workload.model.parameters()) / 1e6,
     }
-    reference = folder / f"{model}.reference.pt"
-    if not reference.exists():
-        torch.save(measure.outputs(lambda sample: workload.model(*sample), workload), reference)
-    step = 1 if variant == "float" else int(every)
-    expected, threads = torch.load(reference)[::step], torch.get_num_threads()
+    step, threads = int(every), torch.get_num_threads()
     workload.evaluation = workload.evaluation[::step]
     workload.labels = None if workload.labels is None else workload.labels[::step]
+    if not (reference := folder / f"{model}.reference-{step}.pt").exists():
+        torch.save(measure.outputs(lambda sample: workload.model(*sample), workload), reference)
+    expected = torch.load(reference)
     measure.use_threads(threads)
     # The float program gives PyTorch's results, so it needs no pass over the data of its own.
     actual = expected if variant == "float" else measure.outputs(measure.load(path, threads), workload)
     record |= measure.score(workload, actual, expected) | {"threads": threads, "every": step}
+    if variant in ON_ARM:
+        call = Call("forward", list(workload.evaluation[0]))
+        record["arm_millions"] = instructions.of_one_call(path.read_bytes(), call)
     path.with_suffix(".json").write_text(json.dumps(record))
 
 

@@ -9,12 +9,10 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from executorch.extension.pybindings import portable_lib
-from executorch.runtime import Runtime
 from torch import Tensor
 
 from benchmarks.workloads import Sample, Workload
-
-import executorch.kernels.quantized  # noqa: F401  # isort: skip  (needs the runtime loaded first)
+from xnnquant.backend.runtime import LoadedMethod
 
 Runner = Callable[[Sample], Tensor]
 
@@ -35,8 +33,8 @@ def load(path: Path, threads: int) -> Runner:
         return lambda sample: torch.from_numpy(
             session.run(None, {f"input{index}": tensor.numpy() for index, tensor in enumerate(sample)})[0]
         )
-    method = Runtime.get().load_program(path).load_method("forward")
-    return lambda sample: method.execute(sample)[0]
+    method = LoadedMethod(path.read_bytes())
+    return lambda sample: method(list(sample))[0]
 
 
 def outputs(run: Runner, workload: Workload) -> Tensor:

@@ -1,43 +1,96 @@
-"""Time each rewrite between two 1x1 convolutions, beside the stock quantizer, which leaves the operator as it is.
+"""Time each rewrite that is there for speed, and count its Arm instructions, beside the same program without it.
 
-python -m benchmarks.rewrites
+python -m benchmarks.rewrites [NAME ...]
 """
 
+import contextlib
 import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
 
 import torch
-from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
+import torch.nn.functional as F
 from tabulate import tabulate
-from torch import nn
+from torch import Tensor, nn
 
 import xnnquant
-from benchmarks import measure, peers
+from benchmarks import instructions, measure
 from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.backend.targets import Call
 
-CHANNELS, SIZE = 64, 56
-OPERATORS = {
-    "SiLU": nn.SiLU(),
-    "Hardsigmoid": nn.Hardsigmoid(),
-    "Average pool, 2 x 2": nn.AvgPool2d(2),
-    "Average pool, 3 x 3, padded": nn.AvgPool2d(3, 1, 1),
-    "Nearest upsampling, 2x": nn.Upsample(scale_factor=2),
-    "Nearest upsampling, 4x": nn.Upsample(scale_factor=4),
+CHANNELS = 64
+IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
+
+
+class Between(nn.Module):
+    """An operator between two layers. It may use two more, `a` and `b`."""
+
+    def __init__(self, function: Callable[..., Tensor], make: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.function, self.first, self.a, self.b, self.last = function, make(), make(), make(), make()
+        self.conv, self.norm = nn.Conv2d(CHANNELS, CHANNELS, 3, groups=CHANNELS), nn.BatchNorm2d(CHANNELS)
+        self.rnn = nn.GRU(CHANNELS, CHANNELS)
+        nn.init.uniform_(self.norm.weight, 0.5, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.last(self.function(self, self.first(x)))
+
+
+@dataclass(frozen=True)
+class Case:
+    rewrite: str  # its function, within xnnquant.rewrites
+    function: Callable[..., Tensor]
+    shape: tuple[int, ...] = IMAGE
+
+
+CASES = {
+    "SiLU": Case("activations.unify_activations", lambda _, x: F.silu(x)),
+    "Hardsigmoid": Case("activations.unify_activations", lambda _, x: F.hardsigmoid(x)),
+    "ReLU after cat": Case(
+        "activations.move_activations_before_cat", lambda m, x: torch.cat([m.a(x), m.b(x)], 2).relu()
+    ),
+    "Scale and shift": Case("affine.fold_scales_and_shifts", lambda _, x: x * 3 + 1),
+    "Lone batch norm": Case("batch_norm.spell_out_batch_norms", lambda m, x: m.norm(x.relu())),
+    "Padding": Case("layer_forms.absorb_padding", lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1)))),
+    "Chunk": Case("movement.unify_movement", lambda _, x: torch.mul(*x.chunk(2, 2))),
+    "Average pool, 2 x 2": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 2)),
+    "Average pool, 3 x 3, padded": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 3, 1, 1)),
+    "Average pool, 4 x 4": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 4)),
+    "Average pool, 5 x 5, stride 1": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 5, 1)),
+    "Mean over the width": Case("pooling.unify_pooling", lambda _, x: x.mean(3, keepdim=True)),
+    "Nearest upsampling, 2x": Case("upsampling.expand_nearest_upsampling", lambda _, x: F.interpolate(x, None, 2)),
+    "Nearest upsampling, 4x": Case("upsampling.expand_nearest_upsampling", lambda _, x: F.interpolate(x, None, 4)),
+    "Attention": Case(
+        "attention.expand_attention", lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x), TOKENS
+    ),
+    "Matmul of activations": Case("attention.use_batched_matmul", lambda m, x: m.a(x) @ x, TOKENS),
+    "Cube": Case("operands.unify_arithmetic", lambda _, x: x**3, TOKENS),
+    "GRU": Case("recurrent.unroll_recurrent_layers", lambda m, x: m.rnn(x)[0], (2, 16, CHANNELS)),
 }
+
+
+def program(case: Case, sample: Tensor, *, is_rewritten: bool) -> bytes:
+    torch.manual_seed(0)
+    layer = functools.partial(nn.Conv2d, kernel_size=1) if case.shape == IMAGE else nn.Linear
+    model = Between(case.function, functools.partial(layer, CHANNELS, CHANNELS)).eval()
+    with contextlib.nullcontext() if is_rewritten else mock.patch(f"xnnquant.rewrites.{case.rewrite}"):
+        return xnnquant.quantize(model, sample, [sample], recovery=xnnquant.Recovery(smooth=False)).to_pte()
 
 
 def main() -> None:
     measure.use_threads(1)
-    sample, rows = (torch.randn(1, CHANNELS, SIZE, SIZE),), []
-    for name, operator in OPERATORS.items():
-        model = nn.Sequential(nn.Conv2d(CHANNELS, CHANNELS, 1), operator, nn.Conv2d(CHANNELS, CHANNELS, 1)).eval()
-        jobs = {}
-        for library in (stock, xnnquant):
-            quantizer = library.XNNPACKQuantizer().set_global(library.get_symmetric_quantization_config(True))
-            method = LoadedMethod(peers.with_plugin(model, quantizer, [sample]))
-            jobs[library.__name__] = functools.partial(method, list(sample))
-        theirs, ours = measure.interleaved_medians(jobs, seconds=2).values()
-        rows.append([name, theirs, ours, theirs / ours])
-    print(tabulate(rows, ("Operator", "Stock, ms", "xnnquant, ms", "Speed"), "github", floatfmt=".2f"))
+    rows = []
+    for name in sys.argv[1:] or CASES:
+        sample = torch.randn(CASES[name].shape)
+        programs = [program(CASES[name], sample, is_rewritten=flag) for flag in (False, True)]
+        jobs = {str(index): functools.partial(LoadedMethod(each), [sample]) for index, each in enumerate(programs)}
+        without, with_it = measure.interleaved_medians(jobs, seconds=1).values()
+        counts = [instructions.millions(each, [Call("forward", [sample])] * 2) for each in programs]
+        rows.append([name, without / with_it, *counts])
+    headers = "Rewrite", "Speed on x86", "Arm, M instructions without", "With"
+    print(tabulate(rows, headers, "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from benchmarks import peers
 from benchmarks.workloads import Workload
 from xnnquant import Recovery, XNNPACKQuantizer
 from xnnquant import get_symmetric_quantization_config as config
+from xnnquant.backend.targets import HOST
 
 NO_RECOVERY = Recovery(False, False, False, False, False)
 
@@ -30,14 +32,17 @@ def four_bit() -> XNNPACKQuantizer:
 
 def ours(
     workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None, **options: Recovery
-) -> dict[str, list[float]]:
-    """Returns each recovery technique's gains. `result.report` has them too, but would add its own time."""
+) -> dict[str, object]:
+    """Also returns each recovery technique's gains. `result.report` has them too, but would add its own time."""
     samples, gains = workload.calibration, collections.defaultdict(list)
+    HOST.start()  # as `save` does, for the time of lowering
     result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer(), **options)
+    result.to_pte(verify=False)
+    start = time.perf_counter()
     result.save(path)
     for gain in result._evidence.gains:
         gains[gain.technique].append(gain.decibels)
-    return gains
+    return {"gains": gains, "verification_seconds": time.perf_counter() - start}
 
 
 def tuned(workload: Workload, path: Path) -> None:
@@ -51,7 +56,7 @@ def tuned(workload: Workload, path: Path) -> None:
     xnnquant.tune(workload.model, samples[0], samples, evaluate=top1, max_drop=1.0).save(path)
 
 
-BUILDERS: dict[str, Callable[[Workload, Path], object]] = {
+BUILDERS: dict[str, Callable[[Workload, Path], dict[str, object] | None]] = {
     "float": peers.float_program,
     "stock-static": peers.stock_static,
     "stock-dynamic": peers.stock_dynamic,
@@ -63,6 +68,7 @@ BUILDERS: dict[str, Callable[[Workload, Path], object]] = {
     "xnnquant-4bit-plain": functools.partial(ours, quantizer=four_bit, recovery=NO_RECOVERY),
     "xnnquant-tuned": tuned,
 }
+ON_ARM = ("float", "stock-static", "stock-dynamic", "xnnquant")  # whose instructions are counted
 _COMPARED = ("float", "stock-static", "stock-dynamic", "onnxruntime", "xnnquant")
 _EXTRA = {
     "resnet50": ("xnnquant-per-tensor",),

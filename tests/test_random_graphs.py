@@ -44,6 +44,8 @@ def own_flow(model, samples, shapes, quantizer, everything):
 
 def plugin_flow(model, samples, shapes, quantizer, everything):
     graph, other = (exported(copy.deepcopy(model), samples[0], dynamic_shapes=shapes) for _ in range(2))
+    if everything != "qat" and {"batch norm", "again", "tied"} & {step.name for step in model.steps}:
+        graph = xnnquant.fold_batch_norm(graph)  # torchao would fold a norm into a layer that has another use
     prepare = prepare_qat_pt2e if everything == "qat" else prepare_pt2e
     converted = convert_pt2e(calibrate(prepare(graph, quantizer), *samples))
     clear_state(converted)

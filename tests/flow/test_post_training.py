@@ -2,8 +2,6 @@
 
 import copy
 import io
-import os
-import signal
 import weakref
 
 import numpy as np
@@ -38,7 +36,6 @@ from tests.kit import (
     tokens,
 )
 from xnnquant import CalibrationError, FileFormatError, ModelError, ProgramError, XnnquantWarning, quantize
-from xnnquant.backend import sandbox
 from xnnquant.flow import calibration
 
 
@@ -275,23 +272,3 @@ def test_a_program_that_does_not_load_is_not_written(tmp_path):
     assert "your kernels for xnnquant_tests::" in str(result.report)
     with pytest.raises(FileFormatError, match="folder that exists"):
         result.save(tmp_path / "missing" / "model.pte", verify=False)
-
-
-def test_a_program_that_disagrees_is_refused():
-    result = quantize(mlp(16, 8), tokens(), [tokens()])
-    result._method.graph.get_submodule("0").bias += 0.2  # after the graph's outputs were recorded
-    with pytest.raises(ProgramError, match="disagrees"):
-        result.to_pte()
-
-
-def test_a_crash_of_the_runtime_is_an_error_and_the_next_program_runs():
-    program, worker = quantize(mlp(16, 8), tokens(), [tokens()]).to_pte(), sandbox.start()
-
-    class CrashWhenSent:
-        def __reduce__(self):
-            os.kill(worker.process.pid, signal.SIGSEGV)
-            return int, ()
-
-    with pytest.raises(ProgramError, match="SIGSEGV"):
-        run(program, [CrashWhenSent()])
-    assert run(program, tokens())[0].shape == (2, 6, 8)

@@ -11,7 +11,7 @@ from tests.kit import DYNAMIC, STATIC, Net, OneInputNet, chain, conv, least_sqnr
 from xnnquant.backend.program import summarize
 
 CHANNELS = 32  # enough for a buffer that is too small to reach its neighbours
-SIZES = [(1, 4, 4), (3, 4, 4), (8, 4, 4), (2, 12, 4), (2, 6, 16), (12, 16, 16), (2, 4, 6), (9, 8, 8)]
+SIZES = [(3, 6, 6), (4, 6, 6), (4, 8, 8), (1, 4, 4), (8, 4, 4), (2, 12, 4), (2, 6, 16), (12, 16, 16), (9, 8, 8)]
 BATCH, HEIGHT, WIDTH = Dim("batch", max=12), 2 * Dim("h", min=2, max=8), 2 * Dim("w", min=2, max=8)
 
 

@@ -1,5 +1,7 @@
 """From exported programs to the bytes of a `.pte`."""
 
+import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +13,7 @@ from xnnquant.backend import executorch_private
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.weight_names import rename_weights
 from xnnquant.errors import ProgramError, summary
+from xnnquant.graph.nodes import shape, symbolic_count
 from xnnquant.graph.tracing import any_batch_size
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
@@ -35,7 +38,7 @@ def lower(
 ) -> Lowered:
     load_kernels()
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 
     try:
         edge = to_edge_transform_and_lower(
@@ -54,7 +57,10 @@ def lower(
             _keep_first_values(program)
         order = _layer_order(next(iter(programs.values())).graph_module)
         outside = {name: _layers_outside(program) for name, program in programs.items()}
-        manager = edge.to_executorch(backend_config)
+        config = backend_config or ExecutorchBackendConfig()
+        if any(map(_has_outgrown_view, programs.values())):
+            config = dataclasses.replace(config, remove_view_copy=False)
+        manager = edge.to_executorch(config)
         return Lowered(bytes(manager.buffer), order, outside, manager.get_etrecord() if etrecord else None)
     except Exception as error:
         raise ProgramError(
@@ -74,6 +80,17 @@ def _keep_first_values(program: ExportedProgram) -> None:
     for node in program.graph.find_nodes(op="placeholder"):
         if (path := signature.inputs_to_buffers.get(node.name)) in changing and tensors[path].any():
             node.meta["et_init_buffer"] = True
+
+
+def _has_outgrown_view(program: ExportedProgram) -> bool:
+    """Lowering overrates a size such as n * n // n. A view of that size may then not load, and a copy does."""
+    from executorch.exir.sym_util import eval_shape_upper_bound
+
+    def room(node: Node) -> int:
+        return math.prod(eval_shape_upper_bound(node.meta["val"].shape))
+
+    views = [node for node in program.graph.nodes if "view_copy" in str(node.target)]
+    return any(room(view) > room(view.all_input_nodes[0]) for view in views if symbolic_count(shape(view)))
 
 
 def _kind_of(node: Node) -> str | None:

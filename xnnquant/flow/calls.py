@@ -1,6 +1,7 @@
 """The calls that verification makes of a method. An app loads it once, and then calls it with data of any size."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -37,7 +38,9 @@ def _other_values(leaf: object) -> object:
 def size_calls(
     signature: Signature, sample: Flat, capacities: Mapping[int, Sequence[int]], *, from_one: bool
 ) -> list[Flat]:
-    """The smallest input first, since the runtime plans its memory on the first call. Then each size grows in turn.
+    """Middling sizes, slightly larger ones, each size at its largest, all at their smallest, and middling ones again.
+
+    The runtime plans its memory on the first call. A fault in that shows best on slight growth, and not from size 1.
 
     Args:
         capacities: For the position of each variable input, the sizes that the program has room for.
@@ -54,19 +57,12 @@ def size_calls(
                 most[size.symbol] = min(most.get(size.symbol, limit), limit)
     if not least:
         return []
-    calls = [_resized(signature, sample, counts) for counts in _growing(least, most)]
-    if len(least) > 1 and _growth(signature, sample, most) <= _MOST_JOINT_GROWTH:
-        calls.append(_resized(signature, sample, most))
-    return [*calls, calls[0]]
-
-
-def _growing(least: Counts, most: Counts) -> Iterator[Counts]:
-    yield least
-    for symbol, low in least.items():
-        between = round((low * most[symbol]) ** 0.5) | 1  # odd, which kernels handle as a remainder
-        for count in sorted({between, most[symbol]}):
-            if low < count <= most[symbol]:
-                yield {**least, symbol: count}
+    middle = {symbol: min(round((low * most[symbol]) ** 0.5) | 1, most[symbol]) for symbol, low in least.items()}
+    steps = [middle, {symbol: min(count + 1, most[symbol]) for symbol, count in middle.items()}]
+    steps += [least | {symbol: count} for symbol, count in most.items()]
+    if _growth(signature, sample, most) <= _MOST_JOINT_GROWTH:
+        steps.append(most)
+    return [_resized(signature, sample, counts) for counts, _ in itertools.groupby([*steps, least, middle])]
 
 
 def _sizes(spec: TensorInput, leaf: Tensor, counts: Counts) -> list[int]:
