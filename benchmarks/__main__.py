@@ -20,8 +20,8 @@ from benchmarks import flow_times, measure
 from benchmarks.variants import BUILDERS, model_file, variants_of
 from benchmarks.workloads import WORKLOADS, Sample
 from xnnquant.backend.lowering import kernel_kind
-from xnnquant.backend.program import summarize
 from xnnquant.backend.runtime import profile
+from xnnquant.backend.summary import summarize
 
 HEADERS = (
     *("Model", "Program", "Metric", "Top-1 change", "Agreement", "SQNR, dB", "MB", "Of float", "ms, 1 thread"),

@@ -23,12 +23,12 @@ import xnnquant
 from benchmarks import peers
 from benchmarks.families import FAMILIES, Family
 from benchmarks.workloads import Sample
-from xnnquant.analysis.layer_error import output_powers, worst_sqnr
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.errors import summary
 from xnnquant.graph.layers import any_weight_of
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.planning.decisions import decided_nodes
+from xnnquant.report.layer_error import output_powers, worst_sqnr
 
 CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
 ARM = "cortex-a76"

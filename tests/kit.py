@@ -14,8 +14,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 import xnnquant
 from xnnquant import XNNPACKQuantizer
 from xnnquant import get_symmetric_quantization_config as config
-from xnnquant.backend.program import summarize
 from xnnquant.backend.runtime import profile
+from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import HOST, Call
 from xnnquant.planning.decisions import decided_nodes
 

@@ -13,14 +13,14 @@ import xnnquant
 from tests.kit import TARGETS, assert_same_state, calibrate, exported, least_sqnr, lower
 from tests.random_graphs import STATE, build, draw
 from xnnquant.backend.lowering import kernel_kind
-from xnnquant.backend.program import summarize
 from xnnquant.backend.runtime import input_capacities, profile
+from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import Call
+from xnnquant.capture.signature import Signature, is_variable
 from xnnquant.errors import quietly
-from xnnquant.flow.calls import size_calls
-from xnnquant.flow.comparison import Expectation
-from xnnquant.flow.signature import Signature, is_variable
 from xnnquant.planning.decisions import decided_nodes
+from xnnquant.program.calls import size_calls
+from xnnquant.program.comparison import Expectation
 
 WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool")
 

@@ -16,8 +16,10 @@ from xnnquant.errors import (
 if TYPE_CHECKING:
     from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
-    from xnnquant.config.presets import get_symmetric_quantization_config
-    from xnnquant.flow.api import (
+    from xnnquant.api.graphs import equalize, fold_batch_norm
+    from xnnquant.api.loading import load_state
+    from xnnquant.api.parts import quantize_submodules
+    from xnnquant.api.quantizing import (
         convert,
         freeze_batch_norm,
         freeze_observers,
@@ -26,13 +28,11 @@ if TYPE_CHECKING:
         quantize,
         sync_observers,
     )
-    from xnnquant.flow.graphs import equalize, fold_batch_norm
-    from xnnquant.flow.loading import load_state
-    from xnnquant.flow.result import QuantizedModel
-    from xnnquant.flow.submodules import quantize_submodules
-    from xnnquant.flow.tuning import tune
+    from xnnquant.api.results import QuantizedModel
+    from xnnquant.config.presets import get_symmetric_quantization_config
+    from xnnquant.config.recovery import Recovery
     from xnnquant.quantizer import XNNPACKQuantizer
-    from xnnquant.recovery.options import Recovery
+    from xnnquant.tuning.search import tune
 
 __version__ = "0.1.0"
 
@@ -41,20 +41,20 @@ _HOMES = {
     "QuantizationConfig": "torchao.quantization.pt2e.quantizer",
     "get_symmetric_quantization_config": "xnnquant.config.presets",
     "XNNPACKQuantizer": "xnnquant.quantizer",
-    "convert": "xnnquant.flow.api",
-    "freeze_batch_norm": "xnnquant.flow.api",
-    "freeze_observers": "xnnquant.flow.api",
-    "prepare": "xnnquant.flow.api",
-    "prepare_qat": "xnnquant.flow.api",
-    "quantize": "xnnquant.flow.api",
-    "sync_observers": "xnnquant.flow.api",
-    "equalize": "xnnquant.flow.graphs",
-    "fold_batch_norm": "xnnquant.flow.graphs",
-    "QuantizedModel": "xnnquant.flow.result",
-    "load_state": "xnnquant.flow.loading",
-    "quantize_submodules": "xnnquant.flow.submodules",
-    "tune": "xnnquant.flow.tuning",
-    "Recovery": "xnnquant.recovery.options",
+    "convert": "xnnquant.api.quantizing",
+    "freeze_batch_norm": "xnnquant.api.quantizing",
+    "freeze_observers": "xnnquant.api.quantizing",
+    "prepare": "xnnquant.api.quantizing",
+    "prepare_qat": "xnnquant.api.quantizing",
+    "quantize": "xnnquant.api.quantizing",
+    "sync_observers": "xnnquant.api.quantizing",
+    "equalize": "xnnquant.api.graphs",
+    "fold_batch_norm": "xnnquant.api.graphs",
+    "QuantizedModel": "xnnquant.api.results",
+    "load_state": "xnnquant.api.loading",
+    "quantize_submodules": "xnnquant.api.parts",
+    "tune": "xnnquant.tuning.search",
+    "Recovery": "xnnquant.config.recovery",
 }
 
 __all__ = [

@@ -15,7 +15,7 @@ from xnnquant.config import recipes
 from xnnquant.config.presets import get_symmetric_quantization_config
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import Name, Resolver, Selectors
-from xnnquant.conversion import convert_points
+from xnnquant.conversion import convert_fake_quants
 from xnnquant.errors import ConfigError, ModelError, warn
 from xnnquant.files import PathLike
 from xnnquant.graph import marks
@@ -23,7 +23,7 @@ from xnnquant.graph.attributes import copy_graph, detach_state
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
 from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.points import ActivationPoint, WeightPoint
+from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
 from xnnquant.planning import annotation, operators, planner
 from xnnquant.planning.automatic import choose_automatically
 from xnnquant.planning.decisions import Plan, decided_nodes
@@ -31,7 +31,7 @@ from xnnquant.rewrites import rewrite
 from xnnquant.rewrites.movement import copy_permutes
 from xnnquant.rewrites.regions import inline_regions
 from xnnquant.training import modes
-from xnnquant.training.norm_gain import weight_edge
+from xnnquant.training.norm_factor import weight_edge
 
 _REWRITTEN_BY = "xnnquant.rewritten_by"  # keys of `GraphModule.meta`
 _IS_BODY = "xnnquant.is_body"
@@ -120,7 +120,7 @@ class XNNPACKQuantizer(Quantizer):
             select(self, model, trainable=_trains(self, model))
             model.meta[_REWRITTEN_BY] = id(self)
         decide(self, model, all_embeddings=False)
-        apply_plan(model, annotation.place_points(model))
+        apply_plan(model, annotation.place_fake_quants(model))
         if was_shielded:
             modes.shield_batch_norms(model)
         return model
@@ -265,21 +265,27 @@ def decide(quantizer: XNNPACKQuantizer, module: GraphModule, *, all_embeddings: 
 def apply_plan(
     module: GraphModule, placement: annotation.Placement, *, check_ranges: bool = True, is_plugin: bool = True
 ) -> None:
-    if not placement.points():  # so no conversion will follow
+    if not placement.fake_quants():  # so no conversion will follow
         copy_permutes(module)
         module.recompile()
         return
-    for (source, reader), point in list(placement.edges.items()):
-        if isinstance(point, WeightPoint) and (layer := Layer.of(reader)):
+    for (source, reader), fake_quant in list(placement.edges.items()):
+        if isinstance(fake_quant, WeightFakeQuant) and (layer := Layer.of(reader)):
             del placement.edges[source, reader]
-            placement.edges[weight_edge(module, layer, point)] = point
+            placement.edges[weight_edge(module, layer, fake_quant)] = fake_quant
     modes.shield_batch_norms(module)
     for node, decision in decided_nodes(module):
         node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
-    if trained := [point for point in placement.points() if isinstance(point, ActivationPoint) and point.trains]:
+    if trained := [
+        fake_quant
+        for fake_quant in placement.fake_quants()
+        if isinstance(fake_quant, ActivationFakeQuant) and fake_quant.trains
+    ]:
         name = f"range_reducer_{sum(isinstance(child, StepReducer) for child in module.children())}"
         module.add_module(name, StepReducer(trained))
         with module.graph.inserting_before(module.graph.output_node()):
             module.graph.call_module(name)
-    annotation.annotate(placement, functools.partial(convert_points, check_ranges=check_ranges, is_plugin=is_plugin))
+    annotation.annotate(
+        placement, functools.partial(convert_fake_quants, check_ranges=check_ranges, is_plugin=is_plugin)
+    )
     module.recompile()

@@ -16,7 +16,7 @@ from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
 
 import xnnquant
 from tests.kit import QAT, STATIC, calibrate, chain, conv, everywhere, exported, images
-from xnnquant.observers.points import ActivationPoint
+from xnnquant.observers.fake_quant import ActivationFakeQuant
 
 
 def model():
@@ -30,7 +30,9 @@ def shard(rank):
 
 
 def ranges(module):
-    return torch.stack([point.own_range() for point in module.modules() if isinstance(point, ActivationPoint)])
+    return torch.stack(
+        [fake_quant.own_range() for fake_quant in module.modules() if isinstance(fake_quant, ActivationFakeQuant)]
+    )
 
 
 def work(rank, folder):

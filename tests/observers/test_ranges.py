@@ -49,7 +49,7 @@ def test_constant_tensors_get_usable_scales(observer):
 def test_only_the_end_of_a_residual_stream_keeps_its_extremes():
     model = Net(lambda m, x: (z := (y := x + m.a(x)) + m.b(y)) + m.c(z), a=conv(), b=conv(), c=conv())
     prepared = xnnquant.prepare(model, images(), everywhere(config()))
-    methods = {point.name: point.method for point in prepared.modules() if hasattr(point, "method")}
+    methods = {fake_quant.name: fake_quant.method for fake_quant in prepared.modules() if hasattr(fake_quant, "method")}
     assert [methods[f"{name}/output"] for name in "abc"] == ["mse", "mse", "minmax"]
 
 

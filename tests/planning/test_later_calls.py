@@ -8,7 +8,7 @@ from torch.export import Dim
 
 import xnnquant
 from tests.kit import DYNAMIC, STATIC, Net, OneInputNet, chain, conv, least_sqnr, program_of
-from xnnquant.backend.program import summarize
+from xnnquant.backend.summary import summarize
 
 CHANNELS = 32  # enough for a buffer that is too small to reach its neighbours
 SIZES = [(3, 6, 6), (4, 6, 6), (4, 8, 8), (1, 4, 4), (8, 4, 4), (2, 12, 4), (2, 6, 16), (12, 16, 16), (9, 8, 8)]

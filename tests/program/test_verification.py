@@ -29,10 +29,10 @@ from tests.kit import (
 from xnnquant import ProgramError, XnnquantWarning, quantize
 from xnnquant.backend.stack import executorch_at_least
 from xnnquant.backend.targets import HOST, target
+from xnnquant.capture.signature import Signature
 from xnnquant.errors import quietly
-from xnnquant.flow import calls
-from xnnquant.flow.signature import Signature
 from xnnquant.planning import operators
+from xnnquant.program import calls
 
 NEEDS_THE_CACHE = pytest.mark.skipif(not executorch_at_least("1.6"), reason="Python cannot switch the cache on")
 

@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from xnnquant.backend.program import summarize
+from xnnquant.api import quantizing as api
+from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import arm_targets
+from xnnquant.capture.exporting import capture
+from xnnquant.capture.signature import Signature
 from xnnquant.cli.data_files import read_calibration
 from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
-from xnnquant.flow import api, tuning
-from xnnquant.flow.capture import capture
-from xnnquant.flow.signature import Signature
 from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.decisions import Plan
 from xnnquant.quantizer import XNNPACKQuantizer, automatic_quantizer, decide, review_selectors, select
 from xnnquant.rewrites import rewrite
+from xnnquant.tuning import search as tuning
 
 
 def _load_model(path: Path) -> ExportedProgram:

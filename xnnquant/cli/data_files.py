@@ -10,8 +10,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from xnnquant.capture.signature import Signature, TensorInput, Variable
 from xnnquant.errors import FileFormatError, closest, summary
-from xnnquant.flow.signature import Signature, TensorInput, Variable
 
 MOST_BYTES = 8 << 30  # unpacked
 MOST_ARRAYS = 4096

@@ -39,7 +39,7 @@ class Choice:
         return self.scheme is None and self.selector not in ("", GLOBAL, AUTOMATIC)
 
     @property
-    def is_static(self) -> bool:
+    def asks_for_static(self) -> bool:
         return self.scheme is not None and not self.scheme.is_dynamic
 
 

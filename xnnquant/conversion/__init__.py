@@ -14,8 +14,8 @@ from xnnquant.graph.nodes import operand
 from xnnquant.rewrites.movement import copy_permutes
 
 
-def convert_points(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
-    """Replace every point of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
+def convert_fake_quants(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
+    """Replace every fake quantizer of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
 
     A plugin's graph may become a method beside any other that this process converts. The own flow's lowering keeps
     its methods apart itself.

@@ -17,17 +17,17 @@ from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.layouts import maybe_nhwc
 from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value
 from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, CHOOSE_PER_TOKEN, DEQUANTIZE, QUANTIZE, Unit, pack_nibbles
+from xnnquant.observers.fake_quant import ActivationFakeQuant, DynamicFakeQuant, FakeQuant, WeightFakeQuant
 from xnnquant.observers.grids import SMALLEST_SCALE
-from xnnquant.observers.points import ActivationPoint, DynamicPoint, Point, WeightPoint
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import is_static
+from xnnquant.planning.planner import runs_static
 
 
 class Emitter:
     def __init__(self, module: GraphModule, wiring: Wiring, scales: Scales) -> None:
         self.module, self.wiring, self.scales = module, wiring, scales
-        self.quantized: dict[tuple[Node, Point], Node] = {}
-        self.shared: dict[tuple[object, Point], Node] = {}  # layers that read one tensor quantize it once
+        self.quantized: dict[tuple[Node, FakeQuant], Node] = {}
+        self.shared: dict[tuple[object, FakeQuant], Node] = {}  # layers that read one tensor quantize it once
         self.stored: dict[object, tuple[Tensor, Tensor, Node]] = {}
 
     def emit_all(self) -> None:
@@ -36,11 +36,13 @@ class Emitter:
             source = node.args[0] if node in self.wiring.dynamic else None
             if node in self.wiring.reads and not self.reads_absorbed_pad(node):
                 self.read_inputs(node)
-            if point := self.wiring.dynamic.get(node):
-                if (source, point) not in self.shared:
+            if fake_quant := self.wiring.dynamic.get(node):
+                if (source, fake_quant) not in self.shared:
                     emit = Builder(self.module, node)
-                    self.shared[source, point] = self.dynamic(emit, _dynamic_input(emit, source in feature_maps), point)
-                node.update_arg(0, self.shared[source, point])
+                    self.shared[source, fake_quant] = self.dynamic(
+                        emit, _dynamic_input(emit, source in feature_maps), fake_quant
+                    )
+                node.update_arg(0, self.shared[source, fake_quant])
             if kind_of(node) is Kind.EMBEDDING and node in self.wiring.weights:
                 self.embedding(node, self.wiring.weights[node])
             elif node in self.wiring.weights:
@@ -48,10 +50,10 @@ class Emitter:
 
     def reads_absorbed_pad(self, node: Node) -> bool:
         """The partitioner runs a pad in int8 only if the conv reads it with nothing between them."""
-        if not calls(node, aten.conv1d.default, aten.conv2d.default) or not is_static(node):
+        if not calls(node, aten.conv1d.default, aten.conv2d.default) or not runs_static(node):
             return False
         pad = operand(node)
-        is_private_pad = calls(pad, aten.constant_pad_nd.default) and is_static(pad) and sole_user(pad) is node
+        is_private_pad = calls(pad, aten.constant_pad_nd.default) and runs_static(pad) and sole_user(pad) is node
         return is_private_pad and len(arguments(pad)["pad"]) <= 2 * (rank(node) - 2)
 
     def read_inputs(self, reader: Node) -> None:
@@ -62,16 +64,16 @@ class Emitter:
             lambda source: self.static(emit, source, reads[source]) if source in reads else source,
         )
 
-    def static(self, emit: Builder, source: Node, point: ActivationPoint) -> Node:
-        scale = self.scales.activations[point]
+    def static(self, emit: Builder, source: Node, fake_quant: ActivationFakeQuant) -> Node:
+        scale = self.scales.activations[fake_quant]
         parameters = scale.step, scale.zero_point, scale.grid.qmin, scale.grid.qmax, torch.int8
-        if (source, point) not in self.quantized:
-            self.quantized[source, point] = emit.untraced(None, QUANTIZE[Unit.TENSOR], source, *parameters)
-        return emit.untraced(value(source), DEQUANTIZE[Unit.TENSOR], self.quantized[source, point], *parameters)
+        if (source, fake_quant) not in self.quantized:
+            self.quantized[source, fake_quant] = emit.untraced(None, QUANTIZE[Unit.TENSOR], source, *parameters)
+        return emit.untraced(value(source), DEQUANTIZE[Unit.TENSOR], self.quantized[source, fake_quant], *parameters)
 
-    def dynamic(self, emit: Builder, source: Node, point: DynamicPoint) -> Node:
+    def dynamic(self, emit: Builder, source: Node, fake_quant: DynamicFakeQuant) -> Node:
         """Per token where the graph can say so, since that is what the runtime does."""
-        per_token = point.dims == 1 and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
+        per_token = fake_quant.dims == 1 and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
         if per_token:
             unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
             options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8
@@ -86,22 +88,24 @@ class Emitter:
         integers = emit.untraced(None, QUANTIZE[unit], source, *parameters)
         return emit.untraced(value(source), DEQUANTIZE[unit], integers, *parameters)
 
-    def integers(self, emit: Builder, weight: Node, point: WeightPoint, *, packed: bool = False) -> Node:
+    def integers(self, emit: Builder, weight: Node, fake_quant: WeightFakeQuant, *, packed: bool = False) -> Node:
         scale = self.scales.weights[emit.origin]
-        data = point.integers(evaluate(self.module, weight), scale)
+        data = fake_quant.integers(evaluate(self.module, weight), scale)
         data = pack_nibbles(data) if packed else data.contiguous()
         # Lowering reshapes a conv's weight in place, so only the other layers can share theirs. They then all get
         # the first one's scales.
         key = (
-            (weight, data.dtype, point.grid.bits) if calls(emit.origin, LINEAR, aten.embedding.default) else emit.origin
+            (weight, data.dtype, fake_quant.grid.bits)
+            if calls(emit.origin, LINEAR, aten.embedding.default)
+            else emit.origin
         )
         if key not in self.stored or not all(map(torch.equal, self.stored[key][:2], (data, scale))):
             self.stored[key] = data, scale, emit.constant(data, f"{_base_name(weight)}_integers")
         return self.stored[key][2]
 
-    def weight(self, layer: Node, point: WeightPoint) -> Node:
-        emit, weight, grid = Builder(self.module, layer), operand(layer, 1), point.grid
-        data, scale = self.integers(emit, weight, point), self.scales.weights[layer].contiguous()
+    def weight(self, layer: Node, fake_quant: WeightFakeQuant) -> Node:
+        emit, weight, grid = Builder(self.module, layer), operand(layer, 1), fake_quant.grid
+        data, scale = self.integers(emit, weight, fake_quant), self.scales.weights[layer].contiguous()
         limits = grid.qmin, grid.qmax
         if grid.axis is None:
             return emit.untraced(value(weight), DEQUANTIZE[Unit.TENSOR], data, float(scale), 0, *limits, torch.int8)
@@ -114,9 +118,9 @@ class Emitter:
             return emit.untraced(value(weight), DEQUANTIZE[Unit.BLOCK], data, block, *found, torch.int8, *limits)
         return emit.untraced(value(weight), DEQUANTIZE[Unit.CHANNEL], data, *found, grid.axis, *limits, torch.int8)
 
-    def embedding(self, node: Node, point: WeightPoint) -> None:
-        emit, table, indices, grid = Builder(self.module, node), operand(node), operand(node, 1), point.grid
-        data = self.integers(emit, table, point, packed=grid.bits == 4)
+    def embedding(self, node: Node, fake_quant: WeightFakeQuant) -> None:
+        emit, table, indices, grid = Builder(self.module, node), operand(node), operand(node, 1), fake_quant.grid
+        data = self.integers(emit, table, fake_quant, packed=grid.bits == 4)
         scale = self.scales.weights[node].view(shape(table)[0], -1)
         steps = emit.constant(scale if grid.group_size else scale[:, 0].contiguous(), f"{_base_name(table)}_scale")
         if value(indices).dtype != torch.int64:

@@ -8,44 +8,44 @@ from xnnquant.conversion.wiring import Wiring
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
 from xnnquant.graph.nodes import aten
-from xnnquant.observers.points import ActivationPoint, FollowerPoint
+from xnnquant.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.planning.operators import Kind, is_layer, kind_of
-from xnnquant.planning.planner import fused_chain, is_static, read_whole_by_layers
+from xnnquant.planning.planner import fused_chain, read_whole_by_layers, runs_static
 
 # How much wider than an operand the result may be. The parts of a cat are read for themselves, so they need more steps.
 _WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
 
 
-def require_ranges(wiring: Wiring, followers: set[ActivationPoint]) -> None:
-    points = dict.fromkeys(point for reader in wiring.reads for point in wiring.inputs_of(reader))
-    for point in (point for point in points if point not in followers):
-        if not point.has_data:
+def require_ranges(wiring: Wiring, followers: set[ActivationFakeQuant]) -> None:
+    fake_quants = dict.fromkeys(fake_quant for reader in wiring.reads for fake_quant in wiring.inputs_of(reader))
+    for fake_quant in (fake_quant for fake_quant in fake_quants if fake_quant not in followers):
+        if not fake_quant.has_data:
             raise CalibrationError(
-                f"No data has reached {point.name!r}, so it has no range. Before converting, call the prepared "
+                f"No data has reached {fake_quant.name!r}, so it has no range. Before converting, call the prepared "
                 "model on a few dozen real samples, or use a dynamic config, which needs none."
             )
-        if not point.has_range:
+        if not fake_quant.has_range:
             raise CalibrationError(
-                f"{point.name!r} saw NaN or infinite values during calibration. Check the data and the float "
+                f"{fake_quant.name!r} saw NaN or infinite values during calibration. Check the data and the float "
                 "model, or keep that layer in float with set_module_name(name, None)."
             )
 
 
 def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bool) -> None:
-    spans: dict[ActivationPoint, float] = {}
+    spans: dict[ActivationFakeQuant, float] = {}
     undone: dict[Node, str] = {}
     quantized_anyway = read_whole_by_layers(module)
     for node, decision in decided_nodes(module):
-        if not is_static(node) or is_layer(node) or not wiring.inputs_of(node):
+        if not runs_static(node) or is_layer(node) or not wiring.inputs_of(node):
             continue
         chain = fused_chain(node)
         inputs, output = wiring.inputs_of(node), wiring.output_of(chain[-1])
         reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
-        if any(point.has_data and not point.has_range for point in (*inputs, output) if point):
+        if any(fake_quant.has_data and not fake_quant.has_range for fake_quant in (*inputs, output) if fake_quant):
             reason = f"{decision.name} saw infinite values"
         elif not reason and compare_operands and node.target in _WIDEST and chain[-1] not in quantized_anyway:
-            widths = [width for point in inputs if (width := spans.setdefault(point, _span(point)))]
+            widths = [width for fake_quant in inputs if (width := spans.setdefault(fake_quant, _span(fake_quant)))]
             if widths and max(widths) > _WIDEST[node.target] * min(widths):
                 reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"
         if reason:
@@ -53,19 +53,21 @@ def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bo
     for node, reason in undone.items():
         node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None, reason=reason)
     for reader, reads in wiring.reads.items():
-        if not is_static(reader):
+        if not runs_static(reader):
             for source in list(reads):
                 if source in undone or (reader in undone and not _gives_int8(source)):
                     del reads[source]
 
 
 def _gives_int8(node: Node) -> bool:
-    return is_static(node) or any(kind_of(source) is Kind.RECURRENT for source in node.all_input_nodes)
+    return runs_static(node) or any(kind_of(source) is Kind.RECURRENT for source in node.all_input_nodes)
 
 
-def _span(point: ActivationPoint) -> float:
+def _span(fake_quant: ActivationFakeQuant) -> float:
     """Zero where it is unknown, or where training has already adapted the model to the shared range."""
-    if point.trains or not point.has_range:
+    if fake_quant.trains or not fake_quant.has_range:
         return 0.0
-    low, high = point.bounds.tolist() if isinstance(point, FollowerPoint) else point.own_range().tolist()
+    low, high = (
+        fake_quant.bounds.tolist() if isinstance(fake_quant, PassThroughFakeQuant) else fake_quant.own_range().tolist()
+    )
     return max(high, 0) - min(low, 0)

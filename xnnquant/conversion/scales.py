@@ -13,11 +13,11 @@ from xnnquant.conversion.wiring import Wiring
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, operand
+from xnnquant.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
 from xnnquant.observers.grids import SMALLEST_SCALE, ActivationGrid, Rounding, to_power_of_two
-from xnnquant.observers.points import ActivationPoint, FollowerPoint
 from xnnquant.planning.annotation import connected
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, is_static
+from xnnquant.planning.planner import fused_chain, runs_static
 
 # XNNPACK needs each requantization factor below 2^8. The margin absorbs float32 rounding.
 _LARGEST_RATIO = 2.0**7
@@ -48,20 +48,22 @@ class Scale:
 
 @dataclass
 class Scales:
-    activations: dict[ActivationPoint, Scale]
+    activations: dict[ActivationFakeQuant, Scale]
     weights: dict[Node, Tensor]  # by layer
 
 
 @torch.no_grad()
 def settle_scales(module: GraphModule, wiring: Wiring) -> Scales:
     scales = Scales(_shared_scales(module, wiring), {})
-    for node, point in wiring.weights.items():
-        scales.weights[node] = point.scale_for(evaluate(module, operand(node, int(kind_of(node) is Kind.LAYER))))
-    readers = Counter(id(scales.activations[point]) for node in wiring.reads for point in wiring.inputs_of(node))
+    for node, fake_quant in wiring.weights.items():
+        scales.weights[node] = fake_quant.scale_for(evaluate(module, operand(node, int(kind_of(node) is Kind.LAYER))))
+    readers = Counter(
+        id(scales.activations[fake_quant]) for node in wiring.reads for fake_quant in wiring.inputs_of(node)
+    )
     rescaling = [
-        (node, [scales.activations[point] for point in inputs], scales.activations[output])
+        (node, [scales.activations[fake_quant] for fake_quant in inputs], scales.activations[output])
         for node in module.graph.nodes
-        if is_static(node) and kind_of(node) in (Kind.LAYER, Kind.ARITHMETIC)
+        if runs_static(node) and kind_of(node) in (Kind.LAYER, Kind.ARITHMETIC)
         if (inputs := wiring.inputs_of(node)) and (output := wiring.output_of(fused_chain(node)[-1]))
     ]
     # Scales only grow, and only a shared one can disturb an operator that was settled before.
@@ -77,18 +79,18 @@ def settle_scales(module: GraphModule, wiring: Wiring) -> Scales:
     return scales
 
 
-def _shared_scales(module: GraphModule, wiring: Wiring) -> dict[ActivationPoint, Scale]:
-    ties = [(point, point) for node in wiring.reads for point in wiring.inputs_of(node)]
-    followers: set[ActivationPoint] = set()
-    for node in filter(is_static, module.graph.nodes):
-        if isinstance(output := wiring.output_of(node), FollowerPoint):
-            ties += [(output, point) for point in wiring.inputs_of(node)]
+def _shared_scales(module: GraphModule, wiring: Wiring) -> dict[ActivationFakeQuant, Scale]:
+    ties = [(fake_quant, fake_quant) for node in wiring.reads for fake_quant in wiring.inputs_of(node)]
+    followers: set[ActivationFakeQuant] = set()
+    for node in filter(runs_static, module.graph.nodes):
+        if isinstance(output := wiring.output_of(node), PassThroughFakeQuant):
+            ties += [(output, fake_quant) for fake_quant in wiring.inputs_of(node)]
             followers.add(output)
     require_ranges(wiring, followers)
     scales = {}
     for group in connected(ties):
-        leaders = [point for point in group if point not in followers]
-        ranges, grid = torch.stack([point.own_range() for point in leaders]), leaders[0].grid
+        leaders = [fake_quant for fake_quant in group if fake_quant not in followers]
+        ranges, grid = torch.stack([fake_quant.own_range() for fake_quant in leaders]), leaders[0].grid
         step, zero_point = grid.fit(ranges[:, 0].min(), ranges[:, 1].max())
         scales.update(dict.fromkeys(group, Scale(float(step), int(zero_point), grid)))
     return scales

@@ -1,4 +1,4 @@
-"""A prepared graph taken apart: the float graph, and which point each operator read its tensors through."""
+"""A prepared graph taken apart: the float graph, and which fake quantizer each operator read its tensors through."""
 
 from dataclasses import dataclass, field
 
@@ -10,43 +10,51 @@ from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import bypass, is_editable
 from xnnquant.graph.nodes import aten, calls_to, operand
 from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.points import ActivationPoint, DynamicPoint, FollowerPoint, WeightPoint, point_at
-from xnnquant.planning.annotation import PointAnnotation
+from xnnquant.observers.fake_quant import (
+    ActivationFakeQuant,
+    DynamicFakeQuant,
+    PassThroughFakeQuant,
+    WeightFakeQuant,
+    fake_quant_at,
+)
+from xnnquant.planning.annotation import OwnAnnotation
 from xnnquant.rewrites import fold_norms
 from xnnquant.rewrites.no_ops import DROPOUTS
 from xnnquant.rewrites.operands import give_each_call_its_operands
 from xnnquant.training.modes import switch_to_eval
-from xnnquant.training.norm_gain import remove_gains
+from xnnquant.training.norm_factor import remove_factors
 
 
 @dataclass
 class Wiring:
-    weights: dict[Node, WeightPoint] = field(default_factory=dict)  # by layer
-    dynamic: dict[Node, DynamicPoint] = field(default_factory=dict)  # by layer; it may read through a static one too
-    reads: dict[Node, dict[Node, ActivationPoint]] = field(default_factory=dict)  # by reader, then by tensor
+    weights: dict[Node, WeightFakeQuant] = field(default_factory=dict)  # by layer
+    dynamic: dict[Node, DynamicFakeQuant] = field(
+        default_factory=dict
+    )  # by layer; it may read through a static one too
+    reads: dict[Node, dict[Node, ActivationFakeQuant]] = field(default_factory=dict)  # by reader, then by tensor
 
-    def inputs_of(self, node: Node) -> list[ActivationPoint]:
+    def inputs_of(self, node: Node) -> list[ActivationFakeQuant]:
         return list(self.reads.get(node, {}).values())
 
-    def output_of(self, node: Node) -> ActivationPoint | None:
-        """The point through which every reader sees this tensor, if there is one."""
-        points = {self.reads.get(user, {}).get(node) for user in node.users}
-        return points.pop() if len(points) == 1 else None
+    def output_of(self, node: Node) -> ActivationFakeQuant | None:
+        """The fake quantizer through which every reader sees this tensor, if there is one."""
+        fake_quants = {self.reads.get(user, {}).get(node) for user in node.users}
+        return fake_quants.pop() if len(fake_quants) == 1 else None
 
 
 def take_apart(module: GraphModule) -> Wiring:
-    """Remove the points, and finish the folding that training had to put off."""
+    """Remove the fake quantizers, and finish the folding that training had to put off."""
     wiring, graph = Wiring(), module.graph
     _forget_annotations(module)
-    remove_gains(module)
+    remove_factors(module)
     for node in list(graph.nodes):
         if node.op == "call_module" and isinstance(module.get_submodule(node.target), StepReducer):
             graph.erase_node(node)
-        elif isinstance(point := point_at(module, node), WeightPoint):
-            wiring.weights.update(dict.fromkeys(node.users, point))
+        elif isinstance(fake_quant := fake_quant_at(module, node), WeightFakeQuant):
+            wiring.weights.update(dict.fromkeys(node.users, fake_quant))
             bypass(node, operand(node))
-        elif isinstance(point, DynamicPoint):
-            wiring.dynamic.update(dict.fromkeys(node.users, point))
+        elif isinstance(fake_quant, DynamicFakeQuant):
+            wiring.dynamic.update(dict.fromkeys(node.users, fake_quant))
             bypass(node, operand(node))
         elif "val" not in node.meta and node.all_input_nodes and node.op != "output" and node.users:
             node.meta["val"] = node.all_input_nodes[0].meta.get("val")  # an observer, ours or another's
@@ -58,9 +66,9 @@ def take_apart(module: GraphModule) -> Wiring:
         give_each_call_its_operands(module)
     fold_constants(module)
     for node in list(graph.nodes):
-        if point := point_at(module, node):
+        if fake_quant := fake_quant_at(module, node):
             for reader in node.users:
-                wiring.reads.setdefault(reader, {})[operand(node)] = point
+                wiring.reads.setdefault(reader, {})[operand(node)] = fake_quant
             bypass(node, operand(node))
     return wiring
 
@@ -68,16 +76,18 @@ def take_apart(module: GraphModule) -> Wiring:
 def _forget_annotations(module: GraphModule) -> None:
     """torchao's later passes would look for quantize operators where these annotations once pointed."""
     for node in module.graph.nodes:
-        if isinstance(node.meta.get(Q_ANNOTATION_KEY), PointAnnotation):
+        if isinstance(node.meta.get(Q_ANNOTATION_KEY), OwnAnnotation):
             del node.meta[Q_ANNOTATION_KEY]
 
 
 def _remove_training_aids(module: GraphModule) -> None:
     for node in calls_to(module, *DROPOUTS, aten.detach.default):
         for user in list(node.users):
-            if isinstance(point_at(module, user), FollowerPoint):
+            if isinstance(fake_quant_at(module, user), PassThroughFakeQuant):
                 bypass(user, node)
-        # Two points need something between them, and so do an input and an output.
-        is_between_points = point_at(module, operand(node)) and any(point_at(module, user) for user in node.users)
-        if not is_between_points and operand(node).op != "placeholder" and is_editable(node):
+        # Two fake quantizers need something between them, and so do an input and an output.
+        is_between_two = fake_quant_at(module, operand(node)) and any(
+            fake_quant_at(module, user) for user in node.users
+        )
+        if not is_between_two and operand(node).op != "placeholder" and is_editable(node):
             bypass(node, operand(node))

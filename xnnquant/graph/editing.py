@@ -15,7 +15,7 @@ from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, sh
 from xnnquant.graph.torch_private import FakeTensorMode, pytree
 
 _INHERITED = ("nn_module_stack", "stack_trace", "from_node", "custom")
-_INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT, marks.TWIN)
+_INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT, marks.COUNTERPART)
 _REWRITE = "xnnquant.rewrite"
 
 

@@ -72,7 +72,7 @@ def symbolic_count(sizes: tuple[Any, ...] | list[Any]) -> int:
     return sum(not isinstance(size, int) for size in sizes)
 
 
-def is_static(node: Node) -> bool:
+def has_fixed_sizes(node: Node) -> bool:
     """Whether every size is known, and none is zero."""
     return not symbolic_count(shape(node)) and math.prod(shape(node)) > 0
 

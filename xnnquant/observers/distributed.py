@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from xnnquant.errors import warn
 from xnnquant.graph.torch_private import may_be_joining, running_ddp
-from xnnquant.observers.points import NO_RANGE, ActivationPoint
+from xnnquant.observers.fake_quant import NO_RANGE, ActivationFakeQuant
 
 
 def _union_over_ranks(ranges: list[Tensor], group: dist.ProcessGroup | None) -> Tensor:
@@ -20,22 +20,26 @@ def _union_over_ranks(ranges: list[Tensor], group: dist.ProcessGroup | None) -> 
     return packed * signs
 
 
-def _agree_on_custom_ranges(points: Sequence[ActivationPoint], group: dist.ProcessGroup | None) -> None:
+def _agree_on_custom_ranges(fake_quants: Sequence[ActivationFakeQuant], group: dist.ProcessGroup | None) -> None:
     """The state of a user's observer is opaque, so the ranks take the union of their results."""
-    if custom := [point for point in points if point.observer is not None]:
-        ranges = [point.own_range(learned=False) if point.has_range else point.bounds for point in custom]
-        for point, union in zip(custom, _union_over_ranks(ranges, group), strict=True):
-            point.agreed.copy_(union)
+    if custom := [fake_quant for fake_quant in fake_quants if fake_quant.observer is not None]:
+        ranges = [
+            fake_quant.own_range(learned=False) if fake_quant.has_range else fake_quant.bounds for fake_quant in custom
+        ]
+        for fake_quant, union in zip(custom, _union_over_ranks(ranges, group), strict=True):
+            fake_quant.agreed.copy_(union)
 
 
-def merge_statistics(points: Sequence[ActivationPoint]) -> None:
+def merge_statistics(fake_quants: Sequence[ActivationFakeQuant]) -> None:
     """Leave each rank with what one process would have after seeing all the data."""
-    if not points or not (dist.is_available() and dist.is_initialized()):
+    if not fake_quants or not (dist.is_available() and dist.is_initialized()):
         return
-    _agree_on_custom_ranges(points, None)
-    for point, union in zip(points, _union_over_ranks([point.bounds for point in points], None), strict=True):
-        point.set_bounds(union)
-    if histograms := [point.histogram for point in points if point.histogram]:
+    _agree_on_custom_ranges(fake_quants, None)
+    for fake_quant, union in zip(
+        fake_quants, _union_over_ranks([fake_quant.bounds for fake_quant in fake_quants], None), strict=True
+    ):
+        fake_quant.set_bounds(union)
+    if histograms := [fake_quant.histogram for fake_quant in fake_quants if fake_quant.histogram]:
         limits = torch.stack([histogram.limit for histogram in histograms])
         dist.all_reduce(limits, dist.ReduceOp.MAX)
         for histogram, limit in zip(histograms, limits.tolist(), strict=True):
@@ -51,15 +55,15 @@ class StepReducer(nn.Module):
 
     _is_impure = True  # keeps FX from removing a call whose result nothing reads
 
-    def __init__(self, points: list[ActivationPoint]) -> None:
+    def __init__(self, fake_quants: list[ActivationFakeQuant]) -> None:
         super().__init__()
-        self.points = points
+        self.fake_quants = fake_quants
 
     def forward(self) -> None:
         ddp = running_ddp()
-        steps = [point.last_step for point in self.points]
-        for point in self.points:
-            point.last_step = None
+        steps = [fake_quant.last_step for fake_quant in self.fake_quants]
+        for fake_quant in self.fake_quants:
+            fake_quant.last_step = None
         # A forward without gradients may be an evaluation that the other ranks do not join.
         if ddp is None or not torch.is_grad_enabled() or not any(steps):
             return
@@ -69,9 +73,9 @@ class StepReducer(nn.Module):
                 "Give every rank as many batches, as DistributedSampler does, and do without join()."
             )
             return
-        nothing = self.points[0].bounds.new_tensor(NO_RANGE)
+        nothing = self.fake_quants[0].bounds.new_tensor(NO_RANGE)
         batches = _union_over_ranks([step[1] if step else nothing for step in steps], ddp.process_group)
-        for point, step, batch in zip(self.points, steps, batches, strict=True):
+        for fake_quant, step, batch in zip(self.fake_quants, steps, batches, strict=True):
             if step:
-                point.track(step[0], batch)
-        _agree_on_custom_ranges(self.points, ddp.process_group)
+                fake_quant.track(step[0], batch)
+        _agree_on_custom_ranges(self.fake_quants, ddp.process_group)

@@ -1,4 +1,4 @@
-"""Applies the plan: one `Point` for each quantized tensor, handed to torchao through its annotations."""
+"""Applies the plan: one `FakeQuant` for each quantized tensor, handed to torchao through its annotations."""
 
 import operator
 from collections.abc import Callable
@@ -16,7 +16,13 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, operand, rank, tensor_inputs
-from xnnquant.observers.points import ActivationPoint, DynamicPoint, FollowerPoint, Point, WeightPoint
+from xnnquant.observers.fake_quant import (
+    ActivationFakeQuant,
+    DynamicFakeQuant,
+    FakeQuant,
+    PassThroughFakeQuant,
+    WeightFakeQuant,
+)
 from xnnquant.planning.decisions import Decision, decided_nodes
 from xnnquant.planning.operators import Kind, is_layer, kind_of
 from xnnquant.planning.planner import fused_chain
@@ -27,22 +33,22 @@ Edge = tuple[Node, Node]  # a tensor, and one operator that reads it
 
 @dataclass
 class Placement:
-    """Where the points go: after a node, for all its readers, or on one edge."""
+    """Where the fake quantizers go: after a node, for all its readers, or on one edge."""
 
-    outputs: dict[Node, Point] = field(default_factory=dict)
-    edges: dict[Edge, Point] = field(default_factory=dict)
+    outputs: dict[Node, FakeQuant] = field(default_factory=dict)
+    edges: dict[Edge, FakeQuant] = field(default_factory=dict)
 
-    def points(self) -> list[Point]:
+    def fake_quants(self) -> list[FakeQuant]:
         return list(dict.fromkeys([*self.edges.values(), *self.outputs.values()]))
 
 
-def place_points(module: GraphModule, *, train_all: bool | None = None) -> Placement:
+def place_fake_quants(module: GraphModule, *, train_all: bool | None = None) -> Placement:
     """`train_all` says whether to fake-quantize; None leaves that to each config's `is_qat`."""
     placer = _Placer(module, train_all)
     for node, decision in decided_nodes(module):
-        if is_annotated(node):  # by an earlier quantizer of our kind, whose result keeps its point
-            if isinstance(spec := node.meta[Q_ANNOTATION_KEY].output_qspec, _PointSpec):
-                placer.placement.outputs[node] = spec.observer_or_fake_quant_ctr.point
+        if is_annotated(node):  # by an earlier quantizer of our kind, whose result keeps its fake quantizer
+            if isinstance(spec := node.meta[Q_ANNOTATION_KEY].output_qspec, _OwnSpec):
+                placer.placement.outputs[node] = spec.observer_or_fake_quant_ctr.fake_quant
         elif decision.scheme and node not in placer.fused:
             placer.place(node, decision, decision.scheme)
     placer.link_peers()
@@ -54,8 +60,8 @@ class _Placer:
         self.module, self.train_all = module, train_all
         self.placement = Placement()
         self.fused: set[Node] = set()
-        self.of_float_tensor: dict[tuple[Node, object], Point] = {}
-        self.ties: list[tuple[Any, Any]] = []  # pairs of points that need one scale
+        self.of_float_tensor: dict[tuple[Node, object], FakeQuant] = {}
+        self.ties: list[tuple[Any, Any]] = []  # pairs of fake quantizers that need one scale
 
     def trains(self, scheme: Scheme) -> bool:
         return scheme.is_qat if self.train_all is None else self.train_all
@@ -63,14 +69,16 @@ class _Placer:
     def place(self, node: Node, decision: Decision, scheme: Scheme) -> None:
         kind, name, edges = kind_of(node), decision.name, self.placement.edges
         if kind is Kind.EMBEDDING:  # trains in float
-            edges[operand(node), node] = WeightPoint(f"{name}/weight", scheme.weights)
+            edges[operand(node), node] = WeightFakeQuant(f"{name}/weight", scheme.weights)
             return
         if kind is Kind.LAYER:
             edges[operand(node, 1), node] = self.weight(Layer(node), name, scheme)
         if scheme.is_dynamic:
             source, dims = operand(node), rank(operand(node, 1)) - 1
-            point = DynamicPoint(f"{name}/input", dims, trains=self.trains(scheme))
-            edges[source, node] = self.of_float_tensor.setdefault((source, dims), point) if dims == 1 else point
+            fake_quant = DynamicFakeQuant(f"{name}/input", dims, trains=self.trains(scheme))
+            edges[source, node] = (
+                self.of_float_tensor.setdefault((source, dims), fake_quant) if dims == 1 else fake_quant
+            )
             return
         sources = [operand(node)] if is_layer(node) else tensor_inputs(node)
         for index, source in enumerate(sources):
@@ -83,44 +91,44 @@ class _Placer:
         *_, last = chain = fused_chain(node)
         self.fused.update(chain)
         if kind in (Kind.MOVEMENT, Kind.JOIN) or node.target == aten.relu.default:
-            point = FollowerPoint(f"{name}/output", scheme.outputs.grid, trains=self.trains(scheme))
-            self.ties += [(point, edges[source, node]) for source in sources]
-            self.placement.outputs[last] = point
+            fake_quant = PassThroughFakeQuant(f"{name}/output", scheme.outputs.grid, trains=self.trains(scheme))
+            self.ties += [(fake_quant, edges[source, node]) for source in sources]
+            self.placement.outputs[last] = fake_quant
         else:
             self.placement.outputs[last] = self.activation(last, f"{name}/output", scheme, scheme.outputs)
 
-    def weight(self, layer: Layer, name: str, scheme: Scheme) -> WeightPoint:
+    def weight(self, layer: Layer, name: str, scheme: Scheme) -> WeightFakeQuant:
         grid, observer, trains = scheme.weights, None, self.trains(scheme)
         if scheme.weight_observer:
             per_channel = {"qscheme": torch.per_channel_symmetric, "ch_axis": grid.axis}
             unit = {"qscheme": torch.per_tensor_symmetric} if grid.axis is None else per_channel
             observer = build_observer(scheme.weight_observer, grid, **unit)
         learned = len(grid.blocks(evaluate(self.module, layer.weight))) if trains and scheme.learn_ranges else 0
-        return WeightPoint(
+        return WeightFakeQuant(
             f"{name}/weight", grid, observer, trains=trains, learned_scales=learned, is_shared=layer.shares_weight
         )
 
-    def input(self, source: Node, name: str, scheme: Scheme) -> Point:
+    def input(self, source: Node, name: str, scheme: Scheme) -> FakeQuant:
         if source in self.placement.outputs:
             return self.placement.outputs[source]
         if marks.is_constant(source):
-            return ActivationPoint(name, scheme.inputs.grid, trains=self.trains(scheme))
+            return ActivationFakeQuant(name, scheme.inputs.grid, trains=self.trains(scheme))
         key = source, scheme.inputs
         if key not in self.of_float_tensor:
             self.of_float_tensor[key] = self.activation(source, name, scheme, scheme.inputs)
         return self.of_float_tensor[key]
 
-    def activation(self, node: Node, name: str, scheme: Scheme, side: Activations) -> ActivationPoint:
+    def activation(self, node: Node, name: str, scheme: Scheme, side: Activations) -> ActivationFakeQuant:
         trains, clip = self.trains(scheme), visible_range(node)
         estimator = side.estimator("minmax" if trains or _is_answer(node) else "mse")
         learns = trains and scheme.learn_ranges
-        return ActivationPoint(name, side.grid, estimator, trains=trains, learns=learns, clip=clip)
+        return ActivationFakeQuant(name, side.grid, estimator, trains=trains, learns=learns, clip=clip)
 
     def link_peers(self) -> None:
         for group in connected(self.ties):
-            leaders = [point for point in group if not isinstance(point, FollowerPoint)]
-            for point in leaders if len(leaders) > 1 else ():
-                point.peers = leaders
+            leaders = [fake_quant for fake_quant in group if not isinstance(fake_quant, PassThroughFakeQuant)]
+            for fake_quant in leaders if len(leaders) > 1 else ():
+                fake_quant.peers = leaders
 
 
 def connected(ties: list[tuple[Any, Any]]) -> list[list[Any]]:
@@ -148,47 +156,47 @@ def _is_answer(node: Node) -> bool:
 
 
 class _Supplier:
-    """Stands in for an observer class, so that torchao inserts a point that exists already."""
+    """Stands in for an observer class, so that torchao inserts a fake quantizer that exists already."""
 
-    def __init__(self, point: Point) -> None:
-        self.point, self.__name__ = point, type(point).__name__
+    def __init__(self, fake_quant: FakeQuant) -> None:
+        self.fake_quant, self.__name__ = fake_quant, type(fake_quant).__name__
 
-    def with_args(self, **_: Any) -> Callable[[], Point]:
-        return lambda: self.point
+    def with_args(self, **_: Any) -> Callable[[], FakeQuant]:
+        return lambda: self.fake_quant
 
     def __deepcopy__(self, _: Any) -> "_Supplier":
         return self
 
 
-class _PointSpec(QuantizationSpec):
+class _OwnSpec(QuantizationSpec):
     # torchao merges neighbouring specs whose attributes agree. Having one more keeps other quantizers' apart.
     scale = None
 
 
-def _spec(point: Point) -> QuantizationSpec:
-    supplier: Any = _Supplier(point)
-    if isinstance(point, WeightPoint):
-        grid = point.grid
+def _spec(fake_quant: FakeQuant) -> QuantizationSpec:
+    supplier: Any = _Supplier(fake_quant)
+    if isinstance(fake_quant, WeightFakeQuant):
+        grid = fake_quant.grid
         qscheme = torch.per_tensor_symmetric if grid.axis is None else torch.per_channel_symmetric
-        return _PointSpec(torch.int8, supplier, grid.qmin, grid.qmax, qscheme, grid.axis)
-    if isinstance(point, ActivationPoint):
-        qscheme = torch.per_tensor_symmetric if point.grid.symmetric else torch.per_tensor_affine
-        return _PointSpec(torch.int8, supplier, point.grid.qmin, point.grid.qmax, qscheme)
-    return _PointSpec(torch.int8, supplier, -128, 127, torch.per_tensor_affine, is_dynamic=True)
+        return _OwnSpec(torch.int8, supplier, grid.qmin, grid.qmax, qscheme, grid.axis)
+    if isinstance(fake_quant, ActivationFakeQuant):
+        qscheme = torch.per_tensor_symmetric if fake_quant.grid.symmetric else torch.per_tensor_affine
+        return _OwnSpec(torch.int8, supplier, fake_quant.grid.qmin, fake_quant.grid.qmax, qscheme)
+    return _OwnSpec(torch.int8, supplier, -128, 127, torch.per_tensor_affine, is_dynamic=True)
 
 
-class PointAnnotation(QuantizationAnnotation):
+class OwnAnnotation(QuantizationAnnotation):
     """An annotation of ours, as opposed to another quantizer's."""
 
 
 def annotate(placement: Placement, converter: Callable[[GraphModule], None]) -> None:
     def annotation(node: Node) -> QuantizationAnnotation:
-        fresh = PointAnnotation(allow_implicit_sharing=False, _annotated=True)
+        fresh = OwnAnnotation(allow_implicit_sharing=False, _annotated=True)
         return node.meta.setdefault(Q_ANNOTATION_KEY, fresh)
 
-    for point in placement.points():
-        point.converter = converter
-    for (source, reader), point in placement.edges.items():
-        annotation(reader).input_qspec_map[source] = _spec(point)
-    for node, point in placement.outputs.items():
-        annotation(node).output_qspec = _spec(point)
+    for fake_quant in placement.fake_quants():
+        fake_quant.converter = converter
+    for (source, reader), fake_quant in placement.edges.items():
+        annotation(reader).input_qspec_map[source] = _spec(fake_quant)
+    for node, fake_quant in placement.outputs.items():
+        annotation(node).output_qspec = _spec(fake_quant)

@@ -36,7 +36,7 @@ def _convolutional_stretches(module: GraphModule) -> set[Node]:
         return node.op == "call_function" and not is_heavy
 
     def is_static_convolution(node: Node) -> bool:
-        return _is_convolution(node) and (not choice_of(node).selector or choice_of(node).is_static)
+        return _is_convolution(node) and (not choice_of(node).selector or choice_of(node).asks_for_static)
 
     after: set[Node] = set()  # all its inputs come from convolutions
     fed: set[Node] = set()  # and one from a static one

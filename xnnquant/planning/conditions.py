@@ -7,8 +7,8 @@ from xnnquant.graph import marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import (
     arguments,
+    has_fixed_sizes,
     is_float32,
-    is_static,
     is_tensor,
     operand,
     per_dimension,
@@ -87,7 +87,9 @@ def max_pool(node: Node) -> str | None:
     window = per_dimension(given["kernel_size"], 2)
     if any(step > size for step, size in zip(per_dimension(given["stride"] or window, 2), window, strict=True)):
         return "its stride is larger than its kernel"
-    return "the delegate has ceil_mode only for fixed sizes" if given["ceil_mode"] and not is_static(node) else None
+    return (
+        "the delegate has ceil_mode only for fixed sizes" if given["ceil_mode"] and not has_fixed_sizes(node) else None
+    )
 
 
 def reshape(node: Node) -> str | None:
@@ -95,7 +97,7 @@ def reshape(node: Node) -> str | None:
 
 
 def slice_(node: Node) -> str | None:
-    if not is_static(node) or not is_static(operand(node)):
+    if not has_fixed_sizes(node) or not has_fixed_sizes(operand(node)):
         return "the delegate slices only tensors of a fixed size"
     return None if arguments(node)["step"] == 1 else "its step is not 1"
 

@@ -97,7 +97,7 @@ def _with_scheme(decision: Decision, node: Node, row: Row, choice: Choice) -> De
     return dataclasses.replace(decision, scheme=scheme, reason="; ".join(reasons), is_fallback=bool(reasons))
 
 
-def is_static(node: Node) -> bool:
+def runs_static(node: Node) -> bool:
     """Whether this operator reads and writes int8 activations."""
     scheme = scheme_of(node)
     return scheme is not None and not scheme.is_dynamic and kind_of(node) is not Kind.EMBEDDING
@@ -124,7 +124,7 @@ def fused_chain(node: Node) -> list[Node]:
 def read_whole_by_layers(module: GraphModule) -> set[Node]:
     """The tensors that a static layer quantizes anyway, so that computing them in float would gain nothing."""
     found: set[Node] = set()
-    for node in filter(is_static, reversed(module.graph.nodes)):
+    for node in filter(runs_static, reversed(module.graph.nodes)):
         passes_on = not calls(node, aten.slice.Tensor, aten.cat.default) and len(node.all_input_nodes) == 1
         if is_layer(node) or (passes_on and node in found):
             found.update(node.all_input_nodes)
@@ -148,11 +148,11 @@ def _follow_inputs(module: GraphModule) -> None:
             if is_idle_table or conditions.any_operator(node) or row.obstacle(node):
                 scheme = None
             node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=quantized.get(node) or scheme, reason="")
-        if is_static(node) and node not in quantized and kind_of(node) is not Kind.RECURRENT:
+        if runs_static(node) and node not in quantized and kind_of(node) is not Kind.RECURRENT:
             quantized.update(dict.fromkeys(fused_chain(node), scheme_of(node)))
 
 
 def _reads_int8(user: Node, wanted: set[Node]) -> bool:
     if kind_of(user) in _FOLLOWING:
-        return is_static(user) and user in wanted
-    return is_static(user)
+        return runs_static(user) and user in wanted
+    return runs_static(user)

@@ -31,7 +31,7 @@ from xnnquant.planning.planner import layer_name
 
 _POINTWISE = {"relu", "leaky_relu", "prelu", "dropout", "feature_dropout", "clone", "alias", "detach", "neg"}
 _GATES = {"sigmoid", "silu", "gelu", "tanh", "hardtanh", "hardsigmoid", "hardswish"}
-# The positions of each norm's gain and shift among its arguments.
+# The positions of each norm's factor and shift among its arguments.
 _NORMS = {aten.layer_norm.default: (2, 3), aten.rms_norm.default: (2, None), aten.batch_norm.default: (1, 2)}
 
 
@@ -145,21 +145,25 @@ def _describe(node: Node) -> str:
     return names.get(node.op) or repr(layer_name(node))
 
 
-def _gain_position(node: Node) -> int | None:
+def _factor_position(node: Node) -> int | None:
     """Which argument holds one factor for each channel of this norm or multiplication."""
     if calls(node, *_NORMS):
         position = _NORMS[node.target][0]
-        gain = node.args[position] if position < len(node.args) else None
-        return position if marks.is_constant(gain) and rank(gain) == 1 else None  # type: ignore[arg-type]
+        factor = node.args[position] if position < len(node.args) else None
+        return position if marks.is_constant(factor) and rank(factor) == 1 else None  # type: ignore[arg-type]
     if calls(node, aten.mul.Tensor) and rank(node):
-        for position, gain in enumerate(node.args):
-            if is_float32(gain) and marks.is_constant(gain) and shape(gain)[-1:] == (math.prod(shape(gain)),) != (1,):
+        for position, factor in enumerate(node.args):
+            if (
+                is_float32(factor)
+                and marks.is_constant(factor)
+                and shape(factor)[-1:] == (math.prod(shape(factor)),) != (1,)
+            ):
                 return position
     return None
 
 
 def _is_producer(node: Node) -> bool:
-    return _users_layer(node) is not None or _gain_position(node) is not None
+    return _users_layer(node) is not None or _factor_position(node) is not None
 
 
 def _produced_layout(node: Node) -> Layout:
@@ -227,8 +231,8 @@ def _across(node: Node, source: Node, target: Node, layout: Layout, channels: in
 
 
 def scaled_arguments(node: Node) -> list[tuple[int, Node]]:
-    """The position and node of a producer's gain and, if it has one, its shift."""
-    positions = (1, 2) if Layer.of(node) else _NORMS.get(node.target, (_gain_position(node),))
+    """The position and node of a producer's factor and, if it has one, its shift."""
+    positions = (1, 2) if Layer.of(node) else _NORMS.get(node.target, (_factor_position(node),))
     given = list(arguments(node).values())
     return [(position, given[position]) for position in positions if position is not None and given[position]]
 
@@ -237,8 +241,8 @@ def scaled_arguments(node: Node) -> list[tuple[int, Node]]:
 def rescale(module: GraphModule, group: ChannelGroup, scale: Tensor, shift: Tensor | None = None) -> None:
     """Make the group's tensors (x - shift) / scale. A shift needs a single producer that has a bias."""
     for node in group.producers:
-        (position, gain), *biases = scaled_arguments(node)
-        layer, values = Layer.of(node), evaluate(module, gain)
+        (position, factor), *biases = scaled_arguments(node)
+        layer, values = Layer.of(node), evaluate(module, factor)
         set_argument(module, node, position, layer.scaled(values, outputs=1 / scale) if layer else values / scale)
         for position, bias in biases:
             set_argument(module, node, position, (evaluate(module, bias) - (0 if shift is None else shift)) / scale)

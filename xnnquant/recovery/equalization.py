@@ -33,8 +33,8 @@ def _magnitudes(module: GraphModule, layer: Layer) -> Tensor:
     weight = evaluate(module, layer.weight)
     if layer.norm:
         given = arguments(layer.norm)
-        gain = (evaluate(module, given["running_var"]) + given["eps"]).rsqrt()
-        weight = layer.scaled(weight, outputs=gain * (evaluate(module, given["weight"]) if given["weight"] else 1))
+        factor = (evaluate(module, given["running_var"]) + given["eps"]).rsqrt()
+        weight = layer.scaled(weight, outputs=factor * (evaluate(module, given["weight"]) if given["weight"] else 1))
     return layer.by_channel(weight).abs().amax(3)
 
 

@@ -14,7 +14,7 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.observers.grids import simulate_dynamic
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.planning.planner import fused_chain, is_static
+from xnnquant.planning.planner import fused_chain, runs_static
 from xnnquant.recovery.channels import ChannelGroup
 from xnnquant.recovery.statistics import ChannelStatistics, Statistics
 
@@ -96,7 +96,7 @@ class GroupNoise:
         for layer in group.producing_layers:
             scheme, last = scheme_of(layer.node), fused_chain(layer.node)[-1]
             made, fed = (statistics.get((tensor, layer.channel_dim)) for tensor in (last, layer.input))
-            if made and scheme and is_static(layer.node) and all(last is not other.input for other in consumers):
+            if made and scheme and runs_static(layer.node) and all(last is not other.input for other in consumers):
                 self.inner.append((made, scheme))
             if scheme and scheme.weights.axis is None and fed:
                 self.producers.append((layer, evaluate(module, layer.weight), scheme, fed.power))

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.nodes import aten, calls_to
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.planning.planner import fused_chain, is_static, plan, read_whole_by_layers
+from xnnquant.planning.planner import fused_chain, plan, read_whole_by_layers, runs_static
 from xnnquant.recovery.noise import activation_error
 from xnnquant.recovery.statistics import Statistics
 
@@ -17,7 +17,7 @@ _LEAST_DB = 33.0  # a Gaussian tensor gets about 38
 def _candidates(module: GraphModule) -> list[Node]:
     """Only where float goes on afterwards: a layer that reads the result would quantize it anyway."""
     sums, quantized_anyway = calls_to(module, aten.add.Tensor, aten.sub.Tensor), read_whole_by_layers(module)
-    return [node for node in sums if is_static(node) and fused_chain(node)[-1] not in quantized_anyway]
+    return [node for node in sums if runs_static(node) and fused_chain(node)[-1] not in quantized_anyway]
 
 
 def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import arguments, aten, calls, rank, shape
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, is_static, layer_name, plan
+from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
 from xnnquant.recovery import noise
 from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
 from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.options import Recovery
 from xnnquant.recovery.statistics import ChannelStatistics, Statistics
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
@@ -40,7 +40,7 @@ def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
     for layer in layers(module):
         if scheme_of(layer.node):
             yield layer.input, layer.channel_dim
-        if is_static(layer.node):
+        if runs_static(layer.node):
             yield fused_chain(layer.node)[-1], layer.channel_dim
 
 
@@ -57,7 +57,7 @@ def smooth(module: GraphModule, statistics: Statistics, recovery: Recovery) -> l
             smoother.multiply_input(source, [layer for layer in group.consumers if layer.input is source])
     smoother.plan_multiplies()  # a table before one is float now
     for layer in layers(module):
-        if is_static(layer.node) and layer.node not in folded and not layer.node.meta.get(marks.HELPER):
+        if runs_static(layer.node) and layer.node not in folded and not layer.node.meta.get(marks.HELPER):
             smoother.multiply_output(layer)
     smoother.plan_multiplies()
     return smoother.gains
@@ -86,7 +86,7 @@ class _Smoother:
         return found if found and (len(found.rows) >= _FEWEST_ROWS or self.recovery.smooth) else None
 
     def is_worth(self, gain: float, least: float, group: ChannelGroup) -> bool:
-        is_fixed = any(is_static(layer.node) for layer in (*group.consumers, *group.producing_layers))
+        is_fixed = any(runs_static(layer.node) for layer in (*group.consumers, *group.producing_layers))
         return gain > (0 if self.recovery.smooth else _STATIC_GAIN_DB if is_fixed else least)
 
     def fold(self, group: ChannelGroup) -> None:
@@ -205,11 +205,11 @@ def _has_borders(layer: Layer) -> bool:
 
 def _can_be_float(node: Node) -> bool:
     """Rescaling comes too late for a tensor that is int8 already. A table can run in float instead."""
-    return not is_static(node) or (kind_of(node) is Kind.TABLE and len(node.users) == 1)
+    return not runs_static(node) or (kind_of(node) is Kind.TABLE and len(node.users) == 1)
 
 
 def _is_read_in_float(node: Node) -> bool:
-    readers = list(filter(is_static, node.users))
+    readers = list(filter(runs_static, node.users))
     while readers and kind_of(readers[-1]) is Kind.MOVEMENT:
-        readers += filter(is_static, readers.pop().users)
+        readers += filter(runs_static, readers.pop().users)
     return not readers

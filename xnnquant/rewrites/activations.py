@@ -54,7 +54,7 @@ def static_layer_behind(node: Node) -> Layer | None:
     while calls(node, *DROPOUTS):
         node = operand(node)
     layer = Layer.of(node.args[0] if calls(node, aten.batch_norm.default) else node)
-    return layer if layer and node in (layer.node, layer.norm) and choice_of(layer.node).is_static else None
+    return layer if layer and node in (layer.node, layer.norm) and choice_of(layer.node).asks_for_static else None
 
 
 def unify_activations(module: GraphModule) -> None:
@@ -63,7 +63,7 @@ def unify_activations(module: GraphModule) -> None:
         if node.target == aten.hardsigmoid.default:
             _expand_hardsigmoid(module, emit, source)
         elif node.target == aten.silu.default:
-            if choice_of(node).is_static and static_layer_behind(source):
+            if choice_of(node).asks_for_static and static_layer_behind(source):
                 emit.replace(emit(aten.mul.Tensor, source, emit(aten.sigmoid.default, source)))
         elif is_float32(source) and (bounds := clamp_bounds(node)) and bounds[0] < bounds[1]:
             if bounds == (0, math.inf):

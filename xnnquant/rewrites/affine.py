@@ -15,22 +15,22 @@ from xnnquant.graph.nodes import aten, is_float32, is_tensor, same_sizes, shape,
 _LARGEST_SHIFT = 1e3
 
 
-def per_weight_element(emit: Builder, layer: Layer, gain: Node) -> Node:
+def per_weight_element(emit: Builder, layer: Layer, factor: Node) -> Node:
     """One factor for each output channel, shaped to multiply the weight."""
     sizes = shape(layer.weight)
     taps = [1] * (len(sizes) - 2)
     if not layer.is_transposed:
-        return emit.reshape(gain, [sizes[0], 1, *taps])
-    by_group = emit.reshape(gain, [layer.groups, sizes[1], *taps])
+        return emit.reshape(factor, [sizes[0], 1, *taps])
+    by_group = emit.reshape(factor, [layer.groups, sizes[1], *taps])
     return emit(aten.repeat_interleave.self_int, by_group, sizes[0] // layer.groups, 0)
 
 
-def fold_into(emit: Builder, layer: Layer, gain: Node | None, shift: Node | None) -> None:
+def fold_into(emit: Builder, layer: Layer, factor: Node | None, shift: Node | None) -> None:
     """Let `layer` compute what `emit.origin` made of its result. Each vector has one entry a channel."""
     weight, bias, bias_path = layer.weight, layer.bias, layer.bias_path
-    if gain is not None:
-        weight = emit(aten.mul.Tensor, weight, per_weight_element(emit, layer, gain))
-        bias = bias and emit(aten.mul.Tensor, bias, gain)
+    if factor is not None:
+        weight = emit(aten.mul.Tensor, weight, per_weight_element(emit, layer, factor))
+        bias = bias and emit(aten.mul.Tensor, bias, factor)
     if shift is not None:
         bias = emit(aten.add.Tensor, bias, shift) if bias else emit(aten.alias.default, shift)
     if bias is not None and bias is not layer.bias:

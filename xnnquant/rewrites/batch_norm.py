@@ -32,16 +32,16 @@ def unify_batch_norms(module: GraphModule) -> None:
             emit.replace(emit(operator.getitem, results, 0))
 
 
-def gain_of(emit: Builder, norm: Node) -> Node:
+def factor_of(emit: Builder, norm: Node) -> Node:
     given = arguments(norm)
-    gain = emit(aten.rsqrt.default, emit(aten.add.Tensor, given["running_var"], given["eps"]))
-    return emit(aten.mul.Tensor, gain, given["weight"]) if given["weight"] else gain
+    factor = emit(aten.rsqrt.default, emit(aten.add.Tensor, given["running_var"], given["eps"]))
+    return emit(aten.mul.Tensor, factor, given["weight"]) if given["weight"] else factor
 
 
-def _gain_and_shift(emit: Builder, norm: Node) -> tuple[Node, Node]:
-    given, gain = arguments(norm), gain_of(emit, norm)
-    shift = emit(aten.neg.default, emit(aten.mul.Tensor, gain, given["running_mean"]))
-    return gain, emit(aten.add.Tensor, shift, given["bias"]) if given["bias"] else shift
+def _factor_and_shift(emit: Builder, norm: Node) -> tuple[Node, Node]:
+    given, factor = arguments(norm), factor_of(emit, norm)
+    shift = emit(aten.neg.default, emit(aten.mul.Tensor, factor, given["running_mean"]))
+    return factor, emit(aten.add.Tensor, shift, given["bias"]) if given["bias"] else shift
 
 
 def _fixed_norms(module: GraphModule) -> list[Node]:
@@ -60,13 +60,13 @@ def fold_batch_norms(module: GraphModule) -> None:
         layer = Layer.of(norm.args[0])
         if layer and layer.norm is norm and is_editable(layer.node):
             emit = Builder(module, norm)
-            fold_into(emit, layer, *_gain_and_shift(emit, norm))
+            fold_into(emit, layer, *_factor_and_shift(emit, norm))
 
 
 def spell_out_batch_norms(module: GraphModule) -> None:
     """Write the others as a multiply and an add, which torchao will not try to fold."""
     for norm in _fixed_norms(module):
         emit, sizes = Builder(module, norm), [1, shape(norm)[1], *[1] * (rank(norm) - 2)]
-        gain, shift = (emit.reshape(vector, sizes) for vector in _gain_and_shift(emit, norm))
+        factor, shift = (emit.reshape(vector, sizes) for vector in _factor_and_shift(emit, norm))
         emit.keep_float("part of a batch norm that no layer can absorb")
-        emit.replace(emit(aten.add.Tensor, emit(aten.mul.Tensor, operand(norm), gain), shift))
+        emit.replace(emit(aten.add.Tensor, emit(aten.mul.Tensor, operand(norm), factor), shift))

@@ -21,6 +21,6 @@ def merge_duplicates(module: GraphModule) -> None:
         ):
             learned.add(node)
         elif marks.is_pure(node) and is_editable(node) and not node.meta.get(marks.KEEP_CALL):
-            twin = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
-            if twin is not node and all(user.op != "output" for user in node.users):
-                bypass(node, twin)
+            earlier = first.setdefault(repr((node.target, node.args, node.kwargs)), node)
+            if earlier is not node and all(user.op != "output" for user in node.users):
+                bypass(node, earlier)

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, fake_mode, is_annotated
-from xnnquant.graph.nodes import aten, calls, is_static, is_tensor, operand, shape, value, written_inputs
+from xnnquant.graph.nodes import aten, calls, has_fixed_sizes, is_tensor, operand, shape, value, written_inputs
 from xnnquant.graph.torch_private import pytree, schema, shares_storage
 from xnnquant.rewrites.no_ops import DROPOUTS
 
@@ -24,7 +24,7 @@ _IRREGULAR = {aten.zero_.default: aten.zeros_like.default, aten.bernoulli_.float
 def remove_mutations(module: GraphModule) -> None:
     nodes = list(module.graph.nodes)
     for node in nodes:
-        if torch.Tag.inplace_view in getattr(node.target, "tags", ()) and (pure := _pure_twin(node)):
+        if torch.Tag.inplace_view in getattr(node.target, "tags", ()) and (pure := _pure_form(node)):
             node.target = pure  # changes only the shape, and export already sends later reads here
     stores = set()
     for node in reversed(nodes[:-1]):  # the closing stores of a graph that is already pure
@@ -40,16 +40,16 @@ def _writes(node: Node) -> bool:
     return node.op == "call_function" and bool(schema(node.target)) and schema(node.target).is_mutable and not is_ours
 
 
-def _pure_twin(node: Node) -> Any:
+def _pure_form(node: Node) -> Any:
     if node.target in _IRREGULAR:
         return _IRREGULAR[node.target]
     name, overload = node.target.__name__.split(".")  # type: ignore[union-attr]
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    twin = getattr(getattr(aten, name, None), overload, None) if node.target.namespace == "aten" else None  # type: ignore[union-attr]
-    if twin is None or schema(twin).is_mutable:
+    pure = getattr(getattr(aten, name, None), overload, None) if node.target.namespace == "aten" else None  # type: ignore[union-attr]
+    if pure is None or schema(pure).is_mutable:
         return None
-    names = [[argument.name for argument in schema(target).arguments] for target in (twin, node.target)]
-    return twin if names[0][1 : len(names[1])] == names[1][1:] else None
+    names = [[argument.name for argument in schema(target).arguments] for target in (pure, node.target)]
+    return pure if names[0][1 : len(names[1])] == names[1][1:] else None
 
 
 class _Versions:
@@ -105,7 +105,7 @@ class _Versions:
 
     def write(self, emit: Builder, node: Node) -> None:
         targets, (args, kwargs) = written_inputs(node), self.read_arguments(emit, node)
-        if pure := _pure_twin(node):
+        if pure := _pure_form(node):
             result = emit(pure, *args, **kwargs)
             if value(result).dtype != value(node).dtype:
                 result = emit(aten.to.dtype, result, value(node).dtype)
@@ -140,7 +140,7 @@ class _Versions:
         # For any other view, take the same view of the elements' positions, and store by position.
         base = self.read(emit, self.base[view])
         flat = emit(aten.flatten.using_ints, base)
-        count = value(flat).numel() if is_static(flat) else emit(aten.sym_size.int, flat, 0)
+        count = value(flat).numel() if has_fixed_sizes(flat) else emit(aten.sym_size.int, flat, 0)
         positions = emit(aten.arange.default, count, device=value(base).device)
         chain = [view]
         while self.parent[chain[-1]] in self.parent:

@@ -66,7 +66,7 @@ def _name_convolution(emit: Builder, node: Node) -> None:
 def lift_variable_conv1d(module: GraphModule) -> None:
     """The delegate takes a 1-D conv with one variable size at most, and a 2-D conv of height one with any."""
     for node in editable_calls(module, *CONV1D, aten.conv_transpose1d.default):
-        if not Layer.of(node) or symbolic_count(shape(operand(node))) < 2 or not choice_of(node).is_static:
+        if not Layer.of(node) or symbolic_count(shape(operand(node))) < 2 or not choice_of(node).asks_for_static:
             continue
         emit, given = Builder(module, node), arguments(node)
         for name in ("input", "weight"):

@@ -9,7 +9,18 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, can_reshape_to, editable_calls, is_editable
 from xnnquant.graph.layouts import is_channels_last
-from xnnquant.graph.nodes import arguments, aten, calls, is_float32, is_static, operand, rank, shape, sole_user, value
+from xnnquant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    has_fixed_sizes,
+    is_float32,
+    operand,
+    rank,
+    shape,
+    sole_user,
+    value,
+)
 
 _RESHAPES = (
     *(aten.reshape.default, aten.view_as.default, aten.reshape_as.default, aten.view_copy.default),
@@ -67,7 +78,7 @@ def _is_only_work(node: Node) -> bool:
 
 def _piece_to_slice(emit: Builder, node: Node) -> None:
     split = operand(node)
-    if not calls(split, *_SPLITS) or not is_static(operand(split)) or not is_static(node):
+    if not calls(split, *_SPLITS) or not has_fixed_sizes(operand(split)) or not has_fixed_sizes(node):
         return
     dim, index = arguments(split)["dim"], cast(int, node.args[1])
     pieces = split.meta["val"]
@@ -82,7 +93,7 @@ def _to_slice(emit: Builder, node: Node) -> None:
         emit.replace(emit(aten.slice.Tensor, *given.values()))
         return
     dim, start = given["dim"], given.get("index", given.get("start"))
-    if is_static(source) and is_static(node) and isinstance(start, int) and rank(node):
+    if has_fixed_sizes(source) and has_fixed_sizes(node) and isinstance(start, int) and rank(node):
         piece = emit.slice(source, dim, start % shape(source)[dim], given.get("length", 1))
         emit.replace(emit.reshape(piece, shape(node)))
 

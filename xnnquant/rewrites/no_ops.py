@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls, is_editable
 from xnnquant.graph.layouts import is_channels_last, reads_channels_last
-from xnnquant.graph.nodes import arguments, aten, calls, is_static, is_tensor, operand, same_sizes, shape, value
+from xnnquant.graph.nodes import arguments, aten, calls, has_fixed_sizes, is_tensor, operand, same_sizes, shape, value
 
 DROPOUTS = (
     aten.dropout.default,
@@ -41,7 +41,7 @@ def remove_no_ops(module: GraphModule, *, trainable: bool = False) -> None:
     for node in filter(is_editable, list(module.graph.nodes)):
         if calls(node, aten._assert_tensor_metadata.default):
             module.graph.erase_node(node)
-        elif calls(node, *_FILLS) and is_static(node):  # reads only its input's shape, so it is a constant
+        elif calls(node, *_FILLS) and has_fixed_sizes(node):  # reads only its input's shape, so it is a constant
             emit, fill = Builder(module, node), arguments(node).get("fill_value", _FILLS[node.target])
             like = {"dtype": value(node).dtype, "device": value(node).device}
             emit.replace(emit(aten.full.default, list(shape(node)), fill, **like))

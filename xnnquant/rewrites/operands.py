@@ -60,7 +60,7 @@ def _separate_constants(emit: Builder, node: Node) -> None:
             node.replace_input_with(
                 constant, emit.reshape(constant, [1] * (4 - rank(constant)) + list(shape(constant)))
             )
-        elif len(constant.users) > 1 and (rank(node) == 4 or choice_of(node).is_static):
+        elif len(constant.users) > 1 and (rank(node) == 4 or choice_of(node).asks_for_static):
             node.replace_input_with(constant, emit(aten.alias.default, constant))
 
 
@@ -69,7 +69,7 @@ def _separate_bias(module: GraphModule, layer: Layer) -> None:
     if (
         layer.bias
         and len(layer.bias.users) > 1
-        and choice_of(layer.node).is_static
+        and choice_of(layer.node).asks_for_static
         and not marks.is_constant(layer.node)
     ):
         layer.node.update_arg(2, Builder(module, layer.node)(aten.alias.default, layer.bias))

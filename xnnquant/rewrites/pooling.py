@@ -97,7 +97,7 @@ def _expand_average(emit: Builder, node: Node, source: Node) -> None:
     taps = 1 / (given["divisor_override"] or math.prod(window))
     if window == stride == [1, 1] and taps == 1:
         emit.replace(emit(aten.alias.default, source) if source.op == "placeholder" else source)
-    elif is_uniform and choice_of(node).is_static and math.prod(window) <= _MOST_TAPS:
+    elif is_uniform and choice_of(node).asks_for_static and math.prod(window) <= _MOST_TAPS:
         weight = emit.constant(torch.full([channels, 1, *window], taps))
         conv = emit(aten.conv2d.default, source, weight, None, stride, padding, [1, 1], channels)
         conv.meta[marks.HELPER] = True
@@ -127,7 +127,7 @@ def _reshape_mean(emit: Builder, node: Node, source: Node) -> None:
         return
     # Other means pay for the reshaping only when their input is int8 already.
     follows_layer = static_layer_behind(operand(source) if calls(source, *FUSABLE) else source)
-    if follows_layer and choice_of(node).is_static and can_reshape_to(sizes) and not symbolic_count(shape(node)):
+    if follows_layer and choice_of(node).asks_for_static and can_reshape_to(sizes) and not symbolic_count(shape(node)):
         kept = [dim for dim in range(len(sizes)) if dim not in reduced]
         grid = [1, math.prod(sizes[dim] for dim in kept), math.prod(sizes[dim] for dim in reduced), 1]
         pooled = emit(aten.mean.dim, emit.reshape(emit.permute(source, kept + reduced), grid), [2, 3], True)

@@ -1,1 +1,1 @@
-"""What QAT adds to a graph: batch norm that keeps training, the train and eval modes, and points in each trace."""
+"""What QAT needs in both flows: the train and eval modes, and batch norm that keeps training."""

@@ -1,1 +1,0 @@
-"""The report: each layer's error, size and time."""

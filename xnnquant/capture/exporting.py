@@ -1,0 +1,192 @@
+"""From what the user passes as a model to a private, exported copy of it."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
+
+from xnnquant.capture.signature import Flat, Signature, is_variable, split_call
+from xnnquant.errors import ModelError, summary
+from xnnquant.graph import attributes, marks, origins
+from xnnquant.graph.layouts import is_channels_last
+from xnnquant.graph.nodes import is_tensor, value
+from xnnquant.graph.quantized import is_quantization
+from xnnquant.graph.torch_private import GUARDS, call_structure, pytree
+from xnnquant.graph.tracing import any_batch_size
+from xnnquant.training.modes import training_nodes
+
+Model = nn.Module | ExportedProgram
+
+
+@dataclass(frozen=True)
+class Captured:
+    graph: GraphModule
+    signature: Signature
+    example: Flat
+
+    def copy(self) -> "Captured":
+        return Captured(attributes.copy_graph(self.graph), self.signature, self.example)
+
+    def under(self, prefix: str) -> "Captured":
+        add_prefix(self.graph, prefix)
+        return self
+
+
+def add_prefix(graph: GraphModule, prefix: str) -> None:
+    """Name a part's layers by their paths in the whole model, which is how selectors know them."""
+    for node in graph.graph.nodes if prefix else ():
+        if stack := node.meta.get("nn_module_stack"):
+            paths = origins.module_stack(node)
+            node.meta["nn_module_stack"] = {
+                key: (f"{prefix}.{path}".rstrip("."), kind) for key, (path, kind) in zip(stack, paths, strict=False)
+            }
+        if node.op == "get_attr" and is_tensor(node) and (path := origins.parameter_path(node)):
+            node.meta[marks.PARAMETER] = f"{prefix}.{path}"
+
+
+def is_exported(model: object) -> bool:
+    return isinstance(model, ExportedProgram) or (isinstance(model, GraphModule) and bool(call_structure(model.graph)))
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise ModelError(f"Expected an nn.Module or an ExportedProgram, and got a {type(model).__name__}.")
+    modules = list(model.modules()) if isinstance(model, nn.Module) else [model.graph_module]
+    graphs = [module.graph for module in modules if isinstance(module, GraphModule)]
+    parameters = dict(model.named_parameters())
+    if (
+        any(
+            isinstance(module, ObserverBase | FakeQuantizeBase) or ".quantized" in type(module).__module__
+            for module in modules
+        )
+        or any(is_quantization(node.target) for graph in graphs for node in graph.nodes)
+        or any(type(parameter).__module__.startswith("torchao") for parameter in parameters.values())
+    ):
+        raise ModelError("The model is already quantized, or prepared for it. Pass the original float model.")
+    for name, parameter in parameters.items():
+        if parameter.is_floating_point() and parameter.dtype != torch.float32:
+            raise ModelError(
+                f"{name!r} is {parameter.dtype}, and XNNPACK quantizes only float32 models. "
+                "Pass model.float(), with float32 inputs."
+            )
+
+
+def plain_tensors(model: nn.Module) -> list[Tensor]:
+    """The attributes that are neither parameters nor buffers."""
+    return [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
+
+
+def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
+    """A deep copy, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
+    computed = {id(tensor): tensor.detach().clone() for tensor in plain_tensors(model) if not tensor.is_leaf}
+    try:
+        return copy.deepcopy(model, computed | (replacements or {}))
+    except Exception as error:
+        raise ModelError(
+            f"The model cannot be copied, and yours must stay unchanged. Remove what copy.deepcopy refuses. "
+            f"{summary(error)}"
+        ) from error
+
+
+def plain_layout(tensor: Tensor) -> Tensor:
+    """A private copy, as export needs of inputs that repeat, in one of the two layouts that the runtime takes."""
+    layout = torch.channels_last if is_channels_last(tensor) else torch.contiguous_format
+    return tensor.detach().clone(memory_format=layout)
+
+
+@any_batch_size()
+def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> GraphModule:
+    """An editable graph, without export's input guards: `Signature` checks inputs, with clearer messages."""
+    if not is_exported(model):
+        try:
+            model = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)  # type: ignore[arg-type]
+        except Exception as error:
+            raise ModelError(
+                f"torch.export could not trace the model on the example inputs. {summary(error)}\n"
+                "If only some of its parts can be exported, use quantize_submodules."
+            ) from error
+    try:
+        graph = attributes.copy_graph(model.module() if isinstance(model, ExportedProgram) else model)  # type: ignore[arg-type]
+    except SyntaxError as error:
+        raise ModelError(
+            f"torch.export cannot run a module whose name is a Python keyword. Rename it: {(error.text or '').strip()}"
+        ) from error
+    for node in [node for node in graph.graph.nodes if node.target == GUARDS]:
+        graph.graph.erase_node(node)
+        delattr(graph, GUARDS)
+    graph.recompile()
+    return graph
+
+
+def require_eval_mode(model: nn.Module) -> None:
+    if training := [name or type(model).__name__ for name, module in model.named_modules() if module.training]:
+        raise ModelError(
+            f"The model is in training mode (at {training[0]!r}), so dropout and batch norm would act as in "
+            "training. Call model.eval() first, or use prepare_qat to train it."
+        )
+
+
+@contextlib.contextmanager
+def in_mode(model: nn.Module, *, training: bool) -> Iterator[None]:
+    before = {module: module.training for module in model.modules()}
+    try:
+        if not is_exported(model):  # an exported module refuses to switch
+            model.train(training)
+        yield
+    finally:
+        for module, was_training in before.items():
+            module.training = was_training
+
+
+def by_position(dynamic_shapes: Any, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A ShapesCollection knows tensors by identity, which a copy of the inputs would lose."""
+    is_collection = isinstance(dynamic_shapes, torch.export.ShapesCollection) and isinstance(model, nn.Module)
+    return dynamic_shapes.dynamic_shapes(model, args, kwargs) if is_collection else dynamic_shapes
+
+
+def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None) -> Captured:
+    """Export a model that is in eval mode."""
+    check_model(model)
+    if isinstance(model, nn.Module) and not is_exported(model):
+        require_eval_mode(model)
+    captured = capture_as_is(model, *example_call(model, example_inputs), dynamic_shapes)
+    if training_nodes(captured.graph):
+        raise ModelError(
+            "The graph has dropout or batch norm in training mode. Call model.eval() before exporting it, "
+            "or use prepare_qat to train it."
+        )
+    return captured
+
+
+def example_call(model: Model, example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A program's own `example_inputs` are a pair of args and kwargs already."""
+    is_its_own = isinstance(model, ExportedProgram) and model.example_inputs and example_inputs is model.example_inputs
+    return example_inputs if is_its_own else split_call(example_inputs)
+
+
+def capture_as_is(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> Captured:
+    if kwargs and not is_exported(model):  # in forward's order, so that the program's inputs are in it too
+        order = {name: index for index, name in enumerate(inspect.signature(model.forward).parameters)}  # type: ignore[union-attr]
+        kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
+    dynamic_shapes = by_position(dynamic_shapes, model, args, kwargs)
+    args, kwargs = pytree.tree_map_only(Tensor, plain_layout, (args, kwargs))
+    graph = export_graph(model, args, kwargs, dynamic_shapes)
+    if any(is_tensor(node) and value(node).device.type != "cpu" for node in graph.graph.nodes):
+        raise ModelError("The model or its example inputs are not on the CPU. Move them there with .cpu().")
+    signature = Signature.of(graph)
+    if is_exported(model) and dynamic_shapes and not any(map(is_variable, signature.inputs)):
+        raise ModelError(
+            "An exported program keeps the shapes it was exported with. Give dynamic_shapes to torch.export."
+        )
+    for node in graph.graph.find_nodes(op="get_attr"):
+        if is_tensor(node) and not (tensor := attributes.fetch(graph, node.target)).is_contiguous():
+            attributes.store(graph, node.target, tensor.detach().contiguous())  # the serializer assumes it
+    return Captured(graph, signature, signature.check(signature.flatten(args, kwargs)))

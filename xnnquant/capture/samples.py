@@ -1,0 +1,148 @@
+"""Calibration data as users bring it, turned into checked samples that fit the graph."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+from tqdm.auto import tqdm
+
+from xnnquant.capture.signature import Flat, Signature, TensorInput, split_call
+from xnnquant.errors import CalibrationError, ModelError
+from xnnquant.graph.layers import weight_of
+from xnnquant.graph.nodes import is_float32, operator_name
+
+# The steps that read the data again keep at most this much of it.
+MOST_KEPT_SAMPLES = 32
+_MOST_KEPT_BYTES = 256 << 20
+_PROGRESS_AFTER_SECONDS = 3
+
+EMPTY = "The calibration data is empty. Pass a few dozen real samples; a generator can be read only once."
+
+
+def additive_masks(module: GraphModule) -> set[int]:
+    """The positions of the inputs that reach only a softmax before any layer, and so may hold minus infinity."""
+    fates: dict[Any, set[str]] = {}
+    for node in reversed(module.graph.nodes):
+        name = operator_name(node.target)
+        if "softmax" in name or "attention" in name:
+            fates[node] = {"softmax"}
+        elif weight_of(node) or node.op == "output":
+            fates[node] = {"layer"}
+        else:
+            fates[node] = set().union(*(fates[user] for user in node.users)) if is_float32(node) else set()
+    return {index for index, node in enumerate(module.graph.find_nodes(op="placeholder")) if fates[node] == {"softmax"}}
+
+
+def check_sample(signature: Signature, flat: Flat, masks: set[int]) -> Flat:
+    flat = signature.check(flat, CalibrationError)
+    for index, (leaf, wanted) in enumerate(zip(flat, signature.inputs, strict=True)):
+        if isinstance(wanted, TensorInput) and leaf.is_floating_point():
+            usable = leaf.isfinite() | leaf.isneginf() if index in masks else leaf.isfinite()
+            if not usable.all():
+                raise CalibrationError(
+                    f"The input {wanted.name!r} holds {'NaN' if leaf.isnan().any() else 'infinite'} values, and "
+                    "ranges need finite data. Remove or repair that sample."
+                )
+    return flat
+
+
+def as_iterable(calibration: Any) -> Iterable[Any]:
+    if isinstance(calibration, Tensor | np.ndarray | Mapping):
+        return [calibration]  # one batch
+    if isinstance(calibration, str | bytes) or not (
+        isinstance(calibration, Iterable) or hasattr(calibration, "__getitem__")
+    ):
+        raise CalibrationError(
+            f"Calibration data must be an iterable of input tuples, tensors or keyword dicts, and this is a "
+            f"{type(calibration).__name__}."
+        )
+    return calibration
+
+
+def samples_of_call(
+    signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], masks: set[int]
+) -> Iterator[Flat]:
+    """One call's inputs, cut to the graph's batch size."""
+    flat = signature.flatten(args, kwargs, CalibrationError)
+    return (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
+
+
+def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Iterator[Flat]:
+    count = 0
+    for count, sample in enumerate(as_iterable(calibration), 1):
+        try:
+            args, kwargs = _without_labels(signature, *split_call(sample))
+            yield from samples_of_call(signature, args, kwargs, masks)
+        except CalibrationError as error:
+            raise CalibrationError(f"Calibration sample {count - 1}: {error}") from None
+    if not count:
+        raise CalibrationError(EMPTY)
+
+
+def _without_labels(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A DataLoader's batch ends with its labels, or has keys that the model does not take."""
+    if kwargs.keys() > set(signature.names):
+        return args, {name: kwargs[name] for name in signature.names}
+    if len(args) == 2 and isinstance(args[0], Mapping) and args[0].keys() >= set(signature.names):
+        return _without_labels(signature, (), dict(args[0]))
+    return args[:-1] if len(args) == len(signature.names) + 1 else args, kwargs
+
+
+def _rebatched(signature: Signature, flat: Flat) -> Iterator[tuple[Flat, int | None]]:
+    """Cut a batch to the graph's size, with each piece's count of real rows. A short piece repeats its rows."""
+    pairs = list(zip(flat, signature.inputs, strict=True))
+    misfits = {
+        index: (len(leaf), wanted.sizes[0])
+        for index, (leaf, wanted) in enumerate(pairs)
+        if isinstance(wanted, TensorInput) and isinstance(leaf, Tensor)
+        if not wanted.admits(leaf) and wanted.admits(leaf, first_dim=1) and leaf.dim() and len(leaf)
+    }
+    if len(set(misfits.values())) != 1:
+        yield flat, None
+        return
+    have, wanted = next(iter(misfits.values()))
+    size = (
+        wanted
+        if isinstance(wanted, int)
+        else wanted.factor * min(max(have, wanted.low), wanted.high or have) + wanted.offset
+    )
+    for start in range(0, have, size):
+        rows = start + torch.arange(size) % min(size, have - start)
+        yield [leaf[rows] if index in misfits else leaf for index, leaf in enumerate(flat)], min(size, have - start)
+
+
+def run_in_batches(signature: Signature, flat: Flat, run: Callable[[Flat], list[Any]]) -> list[Any]:
+    """The flat outputs for a batch of any size."""
+    pieces = []
+    for batch, rows in _rebatched(signature, flat):
+        outputs = run(batch)
+        if rows is None:
+            return outputs
+        size = next(len(piece) for piece, whole in zip(batch, flat, strict=True) if piece is not whole)
+        if not all(output is None or getattr(output, "shape", ())[:1] == (size,) for output in outputs):
+            raise ModelError("An output does not start with the batch, so each call needs the example's batch size.")
+        pieces.append([None if output is None else output[:rows] for output in outputs])
+    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True)]
+
+
+def keep_some(samples: Iterator[Flat], most: int = MOST_KEPT_SAMPLES) -> tuple[list[Flat], Iterator[Flat]]:
+    """A bounded number of the first samples, and an iterator that still yields all of them."""
+    kept, size = [], 0
+    for sample in itertools.islice(samples, most):
+        kept.append(sample)
+        size += sum(leaf.nbytes for leaf in sample if isinstance(leaf, Tensor))
+        if size > _MOST_KEPT_BYTES:
+            break
+    return kept, itertools.chain(kept, samples)
+
+
+def with_progress(items: Iterable[Any], action: str, source: object = None) -> Iterator[Any]:
+    try:
+        total = len(source) if isinstance(source, Sized) and not isinstance(source, Tensor | Mapping) else None
+    except TypeError:  # a DataLoader over a stream
+        total = None
+    yield from tqdm(items, action, total, leave=False, delay=_PROGRESS_AFTER_SECONDS)

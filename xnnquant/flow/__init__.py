@@ -1,1 +1,0 @@
-"""The own flow, from a model to a verified program."""

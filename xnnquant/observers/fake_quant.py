@@ -1,0 +1,296 @@
+"""The modules that torchao inserts into a graph, one for each tensor that will be quantized."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, FusedMovingAvgObsFakeQuantize
+
+from xnnquant.observers.grids import ActivationGrid, WeightGrid, simulate_dynamic
+from xnnquant.observers.histogram import Histogram
+
+_MOMENTUM = 0.01
+NO_RANGE = (math.inf, -math.inf)
+
+
+class FakeQuant(FakeQuantizeBase):
+    """Passes its tensor through during calibration, and fake-quantizes it during QAT."""
+
+    dtype = torch.int8
+    converter: Callable[[GraphModule], None]  # set by the quantizer
+    frozen_log_gain: Tensor
+
+    def __init__(self, name: str, simulate: bool, learned_shape: tuple[int, ...] | None = None) -> None:
+        super().__init__()
+        self.name = name
+        self.enable_fake_quant(simulate)
+        # A learned scale is a factor on the observed one. So the parameter needs no data to exist or to start well,
+        # and a tensor that starts at zero can still grow.
+        self.log_gain = None if learned_shape is None else nn.Parameter(torch.zeros(learned_shape))
+        if learned_shape is not None:
+            self.register_buffer("frozen_log_gain", torch.zeros(learned_shape))
+
+    def enable_observer(self, enabled: bool = True) -> None:
+        if self.log_gain is not None and self.observer_enabled:
+            self.frozen_log_gain.copy_(self.log_gain.detach())
+        super().enable_observer(enabled)
+
+    def learned_factor(self) -> Tensor | float:
+        if self.log_gain is None:
+            return 1.0
+        # A frozen parameter stays in the autograd graph, because DistributedDataParallel waits for its gradient.
+        return (self.log_gain if self.observer_enabled else self.frozen_log_gain + 0 * self.log_gain).exp()
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        """Points without a range of their own answer with the identity."""
+        return torch.ones(1), torch.zeros(1, dtype=torch.int32)
+
+    def convert(self, module: GraphModule, node: Node) -> None:
+        """torchao's hook. Scales constrain each other, so the graph's last fake quantizer converts them all."""
+        later = node.next
+        while later.op != "output":
+            if fake_quant_at(module, later):
+                return
+            later = later.next
+        self.converter(module)
+
+    def extra_repr(self) -> str:
+        return repr(self.name)
+
+
+def fake_quant_at(module: GraphModule, node: object) -> Any:
+    """The fake quantizer that this node calls, or None."""
+    if not isinstance(node, Node) or node.op != "call_module":
+        return None
+    found = module.get_submodule(str(node.target))
+    return found if isinstance(found, FakeQuant) else None
+
+
+def _observing_part(observer: nn.Module) -> nn.Module:
+    """torchao's fused fake quantizer bypasses its observer's methods, so drive that observer directly."""
+    is_standard = type(observer) in (FakeQuantize, FusedMovingAvgObsFakeQuantize)
+    return observer.activation_post_process if is_standard else observer  # type: ignore[return-value]
+
+
+def _union(first: Tensor, second: Tensor) -> Tensor:
+    return torch.stack([first[0].minimum(second[0]), first[1].maximum(second[1])])
+
+
+class ActivationFakeQuant(FakeQuant):
+    """A static activation: it streams a range, and in QAT follows it with a moving average."""
+
+    # The state is finite floats that start at zero, so an EMA of the `state_dict` averages only what was seen.
+    weighted_bounds: Tensor
+    seen: Tensor  # the weight of the above: 1 once there is data
+    trained: Tensor  # 1 from the first training step
+    agreed: Tensor  # the union over all ranks of a custom observer's range
+
+    def __init__(
+        self,
+        name: str,
+        grid: ActivationGrid,
+        method: str | nn.Module = "minmax",
+        *,
+        trains: bool = False,
+        learns: bool = False,
+        clip: tuple[float, float] | None = None,
+    ) -> None:
+        super().__init__(name, trains, () if learns else None)
+        self.grid, self.trains, self.clip = grid, trains, clip
+        self.method = method if isinstance(method, str) else "custom"
+        self.observer: Any = None if isinstance(method, str) else method
+        self.histogram = Histogram() if self.method in ("mse", "percentile") else None
+        self.peers: list[
+            ActivationFakeQuant
+        ] = []  # all fake quantizers that must end with one scale, such as a cat's inputs
+        self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
+        self.register_buffer("weighted_bounds", torch.zeros(2))
+        self.register_buffer("seen", torch.zeros(()))
+        self.register_buffer("trained", torch.zeros(()))
+        self.register_buffer("agreed", torch.tensor(NO_RANGE))
+
+    @property
+    def bounds(self) -> Tensor:
+        """The extremes seen, or their moving average."""
+        return self.weighted_bounds / self.seen if self.has_data else self.agreed.new_tensor(NO_RANGE)
+
+    def set_bounds(self, bounds: Tensor) -> None:
+        is_empty = bounds[0] > bounds[1]
+        self.weighted_bounds.copy_(bounds.where(~is_empty, 0))
+        self.seen.copy_(~is_empty)
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        if not tensor.numel():
+            return tensor
+        if isinstance(self.observer, FakeQuantizeBase) and _observing_part(self.observer) is self.observer:
+            self._widen(torch.stack(tensor.detach().float().aminmax()))
+            return self.observer(tensor)  # the user's own fake quantizer
+        if self.observer_enabled:
+            self._observe(tensor.detach().float())
+        if not self.fake_quant_enabled or not self.has_range:
+            return tensor
+        low, high = self.shared_range()
+        if low.requires_grad:
+            return self.grid.simulate(tensor.float(), low, high).to(tensor.dtype)
+        scale, zero_point = self.grid.fit(low, high)
+        limits = self.grid.qmin, self.grid.qmax
+        return torch.fake_quantize_per_tensor_affine(tensor.float(), scale, zero_point.int(), *limits).to(tensor.dtype)
+
+    def _observe(self, tensor: Tensor) -> None:
+        in_training = self.trains and self.training
+        if not in_training and self.trained:
+            return
+        if self.clip:
+            tensor = tensor.clamp(*self.clip)
+        batch = torch.stack(tensor.aminmax())
+        if self.observer is not None and batch.isfinite().all():
+            _observing_part(self.observer)(tensor)
+            self.agreed.copy_(self.agreed.new_tensor(NO_RANGE))
+        if not in_training:
+            self._widen(batch)
+            if self.histogram:
+                self.histogram.add(tensor, float(batch.abs().max()))
+            return
+        if self.last_step:  # a second call within one step
+            self.last_step = self.last_step[0], _union(self.last_step[1], batch)
+        else:
+            self.last_step = self._estimate() if self.histogram and self.has_range else self.bounds, batch
+        self.track(*self.last_step)
+        self.trained.fill_(1)
+
+    def _widen(self, batch: Tensor) -> None:
+        self.set_bounds(_union(self.bounds, batch))
+
+    def track(self, before: Tensor, batch: Tensor) -> None:
+        """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""
+        moved = torch.where(before.isfinite(), before.lerp(batch, _MOMENTUM), batch)
+        self.set_bounds(torch.where(batch.isfinite() | ~before.isfinite(), moved, before))
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.seen > 0)
+
+    @property
+    def has_range(self) -> bool:
+        return bool(self.bounds.isfinite().all())
+
+    def _estimate(self) -> Tensor:
+        if self.observer is not None:
+            if self.agreed[0] <= self.agreed[1]:
+                return self.agreed.clone()
+            scale, zero_point = self.observer.calculate_qparams()
+            ends = self.bounds.new_tensor([self.grid.qmin, self.grid.qmax])
+            return (ends - float(zero_point)) * float(scale)
+        if self.histogram is None or self.trained or not self.histogram.counts.any():
+            return self.bounds
+        if self.method == "percentile":
+            return self.histogram.percentile_range(self.bounds)
+        return self.histogram.least_error_range(self.bounds, self.grid)
+
+    def own_range(self, learned: bool = True) -> Tensor:
+        estimate = self._estimate()
+        return estimate * self.learned_factor() if learned else estimate
+
+    def shared_range(self) -> tuple[Tensor, Tensor]:
+        if not self.peers:
+            low, high = self.own_range()
+            return low, high
+        ranges = torch.stack([peer.own_range() for peer in self.peers if peer.has_range])
+        return ranges[:, 0].min(), ranges[:, 1].max()
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        if not self.has_range:
+            return super().calculate_qparams()
+        scale, zero_point = self.grid.fit(*self.shared_range())
+        return scale.detach().reshape(1), zero_point.int().reshape(1)
+
+    @property
+    def scale(self) -> Tensor:
+        return self.calculate_qparams()[0]
+
+    @property
+    def zero_point(self) -> Tensor:
+        return self.calculate_qparams()[1]
+
+
+class PassThroughFakeQuant(ActivationFakeQuant):
+    """The result of moving int8 data, which keeps its input's scale and so needs no rounding.
+
+    It records its extremes all the same, for the case that its input goes back to float.
+    """
+
+    def __init__(self, name: str, grid: ActivationGrid, *, trains: bool = False) -> None:
+        super().__init__(name, grid, trains=trains)
+        self.disable_fake_quant()
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        if self.observer_enabled and not self.trains and tensor.numel():
+            self._observe(tensor.detach())
+        return tensor
+
+
+class DynamicFakeQuant(FakeQuant):
+    """The input of a dynamic layer, whose range the runtime finds for each token or image."""
+
+    def __init__(self, name: str, dims: int, *, trains: bool = False) -> None:
+        super().__init__(name, trains)
+        self.dims = dims
+
+    def forward(self, tensor: Tensor) -> Tensor:
+        if not self.fake_quant_enabled or not tensor.numel():
+            return tensor
+        return simulate_dynamic(tensor.float(), self.dims).to(tensor.dtype)
+
+
+class WeightFakeQuant(FakeQuant):
+    """A weight or an embedding table. Its scale follows from its current values, so it needs no calibration."""
+
+    def __init__(
+        self,
+        name: str,
+        grid: WeightGrid,
+        observer: nn.Module | None = None,
+        *,
+        trains: bool = False,
+        learned_scales: int = 0,
+        is_shared: bool = False,
+    ) -> None:
+        super().__init__(name, trains, (learned_scales,) if learned_scales else None)
+        self.grid = grid
+        self.is_shared = is_shared  # integers chosen for this call alone would be stored beside the other calls'
+        self.observer: Any = observer
+        self.last_scale: Tensor | None = None  # only for callers of `calculate_qparams`
+        self.chosen: tuple[Tensor, Tensor] | None = None  # integers and scales that beat plain rounding
+
+    def forward(self, weight: Tensor) -> Tensor:
+        if not self.fake_quant_enabled and self.last_scale is not None:
+            return weight
+        scale = self.scale_for(weight)
+        self.last_scale = scale.detach()
+        return self.grid.simulate(weight, scale) if self.fake_quant_enabled else weight
+
+    def calculate_qparams(self) -> tuple[Tensor, Tensor]:
+        if self.last_scale is None:
+            return super().calculate_qparams()
+        return self.last_scale, torch.zeros_like(self.last_scale, dtype=torch.int32)
+
+    def scale_for(self, weight: Tensor) -> Tensor:
+        if self.chosen:
+            return self.chosen[1]
+        if self.observer is None:
+            scale = self.grid.covering_scale(weight)
+        else:
+            _observing_part(self.observer)(weight.detach())
+            scale = self.observer.calculate_qparams()[0].detach().float().flatten()
+        return self.grid.deployable(scale * self.learned_factor())
+
+    def integers(self, weight: Tensor, scale: Tensor) -> Tensor:
+        if self.chosen and torch.equal(scale, self.chosen[1]):
+            return self.chosen[0]
+        return self.grid.quantize(weight, scale)

@@ -1,0 +1,1 @@
+"""Methods with shared weights and state: lowering, verification and the saved state."""

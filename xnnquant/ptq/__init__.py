@@ -1,0 +1,1 @@
+"""Calibration, and the order of the recovery steps around it."""

@@ -1,0 +1,1 @@
+"""The trainable model, its traces and its checkpoints."""

@@ -1,0 +1,193 @@
+"""`QATModel`: the user's model with fake quantization, for an ordinary training loop."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from xnnquant.api.results import QuantizedModel
+from xnnquant.capture.exporting import (
+    Captured,
+    Model,
+    by_position,
+    capture_as_is,
+    check_model,
+    copy_model,
+    example_call,
+    export_graph,
+    in_mode,
+    is_exported,
+    plain_tensors,
+)
+from xnnquant.config.recovery import Recovery
+from xnnquant.errors import ConfigError, FileFormatError, warn
+from xnnquant.graph import attributes
+from xnnquant.graph.torch_private import pytree
+from xnnquant.observers.distributed import StepReducer
+from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, PassThroughFakeQuant
+from xnnquant.planning.annotation import Placement, place_fake_quants
+from xnnquant.program.state_file import fingerprint_of
+from xnnquant.ptq import finishing
+from xnnquant.qat.equalization import equalize_in_place
+from xnnquant.qat.matching import Template
+from xnnquant.qat.portable_placement import PortablePlacement
+from xnnquant.qat.proxy import Proxy
+from xnnquant.qat.traces import Traces
+from xnnquant.quantizer import XNNPACKQuantizer, decide, review_selectors, select
+from xnnquant.report.report import Evidence
+from xnnquant.rewrites import rewrite
+from xnnquant.training.modes import switch_to_eval
+
+CHECKPOINT_VERSION = 1
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class _QuantizationState(nn.Module):
+    """What QAT adds to the model's `state_dict`. Fake quantizers go by layer names, which outlast changes to the graph."""
+
+    version: Tensor
+    frozen_norms: Tensor  # one flag for each batch norm module, and a last one for those inside a graph
+
+    def __init__(self, fake_quants: list[FakeQuant], frozen_norms: list[bool]) -> None:
+        super().__init__()
+        self.register_buffer("version", torch.tensor(CHECKPOINT_VERSION))
+        self.register_buffer("frozen_norms", torch.tensor([*frozen_norms, False], dtype=torch.uint8))
+        for fake_quant in fake_quants:
+            self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        if (version := int(state_dict.get(f"{prefix}version", 0))) > CHECKPOINT_VERSION:
+            raise FileFormatError(
+                f"This QAT checkpoint has version {version}, and this xnnquant reads up to {CHECKPOINT_VERSION}. "
+                "Upgrade xnnquant."
+            )
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+
+class QATModel(Proxy):
+    """Has the submodules and parameters of a copy of the model, under their own names, and runs traces of it."""
+
+    def __init__(
+        self,
+        model: Model,
+        example_inputs: Any,
+        quantizer: XNNPACKQuantizer,
+        recovery: Recovery,
+        dynamic_shapes: Any,
+        prefix: str = "",
+    ) -> None:
+        check_model(model)
+        if recovery.smooth or recovery.correct_bias or recovery.optimize_rounding:
+            raise ConfigError(
+                "In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset."
+            )
+        is_graph = is_exported(model)
+        live = copy_model(export_graph(model, (), {}, None) if is_graph else model)
+        super().__init__(live)
+        self._follow()
+        self._parameters, self._buffers = live._parameters, live._buffers
+        self._non_persistent_buffers_set = live._non_persistent_buffers_set
+        self._quantizer, self._recovery, self._prefix = quantizer, recovery, prefix
+        example = example_call(model, example_inputs)
+        self._dynamic_shapes = by_position(dynamic_shapes, model, *example)
+        args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)
+        self._example = args, kwargs
+        self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
+        captured, template, placement = self._plan(review=not prefix)
+        fake_quants = [
+            fake_quant for fake_quant in placement.fake_quants() if not isinstance(fake_quant, PassThroughFakeQuant)
+        ]
+        frozen = [live.training and not norm.training for norm in self._norms()]
+        self.xnnquant = _QuantizationState(fake_quants, frozen).to(attributes.device_of(live))
+        self._reduce = StepReducer(
+            [fake_quant for fake_quant in fake_quants if isinstance(fake_quant, ActivationFakeQuant)]
+        ).forward
+        self._traces = Traces(template, PortablePlacement.of(captured.graph, placement), prefix)
+        self.training = is_graph or live.training
+        self.xnnquant.train(self.training)
+        self.register_load_state_dict_post_hook(_refreeze)
+
+    def _follow(self) -> None:
+        self._modules.update(self._float._modules)
+
+    def _norms(self) -> list[nn.Module]:
+        return [module for module in self._float.modules() if isinstance(module, _NORMS)]
+
+    def _plan(self, review: bool = False) -> tuple[Captured, Template, Placement]:
+        """The graph to deploy, made from a CPU copy of the current weights, and new fake quantizers for it."""
+        tensors = itertools.chain(self._float.parameters(), self._float.buffers(), plain_tensors(self._float))
+        on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
+        model = copy_model(self._float, on_cpu)
+        with in_mode(model, training=False):
+            captured = capture_as_is(model, *self._example, self._dynamic_shapes).under(self._prefix)
+        self._fingerprint = fingerprint_of(captured.graph)
+        resolver = select(self._quantizer, captured.graph, trainable=True)
+        if review:
+            review_selectors([resolver], must_match=True)
+        template = Template.of(captured.graph)
+        switch_to_eval(captured.graph)
+        rewrite(captured.graph, trainable=True)
+        decide(self._quantizer, captured.graph, all_embeddings=True)
+        return captured, template, place_fake_quants(captured.graph, train_all=True)
+
+    def train(self, mode: bool = True) -> Self:
+        self.training = mode
+        self._float.train(mode)  # the model's own override, if it has one
+        self.xnnquant.train(mode)
+        _refreeze(self)
+        return self
+
+    def _freeze_norms(self) -> None:
+        self.xnnquant.frozen_norms.fill_(1)
+        _refreeze(self)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        frozen = is_exported(self._float) and bool(self.xnnquant.frozen_norms[-1])
+        trace = self._traces.find(self._float, args, kwargs, training=self.training, frozen_norms=frozen)
+        outputs = trace(args, kwargs)
+        self._reduce()
+        return outputs
+
+    def _convert(self) -> QuantizedModel:
+        with torch.autocast("cpu", enabled=False):
+            captured, _, placement = self._plan()
+            trained = {str(fake_quant.name): fake_quant for fake_quant in self.xnnquant.children()}
+            for fake_quant in placement.fake_quants():
+                if fake_quant.name in trained:
+                    fake_quant.load_state_dict(trained[fake_quant.name].state_dict())
+            reference = captured.copy()
+            observed = finishing.insert_fake_quants(captured.graph, placement, self._recovery).eval()
+            _calibrate_eval_only_ranges(observed, placement, captured)
+            evidence = Evidence(reference.graph, [], list(self._gains), [])
+            converted = finishing.convert_graph(observed)
+            return finishing.finish(converted, reference, self._quantizer, self._recovery, evidence, self._fingerprint)
+
+
+def _cpu_copy(tensor: Tensor) -> Tensor:
+    plain = tensor.detach().to("cpu", copy=True)
+    return nn.Parameter(plain, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else plain
+
+
+def _refreeze(model: QATModel, *_: object) -> None:
+    for norm, is_frozen in zip(model._norms(), model.xnnquant.frozen_norms.tolist(), strict=False):
+        if is_frozen:
+            norm.eval()
+
+
+def _calibrate_eval_only_ranges(observed: Any, placement: Placement, captured: Captured) -> None:
+    """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
+    fake_quants = [
+        p
+        for p in placement.fake_quants()
+        if isinstance(p, ActivationFakeQuant) and not isinstance(p, PassThroughFakeQuant)
+    ]
+    if 0 < len(unseen := [fake_quant.name for fake_quant in fake_quants if not fake_quant.has_data]) < len(fake_quants):
+        warn(
+            f"Training never reached {', '.join(map(repr, unseen[:3]))}{', ...' * (len(unseen) > 3)}, so the example "
+            "inputs alone set those ranges. Before converting, call the model in eval mode on some real samples."
+        )
+        for fake_quant in fake_quants:
+            fake_quant.enable_observer(not fake_quant.has_data)
+        finishing.flat_outputs(observed, captured.signature, captured.example)

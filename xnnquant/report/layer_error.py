@@ -1,0 +1,154 @@
+"""Each layer's error, from the float graph and the converted graph run side by side."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph import marks
+from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.nodes import arguments, calls, inputs_among, is_float32, operand, sole_user
+from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
+from xnnquant.graph.running import watch
+from xnnquant.planning.decisions import Decision, decided_nodes
+from xnnquant.planning.operators import Kind, kind_of
+from xnnquant.planning.planner import fused_chain, runs_static
+from xnnquant.recovery.gains import decibels
+from xnnquant.rewrites.activations import visible_range
+
+EXACT_DB = 120.0  # about what float32 itself can tell apart
+
+
+@dataclass(frozen=True)
+class LayerError:
+    own_sqnr: float  # with exact inputs, so only this layer's rounding counts
+    accumulated_sqnr: float  # with all that went before
+    low: float  # its output's int8 range, or for a float output its extremes
+    high: float
+    clipped: float  # the share of its float output that lies outside that range
+
+
+def sqnr(signal: float, noise: float) -> float:
+    return EXACT_DB if noise == 0 else max(-EXACT_DB, min(EXACT_DB, decibels(signal, noise)))
+
+
+def powers(expected: Tensor, actual: Tensor) -> Tensor:
+    """Signal and noise power, over the elements where a finite answer is expected."""
+    finite = expected.isfinite()
+    expected, error = expected.where(finite, 0).double(), (actual - expected).where(finite, 0).double()
+    return torch.stack([expected.square().sum(), error.nan_to_num(1e30, 1e30, 1e30).square().sum()])
+
+
+def output_powers(expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
+    """[outputs, 2]. An output that is not float, or whose size depends on the data, counts as exact."""
+    pairs = zip(expected, actual, strict=True)
+    rows = [
+        powers(a, b)
+        if isinstance(a, Tensor) and a.is_floating_point() and a.shape == b.shape
+        else torch.zeros(2).double()
+        for a, b in pairs
+    ]
+    return torch.stack(rows) if rows else torch.zeros(1, 2)
+
+
+def worst_sqnr(totals: Tensor) -> float:
+    return min(sqnr(*row) for row in totals.tolist())
+
+
+def output_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
+    return worst_sqnr(output_powers(expected, actual))
+
+
+def _is_measured(node: Node, decision: Decision) -> bool:
+    return is_float32(node) and (decision.weight is not None or kind_of(node) in (Kind.ARITHMETIC, Kind.JOIN))
+
+
+def _result(node: Node) -> Node:
+    return fused_chain(node)[-1] if runs_static(node) else node
+
+
+def _rounded_result(node: Node) -> Node:
+    if (reader := sole_user(node)) and reader.meta.get(marks.SEPARATE_BIAS):
+        return reader
+    quantize = sole_user(_result(node)) if runs_static(node) else None
+    return next(iter(quantize.users)) if calls(quantize, QUANTIZE[Unit.TENSOR]) else _result(node)
+
+
+def _inputs(node: Node) -> list[Node]:
+    """The tensors that an operator reads at run time, as they are before any quantization for it."""
+    sources = []
+    source: Node | None
+    for source in inputs_among((node.args, node.kwargs)):
+        if calls(source, *DEQUANTIZE.values()):
+            source = operand(operand(source)) if calls(source.args[0], *QUANTIZE.values()) else None
+        if isinstance(source, Node) and source.op != "get_attr" and not marks.is_constant(source):
+            sources.append(source)
+    return sources
+
+
+def measure_layers(
+    reference: GraphModule, converted: GraphModule, samples: Sequence[Sequence[Any]]
+) -> dict[str, LayerError]:
+    reference, converted = copy_graph(reference), copy_graph(converted)  # running may change their buffers
+    floats = {decision.name: node for node, decision in decided_nodes(reference) if _is_measured(node, decision)}
+    pairs = {
+        decision.name: (floats[decision.name], node)
+        for node, decision in decided_nodes(converted)
+        if decision.name in floats
+    }
+    # An operator that the range check returned to float has lost its fused activation.
+    ends = {name: _result(before) if runs_static(after) else before for name, (before, after) in pairs.items()}
+    needed = {node.name for name, (before, _) in pairs.items() for node in (ends[name], *_inputs(before))}
+    by_result = {_rounded_result(after).name: name for name, (_, after) in pairs.items()}
+    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(6, dtype=torch.float64))
+    ranges: dict[str, tuple[float, float]] = {}
+    exact: dict[str, Any] = {}
+
+    def keep(name: str, value: Any) -> None:
+        if name in needed:
+            exact[name] = value
+
+    def compare(node_name: str, actual: Any) -> None:
+        name = by_result.get(node_name)
+        if name is None or (expected := exact[ends[name].name]).shape != actual.shape or not actual.numel():
+            return
+        before, after = pairs[name]
+        result = _rounded_result(after)
+        known = {
+            source: exact[in_float.name] for source, in_float in zip(_inputs(after), _inputs(before), strict=False)
+        }
+        is_alone = len(_inputs(after)) == len(_inputs(before))
+        own = evaluate(converted, result, known) if is_alone else actual
+        if limits := visible_range(ends[name]):  # what its reader cannot tell apart is no error
+            expected, own, actual = (tensor.clamp(*limits) for tensor in (expected, own, actual))
+        low, high, margin = _range_of(result, expected, ranges.get(name))
+        ranges[name] = low, high
+        clipped = ((expected < low - margin) | (expected > high + margin)).sum()
+        totals[name] += torch.cat(
+            [powers(expected, own), powers(expected, actual), torch.tensor([clipped, expected.numel()])]
+        )
+
+    for sample in samples:
+        watch(reference, sample, keep)
+        watch(converted, sample, compare)
+    return {
+        name: LayerError(
+            sqnr(*total[:2].tolist()), sqnr(*total[2:4].tolist()), *ranges[name], float(total[4] / total[5])
+        )
+        for name, total in totals.items()
+    }
+
+
+def _range_of(result: Node, expected: Tensor, earlier: tuple[float, float] | None) -> tuple[float, float, float]:
+    """The ends of a result's range, and how far beyond them a value still rounds into it."""
+    if calls(result, DEQUANTIZE[Unit.TENSOR]):
+        given = arguments(result)
+        low, high = ((given[end] - given["zero_point"]) * given["scale"] for end in ("quant_min", "quant_max"))
+        return low, high, given["scale"] / 2
+    extremes = [*map(float, expected.nan_to_num().aminmax()), *(earlier or ())]
+    return min(extremes), max(extremes), 0.0

@@ -1,0 +1,206 @@
+"""The report: what each layer became, what that cost, and what the program holds."""
+
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from xnnquant.backend.lowering import Lowered, kernel_kind
+from xnnquant.backend.runtime import profile
+from xnnquant.backend.summary import ProgramSummary, summarize
+from xnnquant.config.selectors import FLOAT
+from xnnquant.conversion.weights import weight_at
+from xnnquant.files import PathLike, write_atomically
+from xnnquant.graph import attributes
+from xnnquant.graph.quantized import is_quantization
+from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
+from xnnquant.recovery.gains import Gain
+from xnnquant.report import page
+from xnnquant.report.layer_error import LayerError, measure_layers
+
+JSON_VERSION = 1
+_SUGGESTIONS = 3
+_ADVICE = "To upgrade or exclude the worst layers, take quantizer = result.quantizer, and quantize again after:"
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What the flow knows beyond the converted graph. A model loaded from a state has no float graph."""
+
+    reference: GraphModule | None
+    samples: list[list[Any]]
+    gains: list[Gain]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One row of the report. What could not be measured is None.
+
+    Attributes:
+        name, operator, precision, selector, reason: As in the plan that `explain` gives.
+        position: Its place in running order.
+        bytes, milliseconds: Its size, and its kernel's time.
+        own_sqnr, accumulated_sqnr: In dB, with exact inputs and with all the error before it.
+        low, high, clipped: Its output's range, and the share of values beyond it.
+    """
+
+    name: str
+    position: int
+    operator: str
+    precision: str
+    selector: str
+    reason: str
+    bytes: int
+    milliseconds: float | None = None
+    own_sqnr: float | None = None
+    accumulated_sqnr: float | None = None
+    low: float | None = None
+    high: float | None = None
+    clipped: float | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Print it, show it in a notebook, or export it with `to_json` and `to_html`.
+
+    Attributes:
+        layers: The rows, worst first by each layer's own SQNR.
+        program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
+        milliseconds: The measured time inside and outside the delegates.
+        recovery: Each `technique` that was applied, its `layer`, and the `decibels` that it gained.
+        notes: Anything else to know.
+        suggestions: Lines of code that would upgrade or exclude the worst layers.
+    """
+
+    layers: list[LayerReport]
+    program: ProgramSummary | None
+    milliseconds: dict[str, float]
+    recovery: list[Gain]
+    notes: list[str]
+    suggestions: list[str]
+
+    def __repr__(self) -> str:
+        headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
+        parts = [format_table([_cells(layer) for layer in self.layers], headers), self._recovery_text()]
+        parts += ["\n".join(self.notes), str(self.program or "")]
+        if self.suggestions:
+            parts.append("\n".join([_ADVICE, *(f"  {s}" for s in self.suggestions)]))
+        return "\n\n".join(filter(None, parts))
+
+    def _recovery_text(self) -> str:
+        by_technique = defaultdict(list)
+        for gain in self.recovery:
+            by_technique[gain.technique].append(gain)
+        rows = []
+        for technique, gains in by_technique.items():
+            best, mean = max(gains, key=lambda gain: gain.decibels), sum(gain.decibels for gain in gains) / len(gains)
+            rows.append((technique, len(gains), f"{mean:.1f} dB", f"{best.decibels:.1f} dB at {best.layer}"))
+        return format_table(rows, ("recovery", "places", "mean gain", "best gain")) if rows else ""
+
+    def to_json(self, path: PathLike | None = None) -> str:
+        """The report as JSON, which is also written to `path` if one is given."""
+        return _written(json.dumps({"version": JSON_VERSION, **dataclasses.asdict(self)}, indent=1), path)
+
+    def to_html(self, path: PathLike | None = None) -> str:
+        """One self-contained page, which is also written to `path` if one is given."""
+        return _written(page.render(dataclasses.asdict(self)), path)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
+
+
+def _written(text: str, path: PathLike | None) -> str:
+    if path is not None:
+        write_atomically(path, text)
+    return text
+
+
+def _cells(layer: LayerReport) -> list[str]:
+    def number(value: float | None, form: str) -> str:
+        return "" if value is None else format(value, form)
+
+    span = "" if layer.low is None else f"{layer.low:.3g}..{layer.high:.3g}"
+    errors = number(layer.own_sqnr, ".1f"), number(layer.accumulated_sqnr, ".1f"), span, number(layer.clipped, ".2%")
+    costs = number(layer.bytes or None, ","), number(layer.milliseconds, ".3f")
+    return [layer.name, layer.precision, *errors, *costs, layer.selector, layer.reason]
+
+
+def build_report(
+    converted: GraphModule, evidence: Evidence, lowered: Lowered | None, example: list[Any], failure: str | None
+) -> Report:
+    errors = measure_layers(evidence.reference, converted, evidence.samples) if evidence.reference else {}
+    events = profile(lowered.program, example) if lowered and not failure else []
+    times = layer_times(lowered.layer_order, events) if lowered else {}
+    counted: set[object] = set()
+    notable = [(node, decision) for node, decision in decided_nodes(converted) if is_notable(decision)]
+    rows = [
+        _row(
+            position,
+            decision,
+            _bytes(converted, node, decision, counted),
+            times.get(decision.name),
+            errors.get(decision.name),
+        )
+        for position, (node, decision) in enumerate(notable)
+    ]
+    strays = layers_off_plan(converted, set().union(*lowered.layers_outside.values())) if lowered else []
+    rows = [_off_plan(row) if row.name in strays else row for row in rows]
+    rows.sort(key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
+    outside = sum(time for name, time in events if name.startswith("native_call"))
+    split = (
+        {"inside delegates": sum(time for _, time in events) - outside, "outside delegates": outside} if events else {}
+    )
+    program, notes = summarize(lowered.program) if lowered else None, [*evidence.notes, *filter(None, [failure])]
+    layers = {decision.name for _, decision in notable if decision.weight}
+    return Report(
+        rows, program, split, list(evidence.gains), notes, _suggestions([r for r in rows if r.name in layers])
+    )
+
+
+def layer_times(order: Sequence[str], events: Sequence[tuple[str, float]]) -> dict[str, float]:
+    """The delegate's events name only their kernels, so they are matched with the layers by their order."""
+    times = [time for name, time in events if kernel_kind(name)]
+    return dict(zip(order, times, strict=True)) if len(times) == len(order) else {}
+
+
+def _row(position: int, decision: Decision, size: int, time: float | None, error: LayerError | None) -> LayerReport:
+    described = decision.name, position, decision.operator, decision.precision, decision.selector, decision.reason
+    return LayerReport(*described, size, time, **(dataclasses.asdict(error) if error else {}))
+
+
+def _off_plan(row: LayerReport) -> LayerReport:
+    reason = f"planned as {row.precision}, but the delegate refused it"
+    return dataclasses.replace(row, precision=f"{FLOAT}, outside the delegate", reason=reason)
+
+
+def _bytes(module: GraphModule, node: Node, decision: Decision, counted: set[object]) -> int:
+    """The size of a layer's weight, scales and bias. What several calls share counts for the first."""
+    if decision.weight is None:
+        return 0
+    weight = weight_at(module, node) if decision.scheme else None
+    if weight and (key := (decision.weight, weight.nbytes)) in counted:
+        return 0
+    if weight:
+        counted.add(key)
+    plain = [] if is_quantization(node.target) else [s.target for s in node.all_input_nodes if s.op == "get_attr"]
+    size = sum(attributes.fetch(module, path).nbytes for path in plain if path not in counted)
+    counted.update(plain)
+    return size + (weight.nbytes if weight else 0)
+
+
+def _suggestions(rows: Sequence[LayerReport]) -> list[str]:
+    quantized = [row for row in rows if row.own_sqnr is not None and not row.precision.startswith(FLOAT)]
+    lines: dict[str, str] = {}
+    for row in quantized[:_SUGGESTIONS]:
+        name, config = row.name.partition("#")[0], "None"
+        if row.operator == "linear" and row.precision != "dynamic int8":
+            config = "get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)"
+        elif "int4" in row.precision or "per tensor" in row.precision:
+            config = "get_symmetric_quantization_config(is_per_channel=True)"
+        lines.setdefault(name, f"quantizer.set_module_name({name!r}, {config})")
+    return list(lines.values())

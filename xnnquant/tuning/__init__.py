@@ -1,0 +1,1 @@
+"""The search for the precisions that meet a budget."""

@@ -1,0 +1,74 @@
+"""The accuracy budget that `tune` holds each candidate to."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import GraphModule
+
+from xnnquant.capture.exporting import Captured
+from xnnquant.capture.samples import run_in_batches
+from xnnquant.capture.signature import Flat, Signature
+from xnnquant.errors import ConfigError
+from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.torch_private import pytree
+from xnnquant.report.layer_error import output_powers, worst_sqnr
+
+Run = Callable[[Flat], list[Any]]  # its mutable buffers carry over from call to call, as the model's do
+
+
+def simulation(graph: GraphModule, signature: Signature) -> Run:
+    runnable = copy_graph(graph)
+    return lambda flat: pytree.tree_leaves(signature.call(runnable, flat))
+
+
+class _Candidate(nn.Module):
+    """What `evaluate` is given: it takes the model's arguments, at any batch size."""
+
+    def __init__(self, signature: Signature, run: Run) -> None:
+        super().__init__()
+        self._signature, self._run = signature, run
+        self.on_cpu = nn.Parameter(torch.empty(0), requires_grad=False)  # callers look for the device here
+        self.eval()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signature
+        outputs = run_in_batches(
+            signature, signature.flatten(args, kwargs), lambda flat: self._run(signature.check(flat))
+        )
+        return pytree.tree_unflatten(outputs, signature.out_spec)
+
+
+class Budget:
+    def __init__(self, captured: Captured, samples: list[Flat], min_sqnr: Any, evaluate: Any, max_drop: Any) -> None:
+        self.signature, self.min_sqnr, self.evaluate, self.max_drop = captured.signature, min_sqnr, evaluate, max_drop
+        in_float = simulation(captured.graph, self.signature)
+        self.expected = [(sample, in_float(sample)) for sample in samples] if min_sqnr is not None else []
+        outputs = [output for _, flat in self.expected for output in flat if isinstance(output, Tensor)]
+        if self.expected and not any(output.is_floating_point() for output in outputs):
+            raise ConfigError("min_sqnr needs a float output, and the model has none. Pass evaluate and max_drop.")
+        self.baseline = self._score(simulation(captured.graph, self.signature)) if evaluate else 0.0
+        if self.baseline == -math.inf:
+            raise ConfigError("evaluate gave NaN or an infinity for the float model. It must return a finite score.")
+
+    def _score(self, run: Run) -> float:
+        score = self.evaluate(_Candidate(self.signature, run))
+        try:
+            return float(score) if math.isfinite(score) else -math.inf
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ConfigError(f"evaluate must return one number, and it returned {score!r}.") from error
+
+    def judge(self, start: Callable[[], Run]) -> tuple[float, str]:
+        """By how much the budget is met, or missed if negative, and the same in words."""
+        found = []
+        if self.expected:
+            run = start()
+            powers = [output_powers(wanted, run(sample)) for sample, wanted in self.expected]
+            sqnr = worst_sqnr(torch.stack(powers).sum(0))
+            found.append((sqnr - self.min_sqnr, f"an SQNR of {sqnr:.1f} dB, for a budget of {self.min_sqnr:g} dB"))
+        if self.evaluate:
+            drop = self.baseline - self._score(start())
+            found.append((self.max_drop - drop + 1e-9, f"a drop of {drop:.4g}, for a budget of {self.max_drop:g}"))
+        return min(margin for margin, _ in found), " and ".join(text for _, text in found)
