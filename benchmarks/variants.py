@@ -40,7 +40,7 @@ def ours(
     result.to_pte(verify=False)
     start = time.perf_counter()
     result.save(path)
-    for gain in result._evidence.gains:
+    for gain in result._program.gains:
         gains[gain.technique].append(gain.decibels)
     return {"gains": gains, "verification_seconds": time.perf_counter() - start}
 

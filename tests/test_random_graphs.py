@@ -39,7 +39,7 @@ def own_flow(model, samples, shapes, quantizer, everything):
     else:
         quantizer = None if everything == "automatic" else quantizer
         result = xnnquant.quantize(model, samples[0], samples, quantizer=quantizer, dynamic_shapes=shapes)
-    return result._method.float_graph, result.module, result.to_pte(), result.report.layers
+    return result._method.source.graph, result.module, result.to_pte(), result.report.layers
 
 
 def plugin_flow(model, samples, shapes, quantizer, everything):

@@ -29,10 +29,10 @@ if TYPE_CHECKING:
         sync_observers,
     )
     from xnnquant.api.results import QuantizedModel
+    from xnnquant.api.tuning import tune
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
     from xnnquant.quantizer import XNNPACKQuantizer
-    from xnnquant.tuning.search import tune
 
 __version__ = "0.1.0"
 
@@ -53,7 +53,7 @@ _HOMES = {
     "QuantizedModel": "xnnquant.api.results",
     "load_state": "xnnquant.api.loading",
     "quantize_submodules": "xnnquant.api.parts",
-    "tune": "xnnquant.tuning.search",
+    "tune": "xnnquant.api.tuning",
     "Recovery": "xnnquant.config.recovery",
 }
 

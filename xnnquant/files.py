@@ -1,9 +1,10 @@
 """Writing a file whole or not at all."""
 
 import contextlib
+import errno
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from xnnquant.errors import FileFormatError
@@ -34,3 +35,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
 def write_atomically(path: PathLike, content: bytes | str) -> None:
     with replacing(path) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
+
+
+def write_together(files: Mapping[PathLike, bytes]) -> None:
+    """Write all of these or none. Each is complete before the first takes its place."""
+    with contextlib.ExitStack() as stack:
+        for path, content in files.items():
+            scratch = stack.enter_context(replacing(path))
+            if Path(path).is_dir():  # the one thing that would let a later rename fail where this write did not
+                raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+            scratch.write_bytes(content)

@@ -1,41 +1,36 @@
 """`XNNPACKQuantizer`: the selectors, and the wiring of the steps that torchao calls."""
 
 import copy
-import functools
+import dataclasses
 import re
-from collections.abc import Callable, Sequence
+import uuid
+import weakref
+from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import OperatorConfig, QuantizationConfig, Quantizer
 
-from xnnquant.backend.lowering import LAYER_TAG
+from xnnquant import pipeline
 from xnnquant.config import recipes
 from xnnquant.config.presets import get_symmetric_quantization_config
+from xnnquant.config.recovery import Recovery
 from xnnquant.config.schemes import read_config
-from xnnquant.config.selectors import Name, Resolver, Selectors
-from xnnquant.conversion import convert_fake_quants
+from xnnquant.config.selectors import Name, Selectors
+from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, ModelError, warn
 from xnnquant.files import PathLike
-from xnnquant.graph import marks
 from xnnquant.graph.attributes import copy_graph, detach_state
-from xnnquant.graph.layers import Layer
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
-from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
-from xnnquant.planning import annotation, operators, planner
-from xnnquant.planning.automatic import choose_automatically
-from xnnquant.planning.decisions import Plan, decided_nodes
-from xnnquant.rewrites import rewrite
-from xnnquant.rewrites.movement import copy_permutes
-from xnnquant.rewrites.regions import inline_regions
+from xnnquant.planning import operators
+from xnnquant.planning.decisions import Plan
 from xnnquant.training import modes
-from xnnquant.training.norm_factor import weight_edge
 
-_REWRITTEN_BY = "xnnquant.rewritten_by"  # keys of `GraphModule.meta`
-_IS_BODY = "xnnquant.is_body"
+_REWRITTEN_BY = "xnnquant.rewritten_by"  # a key of `GraphModule.meta`
 _Quantizer = TypeVar("_Quantizer", bound="XNNPACKQuantizer")
+# A graph may be copied or pickled, so it names a quantizer by a token, which is never used again.
+_TOKENS: weakref.WeakKeyDictionary[Quantizer, uuid.UUID] = weakref.WeakKeyDictionary()
 
 
 class XNNPACKQuantizer(Quantizer):
@@ -99,28 +94,33 @@ class XNNPACKQuantizer(Quantizer):
 
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Rewrite the graph, in place, into the forms that the delegate runs. Its float result stays the same."""
-        if not model.meta.get(_IS_BODY):
+        if not model.meta.get(pipeline.IS_BODY):
             trainable = _trains(self, model)
-            review_selectors([select(self, model, trainable=trainable)], must_match=self.strict)
-            modes.drop_batch_counters(model)
-            if not trainable:
-                detach_state(model)
-            rewrite(model, trainable=trainable)
-            model.meta[_REWRITTEN_BY] = id(self)
+
+            def leave_the_callers_state_alone(graph: GraphModule) -> None:
+                modes.drop_batch_counters(graph)
+                if not trainable:
+                    detach_state(graph)
+
+            pipeline.select_and_rewrite(
+                _plugin_settings(self), [model], trainable=trainable, before_rewrites=leave_the_callers_state_alone
+            )
+            model.meta[_REWRITTEN_BY] = _token(self)
         return model
 
     def annotate(self, model: GraphModule) -> GraphModule:
         """Decide each operator's precision, and mark the graph for torchao's observers."""
-        if model.meta.get(_IS_BODY):
+        if model.meta.get(pipeline.IS_BODY):
             return model
         was_shielded = modes.unshield_batch_norms(model)  # by an earlier quantizer of our kind
-        if _REWRITTEN_BY not in model.meta:
+        settings = model.meta.get(pipeline.OWN_SETTINGS) or _plugin_settings(self)
+        if settings.is_plugin and _REWRITTEN_BY not in model.meta:
             self.transform_for_annotation(model)
-        elif model.meta[_REWRITTEN_BY] != id(self):  # composed with another of our kind, which came later
-            select(self, model, trainable=_trains(self, model))
-            model.meta[_REWRITTEN_BY] = id(self)
-        decide(self, model, all_embeddings=False)
-        apply_plan(model, annotation.place_fake_quants(model))
+        elif settings.is_plugin and model.meta[_REWRITTEN_BY] != _token(self):  # composed with a later one of our kind
+            pipeline.select(settings, model, trainable=_trains(self, model))
+            model.meta[_REWRITTEN_BY] = _token(self)
+        pipeline.decide(settings, model)
+        pipeline.annotate(settings, model)
         if was_shielded:
             modes.shield_batch_norms(model)
         return model
@@ -134,17 +134,18 @@ class XNNPACKQuantizer(Quantizer):
         The plan prints as a table, and yields rows with `name`, `operator`, `precision`, `selector` and `reason`.
         """
         module = self.transform_for_annotation(editable_copy(graph))
-        planner.plan(module, all_embeddings=False)
+        pipeline.decide(dataclasses.replace(_plugin_settings(self), strict=False), module)
         return Plan.of(module)
 
     def save_recipe(self, path: PathLike) -> None:
         """Write the selectors as a YAML file, or as JSON if `path` ends in `.json`."""
-        recipes.write_recipe(path, selectors_of(self), self.strict)
+        recipes.write_recipe(path, _selectors(self), self.strict)
 
     @classmethod
     def from_recipe(cls, path: PathLike) -> Self:
         """Read a recipe. Nothing that the file names is imported or run."""
-        return from_selectors(cls, *recipes.read_recipe(path))
+        selectors, strict = recipes.read_recipe(path)
+        return _with_selectors(cls(strict=strict).set_global(selectors.global_config), selectors)
 
     @classmethod
     def get_supported_quantization_configs(cls) -> list[QuantizationConfig]:
@@ -186,33 +187,45 @@ def _checked(config: QuantizationConfig | None) -> QuantizationConfig | None:
 
 def _trains(quantizer: XNNPACKQuantizer, module: GraphModule) -> bool:
     has_training_norm = any("batch_norm" in str(node.target) for node in modes.training_nodes(module))
-    return has_training_norm or any(config.is_qat for config in selectors_of(quantizer).configs())
+    return has_training_norm or any(config.is_qat for config in _selectors(quantizer).configs())
 
 
-def selectors_of(quantizer: XNNPACKQuantizer) -> Selectors:
+def _token(quantizer: XNNPACKQuantizer) -> uuid.UUID:
+    return _TOKENS.setdefault(quantizer, uuid.uuid4())
+
+
+def _selectors(quantizer: XNNPACKQuantizer) -> Selectors:
     keyed = quantizer.operator_type_config, quantizer.module_type_config, quantizer.module_name_config
-    return Selectors(quantizer.global_config, *keyed, quantizer.filter_fn, quantizer._is_automatic)
+    operators, types, names = map(dict, keyed)
+    return Selectors(quantizer.global_config, operators, types, names, quantizer.filter_fn, quantizer._is_automatic)
 
 
-def from_selectors(kind: type[_Quantizer], selectors: Selectors, strict: bool = False) -> _Quantizer:
-    quantizer = kind(strict=strict).set_global(selectors.global_config)
+def _with_selectors(quantizer: _Quantizer, selectors: Selectors) -> _Quantizer:
+    quantizer.global_config, quantizer._is_automatic = selectors.global_config, selectors.is_automatic
     quantizer.operator_type_config = dict(selectors.operator_types)
     quantizer.module_type_config = dict(selectors.module_types)
     quantizer.module_name_config = dict(selectors.module_names)
-    quantizer._is_automatic = selectors.is_automatic
+    quantizer.filter_fn = selectors.filter_fn
     return quantizer
 
 
-def automatic_quantizer() -> XNNPACKQuantizer:
-    return from_selectors(XNNPACKQuantizer, Selectors(is_automatic=True))
+def _plugin_settings(quantizer: XNNPACKQuantizer) -> Settings:
+    return Settings(_selectors(quantizer), quantizer.strict, is_plugin=True)
 
 
-def snapshot(quantizer: XNNPACKQuantizer) -> XNNPACKQuantizer:
-    """A copy that later `set_*` calls on either one leave alone."""
-    duplicate = copy.copy(quantizer)
-    for name in ("operator_type_config", "module_type_config", "module_name_config"):
-        setattr(duplicate, name, dict(getattr(quantizer, name)))
-    return duplicate
+def settings_of(quantizer: XNNPACKQuantizer, recovery: Recovery) -> Settings:
+    """For the own flow. Later `set_*` calls leave them alone."""
+    selectors, is_subclass = _selectors(quantizer), type(quantizer) is not XNNPACKQuantizer
+    subclass = _with_selectors(copy.copy(quantizer), selectors) if is_subclass else None
+    return Settings(selectors, quantizer.strict, recovery, subclass=subclass)
+
+
+def quantizer_of(settings: Settings) -> XNNPACKQuantizer:
+    """A new quantizer that gives these settings again."""
+    template = settings.subclass if isinstance(settings.subclass, XNNPACKQuantizer) else XNNPACKQuantizer()
+    quantizer = _with_selectors(copy.copy(template), settings.selectors)
+    quantizer.strict = settings.strict
+    return quantizer
 
 
 def editable_copy(graph: GraphModule | ExportedProgram) -> GraphModule:
@@ -223,69 +236,3 @@ def editable_copy(graph: GraphModule | ExportedProgram) -> GraphModule:
             "Pass torch.export.export(model, example_inputs).module()."
         )
     return copy_graph(module)
-
-
-def select(quantizer: XNNPACKQuantizer, module: GraphModule, *, trainable: bool, has_data: bool = True) -> Resolver:
-    """Give each node its `Choice`. This comes before the rewrites, so that a filter sees the exported nodes."""
-    inline_regions(module, trainable=trainable)
-    marks.mark_constants(module)
-    selectors = selectors_of(quantizer)
-    resolver = Resolver(selectors)
-    for node in module.graph.nodes:
-        if node.op == "call_function":
-            node.meta.setdefault(marks.OPERATOR, node.target)
-            node.meta[marks.CHOICE] = resolver.choose(node)
-    for body in module.children():
-        if isinstance(body, GraphModule):  # torchao calls the quantizer on the bodies of loops too
-            body.meta[_IS_BODY] = True
-    if selectors.is_automatic:
-        choose_automatically(module, has_data=has_data)
-    return resolver
-
-
-def review_selectors(resolvers: Sequence[Resolver], *, must_match: bool) -> None:
-    """Tell the user of selectors that matched in none of these graphs, or that stock would rank otherwise."""
-    first, *others = (resolver.unmatched() for resolver in resolvers)
-    unmatched = [message for label, message in first.items() if all(label in other for other in others)]
-    if unmatched and must_match:
-        raise ConfigError("\n".join(unmatched))
-    for message in unmatched + [each for resolver in resolvers for each in resolver.differences_from_stock()]:
-        warn(message)
-
-
-def decide(quantizer: XNNPACKQuantizer, module: GraphModule, *, all_embeddings: bool) -> None:
-    planner.plan(module, all_embeddings=all_embeddings)
-    fallbacks = [decision for _, decision in decided_nodes(module) if decision.is_fallback]
-    if quantizer.strict and fallbacks:
-        lines = [f"  {each.name} ({each.selector}) would be {each.precision}: {each.reason}" for each in fallbacks]
-        advice = "Give each a config that it can have, or None, or drop strict=True to accept these."
-        raise ConfigError("\n".join(["These layers cannot have what their selectors ask for:", *lines, advice]))
-
-
-def apply_plan(
-    module: GraphModule, placement: annotation.Placement, *, check_ranges: bool = True, is_plugin: bool = True
-) -> None:
-    if not placement.fake_quants():  # so no conversion will follow
-        copy_permutes(module)
-        module.recompile()
-        return
-    for (source, reader), fake_quant in list(placement.edges.items()):
-        if isinstance(fake_quant, WeightFakeQuant) and (layer := Layer.of(reader)):
-            del placement.edges[source, reader]
-            placement.edges[weight_edge(module, layer, fake_quant)] = fake_quant
-    modes.shield_batch_norms(module)
-    for node, decision in decided_nodes(module):
-        node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
-    if trained := [
-        fake_quant
-        for fake_quant in placement.fake_quants()
-        if isinstance(fake_quant, ActivationFakeQuant) and fake_quant.trains
-    ]:
-        name = f"range_reducer_{sum(isinstance(child, StepReducer) for child in module.children())}"
-        module.add_module(name, StepReducer(trained))
-        with module.graph.inserting_before(module.graph.output_node()):
-            module.graph.call_module(name)
-    annotation.annotate(
-        placement, functools.partial(convert_fake_quants, check_ranges=check_ranges, is_plugin=is_plugin)
-    )
-    module.recompile()

@@ -113,7 +113,7 @@ def test_high_biases_are_absorbed():
 def test_absorption_must_suit_the_samples_beyond_those_that_chose_it(later, is_absorbed):
     model, samples = mlp(64, 64, 8), [rows() * (0.01 if index < 32 else later) for index in range(36)]
     result = xnnquant.quantize(model, rows(), iter(samples))
-    assert any("absorption" in gain.technique for gain in result._evidence.gains) == is_absorbed
+    assert any("absorption" in gain.technique for gain in result._program.gains) == is_absorbed
     assert sqnr(model(samples[-1]), result.module(samples[-1])) > 38
 
 

@@ -1,19 +1,19 @@
 """`load_state`: a saved `QuantizedModel` again, without data."""
 
+import dataclasses
 from typing import Any
 
 from torch import nn
 
 from xnnquant.api.results import QuantizedModel
-from xnnquant.capture.exporting import Model, capture_as_is, check_model, example_call, in_mode
-from xnnquant.config import recipes
+from xnnquant.capture.exporting import Model, capture_as_is, check_model, example_call, in_mode, own_tensors
 from xnnquant.errors import FileFormatError, summary
 from xnnquant.files import PathLike
+from xnnquant.graph.attributes import runnable_copy
 from xnnquant.graph.torch_private import copy_call_structure
+from xnnquant.program.mending import mend
 from xnnquant.program.method import Method
-from xnnquant.program.state_file import fingerprint_of, output_names, read_state
-from xnnquant.ptq.finishing import flat_outputs
-from xnnquant.quantizer import XNNPACKQuantizer, from_selectors
+from xnnquant.program.state_file import output_names, read_state
 
 
 def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedModel:
@@ -26,22 +26,21 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
     check_model(model)
     with in_mode(model if isinstance(model, nn.Module) else nn.Module(), training=False):
         captured = capture_as_is(model, *example_call(model, example_inputs), None)
-    fingerprint = fingerprint_of(captured.graph)
+    own_tensors(captured.graph, {})
     try:
-        state.require_model(fingerprint)
+        state.require_model(captured.fingerprint)
         signature = state.signature(captured.signature)
         graph = state.graph([node.name for node in captured.graph.graph.find_nodes(op="placeholder")])
         copy_call_structure(captured.graph.graph, graph.graph)
         graph.recompile()
         example = signature.check(captured.example)
-        flat_outputs(graph, signature, example)  # a damaged graph fails here
+        signature.call(runnable_copy(graph), example)  # a damaged graph fails here
+        mend(graph, signature, example)
         if (names := output_names(signature)) != state.header["outputs"]:
             raise ValueError(f"the outputs were {state.header['outputs']}, and are {names}")
-        quantizer = from_selectors(XNNPACKQuantizer, *recipes.from_document(state.header["recipe"]))
-        evidence = state.evidence()
+        program = state.program(Method(graph, dataclasses.replace(captured, signature=signature, example=example)))
     except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, StopIteration) as error:
         raise FileFormatError(
             f"{path} does not fit this model and these example inputs, or is damaged. {summary(error)}"
         ) from error
-    method = Method(graph, captured.graph, signature, example, [], quantizer.strict)
-    return QuantizedModel(method, quantizer, evidence, fingerprint)
+    return QuantizedModel(program)

@@ -1,54 +1,67 @@
-"""`quantize_submodules`, for models that do not export whole."""
+"""`quantize_submodules`, for models that do not export whole, such as those that generate."""
 
-import contextlib
-import inspect
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from xnnquant.api.results import QuantizedModel
-from xnnquant.capture import samples as data
-from xnnquant.capture.exporting import copy_model, require_eval_mode
-from xnnquant.capture.signature import split_call
+from xnnquant import pipeline
+from xnnquant.api.options import checked_settings
+from xnnquant.api.results import Deployable, QuantizedModel
+from xnnquant.capture.exporting import Place, require_eval_mode
+from xnnquant.capture.parts import Arguments, Part, find_parts
 from xnnquant.config.recovery import Recovery
-from xnnquant.errors import CalibrationError, ConfigError, ModelError, closest, summary
-from xnnquant.files import PathLike, write_atomically
-from xnnquant.graph import origins
-from xnnquant.graph.torch_private import pytree
-from xnnquant.program.program import build_program
-from xnnquant.ptq.finishing import checked_options
-from xnnquant.ptq.parts import Call, Part
-from xnnquant.qat.model import QATModel
-from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select
+from xnnquant.config.settings import Settings
+from xnnquant.errors import ConfigError
+from xnnquant.graph import attributes
+from xnnquant.program.method import Method
+from xnnquant.program.program import FORWARD, Program
+from xnnquant.ptq.parts import WholeModel
+from xnnquant.ptq.prepared import PreparedModel
+from xnnquant.qat.parts import TrainableParts
+from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.report.report import Report, build_report
 
 
-class QuantizedParts:
-    """What `quantize_submodules` returns.
+class QuantizedParts(Deployable):
+    """What `quantize_submodules` returns. Its program has a method named after each part.
+
+    Parts that train are converted as they are at each use.
 
     Attributes:
         model: A copy of the model with the quantized parts in place, to evaluate or, with `qat=True`, to train.
     """
 
-    def __init__(self, model: nn.Module, parts: Mapping[str, QuantizedModel | QATModel]) -> None:
-        self.model, self._parts = model, parts
+    def __init__(self, model: nn.Module, source: Program | TrainableParts) -> None:
+        self.model, self._source = model, source
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
 
     @property
+    def _program(self) -> Program:  # type: ignore[override]
+        return self._source if isinstance(self._source, Program) else self._source.convert()
+
+    @property
     def parts(self) -> dict[str, QuantizedModel]:
-        """Each part by its name. Parts that train are converted as they are now."""
-        return {name: part._convert() if isinstance(part, QATModel) else part for name, part in self._parts.items()}
+        """Each part on its own, by its name. It shares no state with the others."""
+        return dict(self._kept(_separate))
 
-    def to_pte(self, **options: Any) -> bytes:
-        """One program, with a method named after each part. The options are those of `QuantizedModel.to_pte`."""
-        return build_program({name: part._method for name, part in self.parts.items()}, **options).program
+    @property
+    def report(self) -> Report:
+        """One report for the whole program. The first use lowers it."""
+        return self._kept(build_report)
 
-    def save(self, path: PathLike, **options: Any) -> None:
-        write_atomically(path, self.to_pte(**options))
+    def _kept(self, make: Callable[[Program], Any]) -> Any:
+        known = vars(self).setdefault("_made", {}) if isinstance(self._source, Program) else {}
+        if make not in known:
+            known[make] = make(self._program)
+        return known[make]
+
+
+def _separate(program: Program) -> dict[str, QuantizedModel]:
+    return {name: QuantizedModel(program.only(name, FORWARD)) for name in program.methods}
 
 
 def quantize_submodules(
@@ -61,103 +74,58 @@ def quantize_submodules(
     recovery: Recovery | None = None,
     qat: bool = False,
 ) -> QuantizedParts:
-    """Quantize the named submodules, on the inputs that they get in ordinary calls of the whole model.
+    """Quantize the named submodules and methods, on the inputs that they get in ordinary calls of the whole model.
+
+    A weight that several parts use is stored once, and a buffer that one of them writes is shared by all.
 
     Args:
-        names: The parts, each of which must export.
+        names: The parts, each of which must export: submodules such as "encoder", or methods such as "decoder.step".
         calibration: Samples for the whole model.
         quantizer: Its names are paths in the whole model.
         dynamic_shapes: By part. Otherwise a size is variable, up to the largest seen, if it varies in the first calls.
-        qat: Put calibrated, trainable parts in place, as from `prepare_qat`.
+        qat: Put calibrated, trainable parts in place, as from `prepare_qat`. They must be submodules.
     """
-    quantizer, recovery = checked_options(quantizer, recovery)
-    names = _checked_names(model, [names] if isinstance(names, str) else list(names))
-    given_shapes = _checked_shapes(dynamic_shapes, names)
+    settings = checked_settings(quantizer, recovery, trains=qat)
+    parts = find_parts(model, [names] if isinstance(names, str) else list(names))
+    known = [part.name for part in parts]
+    if dynamic_shapes is not None and not (isinstance(dynamic_shapes, Mapping) and dynamic_shapes.keys() <= set(known)):
+        raise ConfigError(f"dynamic_shapes must be a dict whose keys are among the parts {known}.")
+    if qat and (methods := [part.name for part in parts if part.method]):
+        raise ConfigError(f"qat=True trains submodules, and {methods[0]!r} is a method. Make it a module's forward.")
     if not qat:
         require_eval_mode(model)
-    whole, stream = copy_model(model), iter(data.as_iterable(calibration))
-    first = list(itertools.islice(stream, data.MOST_KEPT_SAMPLES))
-    calls = _first_calls(_scratch_copy(whole), names, first)
-    parts = {name: Part(whole, name, calls[name], given_shapes.get(name)) for name in names}
-    resolvers = [select(quantizer, part.captured.graph, trainable=False) for part in parts.values()]
-    review_selectors(resolvers, must_match=True)
-    for part in parts.values():
-        part.prepare(quantizer, recovery, qat=qat)
-    scratch = _scratch_copy(whole)
-    with _listening(scratch, names, lambda name, call: parts[name].calibrate(call, scratch.get_submodule(name))):
-        _run(scratch, data.with_progress(itertools.chain(first, stream), "Calibrating", calibration))
-    return QuantizedParts(whole, {name: part.put_into(whole) for name, part in parts.items()})
+    whole = WholeModel(model, parts, calibration, dynamic_shapes or {})
+    pipeline.plan(settings, [captured.graph for captured in whole.captured.values()])
+    return QuantizedParts(whole.model, TrainableParts(whole, settings) if qat else _quantized(whole, settings))
 
 
-def _scratch_copy(model: nn.Module) -> nn.Module:
-    """A copy to run, since that may change its buffers. It shares the parameters."""
-    return copy_model(model, {id(parameter): parameter for parameter in model.parameters()}).eval()
+def _quantized(whole: WholeModel, settings: Settings) -> Program:
+    prepared = PreparedModel(whole.captured, settings, whole.calibrator())
+
+    def calibrate(part: Part, arguments: Arguments, running: nn.Module) -> None:
+        for call in whole.calls_of(part, arguments):
+            prepared._calibrate(call, whole.state_of(part, running))
+
+    whole.run_all(calibrate)
+    program = prepared._convert()
+    for part, place in whole.places.items():
+        converted = _ConvertedPart(program.methods[part.name], part.owner(whole.model), place)
+        part.replace(whole.model, converted)
+    return program
 
 
-def _checked_shapes(dynamic_shapes: object, names: list[str]) -> Mapping[str, Any]:
-    if dynamic_shapes is not None and not (isinstance(dynamic_shapes, Mapping) and dynamic_shapes.keys() <= set(names)):
-        raise ConfigError(f"dynamic_shapes must be a dict whose keys are among the parts {names}.")
-    return dynamic_shapes or {}
+class _ConvertedPart:
+    """It keeps its state in the float module's buffers, where other parts and the model's own code find it."""
 
+    def __init__(self, method: Method, owner: nn.Module, place: Place) -> None:
+        self._graph, self._signature = attributes.copy_graph(method.graph), method.signature
+        self._owner, self._place = owner, place
 
-def _checked_names(model: nn.Module, names: list[str]) -> list[str]:
-    if not isinstance(model, nn.Module):
-        raise ModelError(f"Expected an nn.Module, and got a {type(model).__name__}.")
-    known = {name for name, _ in model.named_modules(remove_duplicate=False) if name}
-    if not names:
-        raise ConfigError("No submodule was named. Pass their paths, such as ['encoder', 'decoder'].")
-    for name in names:
-        if name not in known:
-            raise ConfigError(f"The model has no submodule {name!r}. The closest are {closest(str(name), known)}.")
-    for inner, outer in itertools.permutations(names, 2):
-        if origins.is_within(inner, outer):
-            raise ConfigError(f"{inner!r} is within {outer!r}. Name only one of them.")
-    return names
-
-
-@contextlib.contextmanager
-def _listening(model: nn.Module, names: list[str], listener: Callable[[str, Call], object]) -> Iterator[None]:
-    def hook(name: str) -> Callable[..., None]:
-        def tell(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            listener(name, pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
-
-        return tell
-
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            stack.enter_context(model.get_submodule(name).register_forward_pre_hook(hook(name), with_kwargs=True))
-        yield
-
-
-def _run(model: nn.Module, samples: Iterable[Any]) -> None:
-    signature = inspect.signature(model.forward)
-    for index, sample in enumerate(samples):
-        args, kwargs = split_call(sample)
-        if len(args) == len(signature.parameters) + 1 and "*" not in str(signature):
-            args = args[:-1]  # a DataLoader's labels
-        if "**" not in str(signature) and kwargs.keys() & signature.parameters.keys():
-            kwargs = {name: item for name, item in kwargs.items() if name in signature.parameters}
-        try:
-            with torch.no_grad():
-                model(*args, **kwargs)
-        except (RuntimeError, TypeError, IndexError) as error:
-            raise CalibrationError(f"The model fails on calibration sample {index}. {summary(error)}") from error
-
-
-def _first_calls(model: nn.Module, names: list[str], samples: list[Any]) -> dict[str, list[Call]]:
-    if not samples:
-        raise CalibrationError(data.EMPTY)
-    calls: dict[str, list[Call]] = {name: [] for name in names}
-
-    def keep(name: str, call: Call) -> None:
-        if len(calls[name]) < 4 * data.MOST_KEPT_SAMPLES:  # a decoder is called many times for each sample
-            calls[name].append(call)
-
-    with _listening(model, names, keep):
-        _run(model, samples)
-    for name in names:
-        if not calls[name]:
-            raise CalibrationError(
-                f"The model never called {name!r} on the first {len(samples)} samples. Leave it out."
-            )
-    return calls
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        flat = self._signature.flatten(args, kwargs)
+        self._signature.check(flat)
+        for path, tensor in self._place.state_in(self._owner).items():
+            attributes.store(self._graph, path, tensor)
+        args, kwargs = self._signature.unflatten(flat)  # not copies: a part may write to a cache that it is given
+        with torch.no_grad():
+            return self._graph(*args, **kwargs)

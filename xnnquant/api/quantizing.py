@@ -6,18 +6,21 @@ from typing import Any
 from torch import nn
 from torch.fx import GraphModule
 
+from xnnquant import pipeline
+from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
-from xnnquant.capture import samples as data
+from xnnquant.capture import samples
 from xnnquant.capture.exporting import Model, capture
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import CalibrationError, ConfigError, ModelError, warn
 from xnnquant.observers.distributed import merge_statistics
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
-from xnnquant.ptq.finishing import checked_options
+from xnnquant.program.program import FORWARD
+from xnnquant.ptq.calibrator import Calibrator
 from xnnquant.ptq.prepared import PreparedModel, calibrated
 from xnnquant.qat.model import QATModel
-from xnnquant.quantizer import XNNPACKQuantizer, review_selectors, select, selectors_of
-from xnnquant.recovery.moments import InputMoments, merge_taps
+from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.recovery.moments import InputMoments, sum_over_ranks
 from xnnquant.training.modes import freeze_shielded_norms
 
 _NO_DATA = (
@@ -43,12 +46,12 @@ def prepare(
         dynamic_shapes: As for `torch.export.export`.
         recovery: Switches for the accuracy techniques.
     """
-    quantizer, recovery = checked_options(quantizer, recovery)
-    if recovery.smooth:
+    settings = checked_settings(quantizer, recovery)
+    if settings.recovery.smooth:
         raise ConfigError("Recovery(smooth=True) needs the data before calibration starts. Use quantize, not prepare.")
     captured = capture(model, example_inputs, dynamic_shapes)
-    review_selectors([select(quantizer, captured.graph, trainable=False)], must_match=True)
-    return PreparedModel(captured, quantizer, recovery)
+    pipeline.plan(settings, [captured.graph])
+    return PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())
 
 
 def prepare_qat(
@@ -60,7 +63,7 @@ def prepare_qat(
     recovery: Recovery | None = None,
 ) -> nn.Module:
     """A copy of the model that fake-quantizes while it trains. The arguments are those of `prepare`."""
-    return QATModel(model, example_inputs, *checked_options(quantizer, recovery), dynamic_shapes)
+    return QATModel(model, example_inputs, checked_settings(quantizer, recovery, trains=True), dynamic_shapes)
 
 
 def convert(prepared: nn.Module) -> QuantizedModel:
@@ -71,7 +74,7 @@ def convert(prepared: nn.Module) -> QuantizedModel:
             f"Expected what xnnquant.prepare or prepare_qat returned, and got a {type(prepared).__name__}. "
             "A graph from prepare_pt2e goes to torchao's convert_pt2e."
         )
-    return found._convert()
+    return QuantizedModel(found._convert())
 
 
 def quantize(
@@ -90,23 +93,21 @@ def quantize(
 
     The other arguments are those of `prepare`.
     """
-    quantizer, recovery = checked_options(quantizer, recovery)
-    if calibration is None and (recovery.smooth or recovery.correct_bias):
+    settings = checked_settings(quantizer, recovery)
+    if calibration is None and (settings.recovery.smooth or settings.recovery.correct_bias):
         raise CalibrationError("Smoothing and bias correction were forced, and need data. Pass calibration samples.")
     captured = capture(model, example_inputs, dynamic_shapes)
-    resolver = select(quantizer, captured.graph, trainable=False, has_data=calibration is not None)
-    review_selectors([resolver], must_match=True)
+    pipeline.plan(settings, [captured.graph], has_data=calibration is not None)
     if calibration is None:
-        prepared = PreparedModel(captured, quantizer, recovery)
-        if selectors_of(quantizer).is_automatic:
-            prepared._notes.append(_NO_DATA)
-            warn(_NO_DATA)
-        return prepared._convert()
-    kept, samples = data.keep_some(
-        data.read_samples(calibration, captured.signature, data.additive_masks(captured.graph))
-    )
-    samples = data.with_progress(samples, "Calibrating", calibration)
-    return calibrated(captured, quantizer, recovery, kept, samples)._convert()
+        notes = [_NO_DATA] if settings.selectors.is_automatic else []
+        for note in notes:
+            warn(note)
+        program = PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())._convert()
+        program.notes += notes
+        return QuantizedModel(program)
+    kept, stream = samples.keep_some(samples.read_samples(calibration, captured.signature, captured.masks))
+    stream = samples.with_progress(stream, "Calibrating", calibration)
+    return QuantizedModel(calibrated(captured, settings, kept, stream)._convert())
 
 
 def _unwrapped(prepared: object) -> object:
@@ -141,4 +142,4 @@ def sync_observers(prepared: nn.Module) -> None:
     """Merge the statistics of all ranks after sharded calibration. Every rank must call it."""
     modules = _prepared_parts(prepared)
     merge_statistics([module for module in modules if isinstance(module, ActivationFakeQuant)])
-    merge_taps([module for module in modules if isinstance(module, InputMoments)])
+    sum_over_ranks([module for module in modules if isinstance(module, InputMoments)])

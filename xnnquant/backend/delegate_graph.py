@@ -8,6 +8,8 @@ import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from xnnquant.backend.flatbuffer import Table
+
 _FLATBUFFER_OFFSET = 10  # where the delegate's header says at which byte the flatbuffer starts
 _NODES, _VALUES, _CONSTANTS = 1, 2, 8
 # For each node that packs weights, how many integers come before its four tensors: input, filter, bias and output.
@@ -31,55 +33,12 @@ class PackedLayer:
     contents: str  # equal for two layers only if XNNPACK packs the same for both
 
 
-@dataclass(frozen=True)
-class _Table:
-    data: bytes
-    start: int
-
-    def _unsigned(self, position: int, form: str = "<I") -> int:
-        return struct.unpack_from(form, self.data, position)[0]
-
-    def _field(self, index: int) -> int | None:
-        layout = self.start - self._unsigned(self.start, "<i")
-        entry = 4 + 2 * index
-        offset = self._unsigned(layout + entry, "<H") if entry < self._unsigned(layout, "<H") else 0
-        return self.start + offset if offset else None
-
-    def _target(self, index: int) -> int:
-        field = self._field(index)
-        return field + self._unsigned(field) if field else 0
-
-    def integer(self, index: int, form: str = "<I") -> int:
-        field = self._field(index)
-        return self._unsigned(field, form) if field else 0
-
-    def table(self, index: int) -> "_Table":
-        return _Table(self.data, self._target(index))
-
-    def union(self, index: int) -> tuple[int, "_Table"]:
-        return self.integer(index, "<B"), self.table(index + 1)
-
-    def _items(self, index: int, size: int) -> range:
-        start = self._target(index)
-        return range(start + 4, start + 4 + size * self._unsigned(start), size) if start else range(0)
-
-    def integers(self, index: int) -> list[int]:
-        return [self._unsigned(item) for item in self._items(index, 4)]
-
-    def tables(self, index: int) -> list["_Table"]:
-        return [_Table(self.data, item + self._unsigned(item)) for item in self._items(index, 4)]
-
-    def name(self, index: int) -> Name:
-        span = self._items(index, 1)
-        return Name(self.data[span.start : span.stop].decode(), span.start)
-
-
 class DelegateGraph:
     def __init__(self, delegate: bytes) -> None:
-        start = struct.unpack_from("<I", delegate, _FLATBUFFER_OFFSET)[0]
-        self._root = _Table(delegate, start + struct.unpack_from("<I", delegate, start)[0])
-        self.constants = [constant.name(2) for constant in self._root.tables(_CONSTANTS)]
-        self._tensors: dict[int, tuple[_Table, object]] = {}
+        self._root = Table.root(delegate, struct.unpack_from("<I", delegate, _FLATBUFFER_OFFSET)[0])
+        spans = [constant.items(2, 1) for constant in self._root.tables(_CONSTANTS)]
+        self.constants = [Name(delegate[span.start : span.stop].decode(), span.start) for span in spans]
+        self._tensors: dict[int, tuple[Table, object]] = {}
         for value in self._root.tables(_VALUES):
             kind, table = value.union(0)
             tensor, scales = (
@@ -87,12 +46,12 @@ class DelegateGraph:
             )
             self._tensors[tensor.integer(6)] = tensor, scales
 
-    def _scales(self, kind: int, parameters: _Table) -> object:
+    def _scales(self, kind: int, parameters: Table) -> object:
         if kind in _SCALE_BUFFER_FIELD:  # the data's name is a hash of the scales
             return kind, parameters.integer(1), self.constants[parameters.integer(_SCALE_BUFFER_FIELD[kind])].text
         return (kind, parameters.integer(0), parameters.integer(1)) if kind == _PER_TENSOR else kind
 
-    def _data_name(self, tensor: _Table) -> Name:
+    def _data_name(self, tensor: Table) -> Name:
         return self.constants[tensor.integer(3)]
 
     def _describe(self, identity: int) -> object:

@@ -33,3 +33,9 @@ def rename_data(edge: Any, names: Mapping[str, Iterable[str]]) -> None:
             for name in names.get(key, [key]):
                 new.add_named_data(name, old.buffers[entry.buffer_index], entry.alignment, file, entry.tensor_layout)
     edge._named_data_store = new
+
+
+def edge_operators() -> Any:
+    from executorch.exir.dialects._ops import ops
+
+    return ops.edge

@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
+import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from xnnquant.backend import executorch_private
+from xnnquant.backend import executorch_private, state
 from xnnquant.backend.operators import load_kernels
+from xnnquant.backend.segments import share_segments
 from xnnquant.backend.weight_names import rename_weights
 from xnnquant.errors import ProgramError, summary
 from xnnquant.graph.nodes import shape, symbolic_count
@@ -22,8 +25,9 @@ LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives e
 @dataclass(frozen=True)
 class Lowered:
     program: bytes
-    layer_order: list[str]  # the tagged layers of the first method, in the order that they run
+    layer_order: dict[str, list[str]]  # for each method, its tagged layers in the order that they run
     layers_outside: dict[str, set[str]]  # for each method, the tagged layers that no delegate took
+    data_files: dict[str, bytes]  # the external constants, by their tag
     etrecord: Any = None
 
 
@@ -35,6 +39,7 @@ def lower(
     constant_methods: Mapping[str, Any] | None = None,
     backend_config: Any = None,
     etrecord: bool = False,
+    shares_state: bool = False,
 ) -> Lowered:
     load_kernels()
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -54,14 +59,18 @@ def lower(
         programs = {name: edge.exported_program(name) for name in methods}
         rename_weights(edge, [each for program in programs.values() for each in _xnnpack_delegates(program)])
         for program in programs.values():
-            _keep_first_values(program)
-        order = _layer_order(next(iter(programs.values())).graph_module)
+            state.release_state(program)
+            state.keep_first_values(program)
+        order = {name: _layer_order(program.graph_module) for name, program in programs.items()}
         outside = {name: _layers_outside(program) for name, program in programs.items()}
-        config = backend_config or ExecutorchBackendConfig()
+        config = state.config_for_state(
+            backend_config or ExecutorchBackendConfig(), programs.values(), is_shared=shares_state
+        )
         if any(map(_has_outgrown_view, programs.values())):
             config = dataclasses.replace(config, remove_view_copy=False)
         manager = edge.to_executorch(config)
-        return Lowered(bytes(manager.buffer), order, outside, manager.get_etrecord() if etrecord else None)
+        content = share_segments(bytes(manager.buffer))
+        return Lowered(content, order, outside, _data_files(manager), manager.get_etrecord() if etrecord else None)
     except Exception as error:
         raise ProgramError(
             f"ExecuTorch could not lower the program. {summary(error)}\nIf the float model does not lower either, "
@@ -73,13 +82,10 @@ def _xnnpack_delegates(program: ExportedProgram) -> list[Any]:
     return [each for each in program.graph_module.modules() if getattr(each, "backend_id", "") == "XnnpackBackend"]
 
 
-def _keep_first_values(program: ExportedProgram) -> None:
-    """ExecuTorch stores no value for a buffer that changes, unless told to. A cache of zeros needs none."""
-    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
-    changing = set(signature.buffers_to_mutate.values())
-    for node in program.graph.find_nodes(op="placeholder"):
-        if (path := signature.inputs_to_buffers.get(node.name)) in changing and tensors[path].any():
-            node.meta["et_init_buffer"] = True
+def _data_files(manager: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        manager.write_tensor_data_to_file(folder)
+        return {path.stem: path.read_bytes() for path in sorted(Path(folder).iterdir())}
 
 
 def _has_outgrown_view(program: ExportedProgram) -> bool:

@@ -46,16 +46,16 @@ def input_capacities(program: bytes, method: str, positions: list[int]) -> list[
     return [tuple(loaded.metadata(method).input_tensor_meta(position).sizes()) for position in positions]
 
 
-def profile(program: bytes, inputs: list[Any], runs: int = 4) -> list[tuple[str, float]]:
+def profile(program: bytes, inputs: list[Any], runs: int = 4, method: str = "forward") -> list[tuple[str, float]]:
     """Each kernel's name and median milliseconds, in running order, from the runtime's ETDump."""
-    method = LoadedMethod(program, enable_etdump=True, debug_buffer_size=0)
+    loaded = LoadedMethod(program, method, enable_etdump=True, debug_buffer_size=0)
     from executorch.devtools.etdump.serialize import deserialize_from_etdump_flatcc
 
     for _ in range(runs + 1):
-        method(inputs)
+        loaded(inputs)
     with tempfile.TemporaryDirectory() as folder:
         dump = Path(folder, "etdump")
-        method.program.write_etdump_result_to_file(str(dump), str(Path(folder, "buffers")))
+        loaded.program.write_etdump_result_to_file(str(dump), str(Path(folder, "buffers")))
         if not dump.exists():  # a runtime built without the event tracer
             return []
         blocks = deserialize_from_etdump_flatcc(dump.read_bytes()).run_data

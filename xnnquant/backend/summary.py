@@ -12,6 +12,7 @@ _KERNEL_LIBRARIES = {
     "aten": "portable_ops_lib",
     "dim_order_ops": "portable_ops_lib",
     "quantized_decomposed": "quantized_ops_lib",
+    "llama": "custom_ops",
     "executorch_prim": None,  # part of the core runtime
 }
 _SIZE_ARITHMETIC = ("aten::sym_size", "aten::sym_numel", "aten::_local_scalar_dense")

@@ -2,8 +2,9 @@
 
 import contextlib
 import copy
+import dataclasses
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
+from xnnquant.capture.fingerprint import Fingerprint, fingerprint_of
+from xnnquant.capture.samples import additive_masks
 from xnnquant.capture.signature import Flat, Signature, is_variable, split_call
 from xnnquant.errors import ModelError, summary
 from xnnquant.graph import attributes, marks, origins
@@ -26,18 +29,50 @@ from xnnquant.training.modes import training_nodes
 Model = nn.Module | ExportedProgram
 
 
+Copies = dict[object, tuple[Tensor, Tensor]]  # each of the caller's tensors, and the one copy that all methods read
+
+
 @dataclass(frozen=True)
 class Captured:
+    """One method's private graph, and how it is called."""
+
     graph: GraphModule
     signature: Signature
     example: Flat
+    masks: set[int]  # the positions of the inputs that are additive masks
+    fingerprint: Fingerprint
 
     def copy(self) -> "Captured":
-        return Captured(attributes.copy_graph(self.graph), self.signature, self.example)
+        return dataclasses.replace(self, graph=attributes.copy_graph(self.graph))
 
-    def under(self, prefix: str) -> "Captured":
-        add_prefix(self.graph, prefix)
-        return self
+
+@dataclass(frozen=True)
+class Place:
+    """Where a part is in the whole model."""
+
+    prefix: str
+    state: Mapping[str, str]  # for each of its buffers that any part writes, its path here and in the whole model
+
+    def apply(self, captured: Captured) -> Captured:
+        """Give the graph's layers their names in the whole model, and its state the same path as in all methods."""
+        graph, paths = captured.graph, {path: _shared_path(name) for path, name in self.state.items()}
+        add_prefix(graph, self.prefix)
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if node.target in paths:
+                attributes.store(graph, paths[node.target], attributes.fetch(graph, node.target).detach().clone())
+                node.target = paths[node.target]
+        graph.meta[attributes.SHARED_STATE] = frozenset(paths.values())
+        attributes.drop_unused(graph)
+        graph.recompile()
+        return captured
+
+    def state_in(self, owner: nn.Module) -> dict[str, Tensor]:
+        """The part's module's own buffers, by their paths in the graph."""
+        return {_shared_path(name): attributes.fetch(owner, path) for path, name in self.state.items()}
+
+
+def _shared_path(name: str) -> str:
+    return f"shared_state.{name}"
 
 
 def add_prefix(graph: GraphModule, prefix: str) -> None:
@@ -152,18 +187,32 @@ def by_position(dynamic_shapes: Any, model: Model, args: tuple[Any, ...], kwargs
     return dynamic_shapes.dynamic_shapes(model, args, kwargs) if is_collection else dynamic_shapes
 
 
-def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None) -> Captured:
+def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None, copies: Copies | None = None) -> Captured:
     """Export a model that is in eval mode."""
     check_model(model)
     if isinstance(model, nn.Module) and not is_exported(model):
         require_eval_mode(model)
     captured = capture_as_is(model, *example_call(model, example_inputs), dynamic_shapes)
+    own_tensors(captured.graph, {} if copies is None else copies)
     if training_nodes(captured.graph):
         raise ModelError(
             "The graph has dropout or batch norm in training mode. Call model.eval() before exporting it, "
             "or use prepare_qat to train it."
         )
     return captured
+
+
+def own_tensors(graph: GraphModule, copies: Copies) -> None:
+    """Let the graph read copies of the model's tensors, so that a result stays as it is when the model trains on."""
+    for path in {str(node.target) for node in graph.graph.find_nodes(op="get_attr")} - attributes.state_paths(graph):
+        if isinstance(tensor := attributes.fetch(graph, path), Tensor):
+            key = tensor.data_ptr(), tensor.shape, tensor.dtype
+            if key not in copies:
+                copies[key] = (
+                    tensor,
+                    copy.deepcopy(tensor) if isinstance(tensor, nn.Parameter) else tensor.detach().clone(),
+                )
+            attributes.store(graph, path, copies[key][1])
 
 
 def example_call(model: Model, example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -189,4 +238,6 @@ def capture_as_is(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], d
     for node in graph.graph.find_nodes(op="get_attr"):
         if is_tensor(node) and not (tensor := attributes.fetch(graph, node.target)).is_contiguous():
             attributes.store(graph, node.target, tensor.detach().contiguous())  # the serializer assumes it
-    return Captured(graph, signature, signature.check(signature.flatten(args, kwargs)))
+    marks.mark_constants(graph)
+    example = signature.check(signature.flatten(args, kwargs))
+    return Captured(graph, signature, example, additive_masks(graph), fingerprint_of(graph))

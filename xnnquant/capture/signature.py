@@ -55,6 +55,10 @@ class Variable:
     factor: int = 1
     offset: int = 0
 
+    @property
+    def largest(self) -> int:
+        return self.factor * self.high + self.offset if self.high else self.traced
+
     def admits(self, size: int) -> bool:
         count, rest = divmod(size - self.offset, self.factor)
         # Export records a least size of 2 where the user gave none, and its graphs hold for 1 as well.

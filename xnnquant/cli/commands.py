@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from xnnquant.api import quantizing as api
+from xnnquant import pipeline
+from xnnquant.api import quantizing, tuning
+from xnnquant.api.options import checked_settings
 from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import arm_targets
 from xnnquant.capture.exporting import capture
@@ -17,9 +19,8 @@ from xnnquant.cli.data_files import read_calibration
 from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
 from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.decisions import Plan
-from xnnquant.quantizer import XNNPACKQuantizer, automatic_quantizer, decide, review_selectors, select
-from xnnquant.rewrites import rewrite
-from xnnquant.tuning import search as tuning
+from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.tuning.search import MISSED
 
 
 def _load_model(path: Path) -> ExportedProgram:
@@ -32,8 +33,8 @@ def _load_model(path: Path) -> ExportedProgram:
         raise FileFormatError(f"{path} is not a model that torch.export.save wrote. {summary(error, 200)}") from error
 
 
-def _quantizer(recipe: Path | None) -> XNNPACKQuantizer:
-    return XNNPACKQuantizer.from_recipe(recipe) if recipe else automatic_quantizer()
+def _quantizer(recipe: Path | None) -> XNNPACKQuantizer | None:
+    return XNNPACKQuantizer.from_recipe(recipe) if recipe else None
 
 
 def _example(model: ExportedProgram, signature: Signature, path: Path) -> dict[str, Any]:
@@ -61,10 +62,10 @@ def quantize(arguments: Namespace) -> str:
     example = _example(model, signature, arguments.model)
     samples = arguments.calibration and read_calibration(arguments.calibration, signature, example)
     if arguments.min_sqnr is None:
-        result = api.quantize(model, example, samples, quantizer=quantizer)
+        result = quantizing.quantize(model, example, samples, quantizer=quantizer)
     else:
         with warnings.catch_warnings():
-            warnings.filterwarnings("error", f".*{tuning.MISSED}", XnnquantWarning)
+            warnings.filterwarnings("error", f".*{MISSED}", XnnquantWarning)
             try:
                 result = tuning.tune(model, example, samples, min_sqnr=arguments.min_sqnr, quantizer=quantizer)
             except XnnquantWarning as miss:
@@ -78,9 +79,7 @@ def quantize(arguments: Namespace) -> str:
 def explain(arguments: Namespace) -> str:
     quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
     graph = capture(model, _example(model, Signature.of(model.module()), arguments.model)).graph
-    review_selectors([select(quantizer, graph, trainable=False)], must_match=True)
-    rewrite(graph, trainable=False)
-    decide(quantizer, graph, all_embeddings=True)
+    pipeline.plan(checked_settings(quantizer, None), [graph])
     return str(Plan.of(graph))
 
 

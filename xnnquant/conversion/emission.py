@@ -15,7 +15,7 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.layouts import maybe_nhwc
-from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value
+from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value, written_inputs
 from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, CHOOSE_PER_TOKEN, DEQUANTIZE, QUANTIZE, Unit, pack_nibbles
 from xnnquant.observers.fake_quant import ActivationFakeQuant, DynamicFakeQuant, FakeQuant, WeightFakeQuant
 from xnnquant.observers.grids import SMALLEST_SCALE
@@ -33,6 +33,9 @@ class Emitter:
     def emit_all(self) -> None:
         feature_maps = maybe_nhwc(self.module)
         for node in list(self.module.graph.nodes):
+            for written in written_inputs(node):  # what was quantized of it before is stale from here on
+                self.quantized = {key: done for key, done in self.quantized.items() if key[0] is not written}
+                self.shared = {key: done for key, done in self.shared.items() if key[0] is not written}
             source = node.args[0] if node in self.wiring.dynamic else None
             if node in self.wiring.reads and not self.reads_absorbed_pad(node):
                 self.read_inputs(node)

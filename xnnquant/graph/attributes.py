@@ -1,8 +1,11 @@
-"""The tensors that a graph reads by name. They may be the caller's, so they are replaced and never written."""
+"""The tensors that a graph reads by name. Copies of it, and in the plugin flow the caller, share them, so they are
+replaced and never written.
+"""
 
 import copy
 import itertools
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,6 +14,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from xnnquant.graph.nodes import written_inputs
 from xnnquant.graph.torch_private import copy_call_structure
+
+SHARED_STATE = "xnnquant.shared_state"  # a key of `GraphModule.meta`: the buffers that any method writes
 
 
 def fetch(module: nn.Module, path: Any) -> Any:
@@ -80,19 +85,38 @@ def _returns_its_input(node: Node) -> bool:
     return bool(node.args) and node.args[0] in written_inputs(node)
 
 
-def mutated_state(module: GraphModule) -> set[Node]:
-    """The buffers and inputs that running the graph changes, such as a KV cache."""
+def _written_nodes(module: GraphModule) -> set[Node]:
     bases = {viewed_base(written) for node in module.graph.nodes for written in written_inputs(node)}
     return {base for base in bases if base.op in ("get_attr", "placeholder")}
 
 
-def mutated_paths(module: GraphModule) -> set[str]:
-    return {str(node.target) for node in mutated_state(module) if node.op == "get_attr"}
+def written_paths(module: GraphModule) -> set[str]:
+    """The buffers that running this graph changes."""
+    return {str(node.target) for node in _written_nodes(module) if node.op == "get_attr"}
+
+
+def state_nodes(module: GraphModule) -> set[Node]:
+    """The buffers and inputs that change, such as a KV cache: in this graph, or in another method of its program."""
+    shared = module.meta.get(SHARED_STATE, ())
+    return _written_nodes(module) | {node for node in module.graph.find_nodes(op="get_attr") if node.target in shared}
+
+
+def state_paths(module: GraphModule) -> set[str]:
+    return {str(node.target) for node in state_nodes(module) if node.op == "get_attr"}
+
+
+def state_of(module: GraphModule) -> dict[str, Tensor]:
+    return {path: fetch(module, path) for path in state_paths(module)}
+
+
+def load_state(module: GraphModule, values: Mapping[str, Tensor]) -> None:
+    for path, tensor in values.items():
+        store(module, path, tensor.detach().clone())
 
 
 def detach_state(module: GraphModule) -> None:
     """Give the graph its own copy of each buffer that it writes, so that running it leaves the model's alone."""
-    for path in mutated_paths(module):
+    for path in state_paths(module):
         store(module, path, copy.deepcopy(fetch(module, path)))
 
 
@@ -109,9 +133,24 @@ def copy_graph(module: GraphModule) -> GraphModule:
             item = fetch(module, node.target)
             attributes[node.target] = copy_graph(item) if isinstance(item, GraphModule) else item
     result = GraphModule(attributes, graph)
-    detach_state(result)
     result.meta.update(module.meta)
+    detach_state(result)
     return result
+
+
+def runnable_copy(module: GraphModule) -> GraphModule:
+    """The graph itself, unless running it would change its state."""
+    return copy_graph(module) if state_paths(module) else module
+
+
+def runnable_copies(methods: Mapping[str, GraphModule]) -> dict[str, GraphModule]:
+    """The same for the methods of a program, which share the state that has one path."""
+    copies = {name: runnable_copy(graph) for name, graph in methods.items()}
+    state: dict[str, Tensor] = {}
+    for graph in copies.values():
+        for path, tensor in state_of(graph).items():
+            store(graph, path, state.setdefault(path, tensor))
+    return copies
 
 
 def device_of(module: nn.Module) -> torch.device:

@@ -81,9 +81,13 @@ class Layer:
         return arguments(self.node)["bias"]
 
     @property
-    def shares_weight(self) -> bool:
-        """Whether another call has the same weight, so that a change for this one would store it twice."""
+    def has_other_calls(self) -> bool:
         return any(user is not self.node and Layer.of(user) for user in self.weight.users)
+
+    @property
+    def shares_weight(self) -> bool:
+        """Whether another call, here or in another method, needs the weight as it is. A change would store it twice."""
+        return self.has_other_calls or marks.PINNED_WEIGHT in self.node.meta
 
     @property
     def is_linear(self) -> bool:

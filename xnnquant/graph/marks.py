@@ -5,7 +5,7 @@ import operator
 import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph.attributes import mutated_paths
+from xnnquant.graph.attributes import state_paths
 from xnnquant.graph.nodes import is_tensor, written_inputs
 
 CHOICE = "xnnquant.choice"  # what the selectors ask for
@@ -18,6 +18,9 @@ DECISION = "xnnquant.decision"  # what the planner made of it
 CONSTANT = "xnnquant.constant"  # whether the value is independent of the model's inputs
 PARAMETER = "xnnquant.parameter"  # the user's name for a constant that was derived from a parameter
 KEEP_CALL = "xnnquant.keep_call"  # set on a call that must not be folded, even if its inputs are constant
+SHARED_WEIGHT = "xnnquant.shared_weight"  # identifies a layer's weight, if another method has it too
+PINNED_WEIGHT = "xnnquant.pinned_weight"  # set on such a layer if its weight must not be rescaled
+TIED_TABLE = "xnnquant.tied_table"  # identifies the table of a lookup, and the weight of an output layer that equals it
 SEPARATE_BIAS = "xnnquant.separate_bias"  # set on the add that applies the bias of the layer before it
 HELPER = "xnnquant.helper"  # set on a layer that a rewrite made up, whose weight is not the user's
 
@@ -46,7 +49,7 @@ def infer_constant(node: Node) -> None:
 
 
 def mark_constants(module: GraphModule) -> None:
-    mutated = mutated_paths(module)
+    mutated = state_paths(module)
     for node in module.graph.nodes:
         if node.op == "get_attr":
             node.meta[CONSTANT] = is_tensor(node) and node.target not in mutated

@@ -29,6 +29,7 @@ class FakeQuant(FakeQuantizeBase):
         self.enable_fake_quant(simulate)
         # A learned scale is a factor on the observed one. So the parameter needs no data to exist or to start well,
         # and a tensor that starts at zero can still grow.
+        # Checkpoints know its logarithm as `log_gain`.
         self.log_gain = None if learned_shape is None else nn.Parameter(torch.zeros(learned_shape))
         if learned_shape is not None:
             self.register_buffer("frozen_log_gain", torch.zeros(learned_shape))

@@ -103,9 +103,10 @@ class _Placer:
             per_channel = {"qscheme": torch.per_channel_symmetric, "ch_axis": grid.axis}
             unit = {"qscheme": torch.per_tensor_symmetric} if grid.axis is None else per_channel
             observer = build_observer(scheme.weight_observer, grid, **unit)
+        is_shared = layer.has_other_calls or marks.TIED_TABLE in layer.node.meta
         learned = len(grid.blocks(evaluate(self.module, layer.weight))) if trains and scheme.learn_ranges else 0
         return WeightFakeQuant(
-            f"{name}/weight", grid, observer, trains=trains, learned_scales=learned, is_shared=layer.shares_weight
+            f"{name}/weight", grid, observer, trains=trains, learned_scales=learned, is_shared=is_shared
         )
 
     def input(self, source: Node, name: str, scheme: Scheme) -> FakeQuant:

@@ -1,11 +1,13 @@
 """The calls that verification makes of a method. An app loads it once, and then calls it with data of any size."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from xnnquant.backend.targets import Call
 from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable
 from xnnquant.graph.torch_private import pytree
 
@@ -16,13 +18,19 @@ _MOST_JOINT_GROWTH = 16  # all sizes at their largest together are tried if that
 Counts = Mapping[str, int]  # a value for each symbol
 
 
-def sample_calls(samples: Sequence[Flat], example: Flat, *, has_state: bool) -> list[Flat]:
-    """The first samples in their order, and the example. With state they repeat, since a fault may show late."""
-    calls = list(samples if has_state else samples[:_MOST_SAMPLES])
-    if not any(is_same(example, call) for call in calls):
-        calls.append(example)
-    if len(calls) == 1:
-        calls.append([_other_values(leaf) for leaf in example])
+def sample_calls(recorded: Sequence[Call], examples: Mapping[str, Flat], *, has_state: bool) -> list[Call]:
+    """The recorded calls in their order, and the examples. With state they repeat, since a fault may show late."""
+    counts, calls = Counter[str](), []
+    for call in recorded:
+        counts[call.method] += 1
+        if has_state or counts[call.method] <= _MOST_SAMPLES:
+            calls.append(call)
+    for method, example in examples.items():
+        own = [call.inputs for call in calls if call.method == method]
+        if not any(is_same(example, inputs) for inputs in own):
+            calls.append(Call(method, example))
+        if all(is_same(example, inputs) for inputs in own):
+            calls.append(Call(method, [_other_values(leaf) for leaf in example]))
     return [calls[index % len(calls)] for index in range(max(len(calls), _CALLS_WITH_STATE * has_state))]
 
 

@@ -1,32 +1,36 @@
-"""A converted graph, and all that is needed to make it a method of a program and to verify that."""
+"""One method of a program."""
 
 from dataclasses import dataclass
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from xnnquant.capture.signature import Flat, Signature
+from xnnquant.backend.state import hold_state
+from xnnquant.capture.exporting import Captured
+from xnnquant.capture.signature import Signature
 from xnnquant.errors import ProgramError, summary
 from xnnquant.graph import attributes
 
 
 @dataclass(frozen=True)
 class Method:
-    """Only copies of its graphs are run, so that their mutable buffers keep their first values."""
+    """Graphs that have state are only run as copies, so that it keeps its first values."""
 
-    graph: GraphModule
-    float_graph: GraphModule
-    signature: Signature
-    example: Flat
-    samples: list[Flat]
-    is_strict: bool  # whether a layer that misses its plan is an error
+    graph: GraphModule  # converted
+    source: Captured  # the float graph that it was converted from
 
-    def export(self, *, with_history: bool = True) -> ExportedProgram:
+    @property
+    def signature(self) -> Signature:
+        return self.source.signature
+
+    def export(self, *, with_history: bool = True, shares_state: bool = False) -> ExportedProgram:
         """A node's history sets its debug handle in the program, and a saved state has none."""
-        graph = attributes.copy_graph(self.graph)
+        graph = attributes.copy_graph(self.graph)  # the exported program is the user's to edit and run
         for node in () if with_history else graph.graph.nodes:
             node.meta = {key: item for key, item in node.meta.items() if key == "custom"}
+        if shares_state:
+            hold_state(graph, attributes.state_paths(graph) - attributes.written_paths(graph))
         try:
-            return self.signature.export(graph, self.example)
+            return self.signature.export(graph, self.source.example)
         except Exception as error:
             raise ProgramError(f"The converted graph could not be exported. {summary(error)}") from error

@@ -1,66 +1,118 @@
-"""From converted graphs to a verified `.pte`, with what mobile builds pass along."""
+"""`Program`: converted methods with the weights and state that they share, and the way to a verified `.pte`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+from torch.fx import GraphModule
+
 from xnnquant.backend.lowering import Lowered, lower
-from xnnquant.backend.targets import HOST, Target, arm_targets
+from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.backend.targets import HOST, Call, Target, arm_targets
+from xnnquant.capture.signature import Flat
+from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, ProgramError, warn
 from xnnquant.files import PathLike, replacing
-from xnnquant.planning.decisions import layers_off_plan
+from xnnquant.graph.attributes import state_paths
+from xnnquant.planning.decisions import decided_nodes, layers_off_plan
 from xnnquant.program import verification
 from xnnquant.program.method import Method
+from xnnquant.recovery.gains import Gain
+
+FORWARD = "forward"  # the method of a program that has only one
 
 
-def targets_for(verify: bool, verify_on: Iterable[str]) -> list[Target]:
-    """Called before lowering, so that a missing tool is named at once, and this machine's runtime starts meanwhile."""
+@dataclass
+class Program:
+    """Its methods share each buffer that has the same path in their graphs."""
+
+    methods: Mapping[str, Method]
+    settings: Settings
+    calls: list[Call]  # the first calls of its calibration, in order
+    gains: list[Gain]
+    notes: list[str] = field(default_factory=list)
+    is_restored: bool = False  # from a saved state, so its float graphs may have other weights
+    plain: Lowered | None = field(default=None, init=False)  # as lowered without options, once that has been done
+    _verified_on: set[str] = field(default_factory=set, init=False)
+
+    @property
+    def graphs(self) -> dict[str, GraphModule]:
+        return {name: method.graph for name, method in self.methods.items()}
+
+    @property
+    def float_graphs(self) -> dict[str, GraphModule]:
+        return {name: method.source.graph for name, method in self.methods.items()}
+
+    @property
+    def shares_state(self) -> bool:
+        return len(self.methods) > 1 and any(map(state_paths, self.graphs.values()))
+
+    def only(self, name: str, renamed: str) -> "Program":
+        calls = [Call(renamed, call.inputs) for call in self.calls if call.method == name]
+        layers = {decision.name for _, decision in decided_nodes(self.methods[name].graph)}
+        gains = [gain for gain in self.gains if gain.layer in layers]
+        return Program({renamed: self.methods[name]}, self.settings, calls, gains)
+
+    def build(
+        self,
+        *,
+        partitioners: Sequence[Any] = (),
+        constant_methods: Mapping[str, Any] | None = None,
+        backend_config: Any = None,
+        etrecord: PathLike | None = None,
+        verify: bool = True,
+        verify_on: Iterable[str] = (),
+    ) -> Lowered:
+        """Lower, hold the result to the plan, and verify it. The plain program goes through each step only once."""
+        is_plain = not (partitioners or constant_methods or backend_config or etrecord is not None)
+        done = self._verified_on if is_plain else set()
+        targets = [target for target in _targets(verify, verify_on) if target.name not in done]
+        if HOST in targets:
+            HOST.start()  # it imports torch while this process lowers
+        known = self.plain if is_plain else None
+        lowered = known or lower(
+            {
+                name: method.export(with_history=etrecord is not None, shares_state=self.shares_state)
+                for name, method in self.methods.items()
+            },
+            partitioners=partitioners,
+            constant_methods=constant_methods,
+            backend_config=backend_config,
+            etrecord=etrecord is not None,
+            shares_state=self.shares_state,
+        )
+        if is_plain:
+            self.plain = lowered
+        if not known or self.settings.strict:
+            self._hold_to_plan(lowered)
+        if targets:
+            verification.verify(lowered, self.methods, self.calls, targets)
+            done.update(target.name for target in targets)
+        if etrecord is not None:
+            with replacing(etrecord) as scratch:
+                lowered.etrecord.save(str(scratch))
+        return lowered
+
+    def _hold_to_plan(self, lowered: Lowered) -> None:
+        for name, graph in self.graphs.items():
+            if strays := layers_off_plan(graph, lowered.layers_outside[name]):
+                message = (
+                    f"The delegate refused {', '.join(map(repr, strays))} of {name!r}, planned as int8. Outside it, a "
+                    "layer runs slowly, in float, and has its weight dequantized on each call. Fix the sizes that "
+                    "vary there, or keep it in float with set_module_name(name, None)."
+                )
+                if self.settings.strict:
+                    raise ProgramError(f"{message} Drop strict=True to accept the program as it is.")
+                warn(message)
+
+    def load(self, name: str) -> Callable[[Flat], list[Any]]:
+        """A method of the verified program, in this process and in its first state, as a function of flat inputs."""
+        loaded, count = LoadedMethod(self.build().program, name), self.methods[name].signature.out_spec.num_leaves
+        return lambda inputs: (outputs := loaded(inputs))[len(outputs) - count :]  # changed inputs come first
+
+
+def _targets(verify: bool, verify_on: Iterable[str]) -> list[Target]:
     on_arm = arm_targets(verify_on)
     if on_arm and not verify:
         raise ConfigError("verify_on asks for verification, and verify=False forbids it. Drop one of them.")
     return list(dict.fromkeys([HOST, *on_arm])) if verify else []
-
-
-def build_program(
-    methods: Mapping[str, Method],
-    *,
-    partitioners: Sequence[Any] = (),
-    constant_methods: Mapping[str, Any] | None = None,
-    backend_config: Any = None,
-    etrecord: PathLike | None = None,
-    verify: bool = True,
-    verify_on: Iterable[str] = (),
-) -> Lowered:
-    if targets := targets_for(verify, verify_on):
-        HOST.start()
-    lowered = lower_methods(
-        methods,
-        partitioners=partitioners,
-        constant_methods=constant_methods,
-        backend_config=backend_config,
-        etrecord=etrecord is not None,
-    )
-    hold_to_plan(lowered, methods)
-    if targets:
-        verification.verify(lowered.program, methods, targets)
-    if etrecord is not None:
-        with replacing(etrecord) as scratch:
-            lowered.etrecord.save(str(scratch))
-    return lowered
-
-
-def lower_methods(methods: Mapping[str, Method], *, etrecord: bool = False, **options: Any) -> Lowered:
-    exported = {name: method.export(with_history=etrecord) for name, method in methods.items()}
-    return lower(exported, etrecord=etrecord, **options)
-
-
-def hold_to_plan(lowered: Lowered, methods: Mapping[str, Method]) -> None:
-    for name, method in methods.items():
-        if strays := layers_off_plan(method.graph, lowered.layers_outside[name]):
-            message = (
-                f"The delegate refused {', '.join(map(repr, strays))} of {name!r}, planned as int8. Outside it, a "
-                "layer runs slowly, in float, and has its weight dequantized on each call. Fix the sizes that vary "
-                "there, or keep it in float with set_module_name(name, None)."
-            )
-            if method.is_strict:
-                raise ProgramError(f"{message} Drop strict=True to accept the program as it is.")
-            warn(message)

@@ -25,8 +25,8 @@ def simulate(
     graphs: Mapping[str, GraphModule], sequence: Sequence[Call], noise_seed: int | None = None
 ) -> list[Outputs | None]:
     """Each call's flat outputs, starting from the first state. A call that fails gives None, and changes no state."""
-    graphs = {name: attributes.copy_graph(graph) for name, graph in graphs.items()}
-    state = {name: [attributes.fetch(g, path) for path in attributes.mutated_paths(g)] for name, g in graphs.items()}
+    graphs = attributes.runnable_copies(graphs)
+    state = {name: [attributes.fetch(g, path) for path in attributes.written_paths(g)] for name, g in graphs.items()}
     generator = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
     results: list[Outputs | None] = []
     with torch.no_grad():

@@ -18,38 +18,34 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.backend.lowering import LAYER_TAG
 from xnnquant.backend.operators import load_kernels
+from xnnquant.capture.fingerprint import Fingerprint
 from xnnquant.capture.signature import Signature, TensorInput, Variable, leaf_names
 from xnnquant.config import recipes
 from xnnquant.config.schemes import Activations, Scheme
 from xnnquant.config.selectors import Selectors
+from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.files import PathLike, replacing
-from xnnquant.graph import marks, origins
+from xnnquant.graph import marks
 from xnnquant.graph.serialization import decode_graph, encode_graph
 from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.grids import ActivationGrid, WeightGrid
 from xnnquant.planning.decisions import Decision, decided_nodes, decision_of
 from xnnquant.program.method import Method
-from xnnquant.quantizer import XNNPACKQuantizer, selectors_of
+from xnnquant.program.program import FORWARD, Program
 from xnnquant.recovery.gains import Gain
-from xnnquant.report.report import Evidence
 
 STATE_VERSION = 1
 _KEY = "xnnquant"
-_ACTIVATIONS = "torch.nn.modules.activation."
+# The format has these fields under these names, whatever their classes come to call them.
+_DECISION_FIELDS = ("name", "operator", "selector", "reason", "weight", "is_fallback")
+_GRID_FIELDS = ("qmin", "qmax", "axis", "group_size", "power_of_two")
+_GAIN_FIELDS = ("technique", "layer", "decibels")
+_VARIABLE_FIELDS = ("symbol", "low", "high", "traced", "factor", "offset")
 
-Fingerprint = Mapping[str, Any]
 
-
-def fingerprint_of(graph: GraphModule) -> Fingerprint:
-    """What tells one model from another. The values of the parameters may differ, as after QAT."""
-    used = {node.target for node in graph.graph.find_nodes(op="get_attr") if node.users}
-    parameters = graph.named_parameters(remove_duplicate=False)
-    modules = dict(entry for node in graph.graph.nodes for entry in origins.module_stack(node))
-    return {
-        "parameters": {name: list(tensor.shape) for name, tensor in parameters if name in used},
-        "modules": {path: kind.removeprefix(_ACTIVATIONS) for path, kind in modules.items() if _ACTIVATIONS in kind},
-    }
+def _fields(item: object, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(item, name) for name in names}
 
 
 def output_names(signature: Signature) -> list[str]:
@@ -69,9 +65,9 @@ def _describe(node: Node) -> dict[str, Any] | None:
         return None
     scheme = decision.scheme and {
         "is_dynamic": decision.scheme.is_dynamic,
-        **dataclasses.asdict(decision.scheme.weights),
+        **_fields(decision.scheme.weights, _GRID_FIELDS),
     }
-    return {field.name: getattr(decision, field.name) for field in dataclasses.fields(decision)} | {"scheme": scheme}
+    return _fields(decision, _DECISION_FIELDS) | {"scheme": scheme}
 
 
 def _restore(node: Node, described: dict[str, Any]) -> None:
@@ -83,23 +79,18 @@ def _restore(node: Node, described: dict[str, Any]) -> None:
     node.meta["custom"] = {LAYER_TAG: described["name"]}
 
 
-def _recipe(quantizer: XNNPACKQuantizer, graph: GraphModule) -> dict[str, Any]:
+def _recipe(settings: Settings, graph: GraphModule) -> dict[str, Any]:
     """The selectors, or where a recipe cannot hold them, the same decisions layer by layer."""
     try:
-        return recipes.to_document(selectors_of(quantizer), quantizer.strict)
+        return recipes.to_document(settings.selectors, settings.strict)
     except ConfigError:
         decisions = [decision for _, decision in decided_nodes(graph) if decision.weight and ":" not in decision.name]
         names: Any = {each.name.partition("#")[0]: each.scheme and each.scheme.as_preset() for each in decisions}
         return recipes.to_document(Selectors(module_names=names, is_automatic=True), strict=False)
 
 
-def write_state(
-    path: PathLike,
-    method: Method,
-    quantizer: XNNPACKQuantizer,
-    evidence: Evidence,
-    fingerprint: Fingerprint,
-) -> None:
+def write_state(path: PathLike, program: Program) -> None:
+    (method,) = program.methods.values()
     tensors: dict[str, Tensor] = {}
     try:
         graph = encode_graph(method.graph, tensors, _describe)
@@ -107,13 +98,13 @@ def write_state(
         raise FileFormatError(f"This model's state cannot be saved, because {error}. Keep a recipe instead.") from error
     header = {
         "version": STATE_VERSION,
-        **fingerprint,
+        **method.source.fingerprint,
         "inputs": [_describe_input(each) for each in method.signature.inputs],
         "outputs": output_names(method.signature),
         "graph": graph,
-        "recipe": _recipe(quantizer, method.graph),
-        "recovery": [dataclasses.asdict(gain) for gain in evidence.gains],
-        "notes": evidence.notes,
+        "recipe": _recipe(program.settings, method.graph),
+        "recovery": [_fields(gain, _GAIN_FIELDS) for gain in program.gains],
+        "notes": program.notes,
     }
     header["checksum"] = checksum(header, tensors)
     with replacing(path) as scratch:
@@ -125,7 +116,8 @@ def write_state(
 
 def _describe_input(spec: object) -> dict[str, Any]:
     if isinstance(spec, TensorInput):
-        return dataclasses.asdict(spec) | {"dtype": str(spec.dtype)}
+        sizes = [size if isinstance(size, int) else _fields(size, _VARIABLE_FIELDS) for size in spec.sizes]
+        return {"name": spec.name, "dtype": str(spec.dtype), "sizes": sizes, "is_channels_last": spec.is_channels_last}
     return {"constant": "a variable number" if isinstance(spec, Variable) else repr(spec)}
 
 
@@ -164,8 +156,10 @@ class SavedState:
         load_kernels()
         return decode_graph(self.header["graph"], self.tensors, _restore, input_names)
 
-    def evidence(self) -> Evidence:
-        return Evidence(None, [], [Gain(**gain) for gain in self.header["recovery"]], list(self.header["notes"]))
+    def program(self, method: Method) -> Program:
+        settings = Settings(*recipes.from_document(self.header["recipe"]))
+        gains = [Gain(**gain) for gain in self.header["recovery"]]
+        return Program({FORWARD: method}, settings, [], gains, list(self.header["notes"]), is_restored=True)
 
 
 def read_state(path: PathLike) -> SavedState:

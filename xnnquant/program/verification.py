@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from xnnquant.backend.lowering import Lowered
 from xnnquant.backend.runtime import input_capacities
 from xnnquant.backend.targets import Call, Target
 from xnnquant.capture.signature import Signature, TensorInput, Variable, is_variable
 from xnnquant.errors import ProgramError, warn
-from xnnquant.graph.attributes import mutated_paths
+from xnnquant.graph.attributes import state_paths
 from xnnquant.program import calls
 from xnnquant.program.comparison import Expectation
 from xnnquant.program.method import Method
@@ -14,15 +15,29 @@ from xnnquant.program.method import Method
 Capacities = Mapping[int, Sequence[int]]
 
 
-def verify(program: bytes, methods: Mapping[str, Method], targets: Sequence[Target]) -> None:
-    capacities = {name: _capacities(program, name, method.signature) for name, method in methods.items()}
-    from_one, from_two = (_sequence(methods, capacities, from_one=flag) for flag in (True, False))
+def verify(
+    lowered: Lowered, methods: Mapping[str, Method], recorded: Sequence[Call], targets: Sequence[Target]
+) -> None:
+    if len(lowered.data_files) > 1:
+        raise ProgramError(
+            f"The program has {len(lowered.data_files)} files of external constants, and ExecuTorch's Python runtime "
+            "loads only one. Give all constants one tag, or pass verify=False."
+        )
+    capacities = {name: _capacities(lowered.program, name, method.signature) for name, method in methods.items()}
+    has_state = any(state_paths(method.graph) for method in methods.values())
+    examples = {name: method.source.example for name, method in methods.items()}
+    samples = calls.sample_calls(recorded, examples, has_state=has_state)
+    samples = [call for call in samples if _fits(call.inputs, capacities[call.method])]
+    from_one, from_two = (_size_calls(methods, samples, capacities, from_one=flag) for flag in (True, False))
+    if has_state:  # made-up calls would fill a cache, so they get a load of their own
+        _run_everywhere(lowered, methods, samples, targets, is_whole=True)
+    then = [] if has_state else samples
     try:
-        _run_everywhere(program, methods, from_one, targets)
+        _run_everywhere(lowered, methods, from_one + then, targets, is_whole=not has_state)
     except ProgramError as error:
         if [calls.describe(call.inputs) for call in from_one] == [calls.describe(call.inputs) for call in from_two]:
             raise
-        _run_everywhere(program, methods, from_two, targets)
+        _run_everywhere(lowered, methods, from_two + then, targets, is_whole=not has_state)
         warn(
             "The program is right only where each variable size is at least 2, so the app must not pass a size of 1. "
             f"With one: {str(error).splitlines()[0]}"
@@ -36,14 +51,17 @@ def _capacities(program: bytes, method: str, signature: Signature) -> Capacities
     return dict(zip(positions, input_capacities(program, method, positions), strict=True)) if positions else {}
 
 
-def _sequence(methods: Mapping[str, Method], capacities: Mapping[str, Capacities], *, from_one: bool) -> list[Call]:
-    sequence = []
-    for name, method in methods.items():
-        samples = calls.sample_calls(method.samples, method.example, has_state=bool(mutated_paths(method.graph)))
-        sizes = calls.size_calls(method.signature, samples[0], capacities[name], from_one=from_one)
-        fitting = [sample for sample in samples if _fits(sample, capacities[name])]
-        sequence += [Call(name, inputs) for inputs in (*sizes, *fitting)]
-    return sequence
+def _size_calls(
+    methods: Mapping[str, Method], samples: Sequence[Call], capacities: Mapping[str, Capacities], *, from_one: bool
+) -> list[Call]:
+    first = {call.method: call.inputs for call in reversed(samples)}
+    return [
+        Call(name, inputs)
+        for name, method in methods.items()
+        for inputs in calls.size_calls(
+            method.signature, first.get(name, method.source.example), capacities[name], from_one=from_one
+        )
+    ]
 
 
 def _fits(inputs: list, capacities: Capacities) -> bool:
@@ -55,11 +73,14 @@ def _fits(inputs: list, capacities: Capacities) -> bool:
 
 
 def _run_everywhere(
-    program: bytes, methods: Mapping[str, Method], sequence: list[Call], targets: Sequence[Target]
+    lowered: Lowered, methods: Mapping[str, Method], sequence: list[Call], targets: Sequence[Target], *, is_whole: bool
 ) -> None:
+    """With `is_whole`, the sequence must call every method."""
+    if not sequence:
+        return
     graphs = {name: method.graph for name, method in methods.items()}
-    expectation = Expectation(graphs, {name: method.float_graph for name, method in methods.items()}, sequence)
-    if uncalled := methods.keys() - {call.method for call in expectation.calls}:
+    expectation = Expectation(graphs, {name: method.source.graph for name, method in methods.items()}, sequence)
+    if is_whole and (uncalled := methods.keys() - {call.method for call in expectation.calls}):
         raise ProgramError(
             f"The converted graph of {min(uncalled)!r} fails on the example inputs, so its program cannot be "
             "verified. Call result.module on them to see why."
@@ -68,9 +89,10 @@ def _run_everywhere(
     layout = ""
     if any(isinstance(spec, TensorInput) and spec.is_channels_last for spec in inputs):
         layout = "\nAn example input is channels-last, which some of ExecuTorch's kernels lack. Pass a contiguous one."
+    data = next(iter(lowered.data_files.values()), None)
     for target in targets:
         try:
-            results = target.run(program, expectation.calls, expected_seconds=expectation.seconds)
+            results = target.run(lowered.program, expectation.calls, data=data, expected_seconds=expectation.seconds)
         except ProgramError as error:
             raise ProgramError(
                 f"{error}\n{_list_sizes(expectation.calls)}Nothing was written. If the program needs kernels that "
@@ -102,7 +124,7 @@ def _warn_of_narrowed_sizes(signature: Signature, capacities: Capacities) -> Non
                     f"Dimension {dim} of {spec.name!r} has no upper bound, so the program has room for the example's "
                     f"{room}, and refuses more. Give its Dim a max."
                 )
-            elif isinstance(size, Variable) and size.high and room < size.factor * size.high + size.offset:
+            elif isinstance(size, Variable) and room < size.largest:
                 warn(
                     f"Dimension {dim} of {spec.name!r} was to be {size}, and ExecuTorch's lowering has limited it "
                     f"to {room}. Larger inputs will be refused. Example inputs of the largest size may avoid that."

@@ -1,109 +1,120 @@
-"""One submodule of a model that does not export whole, from its recorded calls to what takes its place."""
+"""Calibrating the parts of a model on the calls that they get when the whole of it runs."""
 
 import inspect
-from collections.abc import Iterator
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.export import Dim, ShapesCollection
+from torch import nn
 
-from xnnquant.api.results import QuantizedModel
-from xnnquant.capture import samples as data
-from xnnquant.capture.exporting import capture, in_mode
-from xnnquant.capture.signature import Flat
-from xnnquant.config.recovery import Recovery
-from xnnquant.errors import ModelError
+from xnnquant.backend.targets import Call
+from xnnquant.capture import samples
+from xnnquant.capture.exporting import copy_model
+from xnnquant.capture.parts import Arguments, Example, Part, capture_parts, listening
+from xnnquant.capture.signature import split_call
+from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree
-from xnnquant.ptq.prepared import PreparedModel
-from xnnquant.qat.model import QATModel
-from xnnquant.qat.proxy import Proxy
-from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.ptq.calibrator import Calibrator, Listener, State, carried_over
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+_MOST_KEPT_CALLS = 4 * samples.MOST_KEPT_SAMPLES  # a decoder is called many times for each sample
 
 
-class Part:
-    prepared: PreparedModel | QATModel
+class WholeModel:
+    """A private copy of the model with its calibration data, which it captures the parts from."""
 
-    def __init__(self, whole: nn.Module, name: str, calls: list[Call], shapes: Any) -> None:
-        self.name, self.original, self.calls = name, whole.get_submodule(name), calls
-        self.shapes = shapes or _varying_sizes(calls)
-        self.example = _as_sample(self.original, calls[0])
-        try:
-            with in_mode(self.original, training=False):
-                self.captured = capture(self.original, self.example, self.shapes).under(name)
-        except ModelError as error:
-            raise ModelError(f"In {name!r}: {error}") from error
-        self.state, self.masks = attributes.mutated_paths(self.captured.graph), data.additive_masks(self.captured.graph)
+    def __init__(
+        self, model: nn.Module, parts: Sequence[Part], calibration: Iterable[Any], dynamic_shapes: Mapping[str, Any]
+    ) -> None:
+        self.model, self.parts, self._calibration = copy_model(model), parts, calibration
+        self._stream = iter(samples.as_iterable(calibration))
+        self._first = list(itertools.islice(self._stream, samples.MOST_KEPT_SAMPLES))
+        if not self._first:
+            raise CalibrationError(samples.EMPTY)
+        calls, self._counts, after_calls = self._first_calls()
+        self.examples = {
+            part: Example.of(part.as_module(self.model), calls[part], dynamic_shapes.get(part.name)) for part in parts
+        }
+        placed = capture_parts(self.model, self.examples, after_calls)
+        self.captured = {part.name: captured for part, (captured, _) in placed.items()}
+        self.places = {part: place for part, (_, place) in placed.items()}
 
-    def prepare(self, quantizer: XNNPACKQuantizer, recovery: Recovery, *, qat: bool) -> None:
-        if qat:
-            self.prepared = QATModel(self.original, self.example, quantizer, recovery, self.shapes, self.name).eval()
-        else:
-            kept = [sample for call in self.calls for sample in self._samples_of(call)]
-            self.prepared = PreparedModel(self.captured, quantizer, recovery, kept)
+    def _first_calls(self) -> tuple[dict[Part, list[Arguments]], Counter[Part], nn.Module]:
+        calls: dict[Part, list[Arguments]] = {part: [] for part in self.parts}
+        counts, sizes = Counter[Part](), set()
 
-    def calibrate(self, call: Call, running: nn.Module) -> None:
-        """`running` is the float module that is about to get this call. The model may have reset its state."""
-        if isinstance(self.prepared, QATModel):
-            self._copy_state(running, self.prepared)
-            self.prepared(*call[0], **call[1])
-            return
-        self._copy_state(running, self.prepared.observed)
-        for sample in self._samples_of(call):
-            self.prepared._calibrate(sample)
+        def keep(part: Part, arguments: Arguments, _: nn.Module) -> None:
+            counts[part] += 1
+            size = part, str([getattr(leaf, "shape", None) for leaf in pytree.tree_leaves(arguments)])
+            if size not in sizes:
+                sizes.add(size)
+                calls[part].append(arguments)
 
-    def put_into(self, whole: nn.Module) -> QuantizedModel | QATModel:
-        if isinstance(self.prepared, QATModel):
-            self._copy_state(self.original, self.prepared)
-            whole.set_submodule(self.name, self.prepared.train(self.original.training))
-            return self.prepared
-        result = self.prepared._convert()
-        whole.set_submodule(self.name, _ConvertedPart(result, self.original))
-        return result
+        after_calls = self._run(self._first, keep)
+        for part in self.parts:
+            if not calls[part]:
+                raise CalibrationError(
+                    f"The model never called {part.name!r} on the first {len(self._first)} samples, unless from "
+                    "within another of the named parts. Leave it out."
+                )
+        return calls, counts, after_calls
 
-    def _samples_of(self, call: Call) -> Iterator[Flat]:
-        return data.samples_of_call(self.captured.signature, *call, self.masks)
+    def calibrator(self) -> Calibrator:
+        """Over calls that are spread evenly through the first samples."""
+        strides = {part: -(-count // _MOST_KEPT_CALLS) for part, count in self._counts.items()}
 
-    def _copy_state(self, source: nn.Module, target: nn.Module) -> None:
-        for path in self.state:
-            attributes.fetch(target, path).copy_(attributes.fetch(source, path))
+        def replay(listen: Listener) -> None:
+            seen = Counter[Part]()
+
+            def hear(part: Part, arguments: Arguments, running: nn.Module) -> None:
+                seen[part] += 1
+                for call in self.calls_of(part, arguments) if (seen[part] - 1) % strides[part] == 0 else ():
+                    listen(call, self.state_of(part, running))
+
+            self._run(self._first, hear)
+
+        return Calibrator(replay, {part.name: -(-count // strides[part]) for part, count in self._counts.items()})
+
+    def run_all(self, hear: Callable[[Part, Arguments, nn.Module], None]) -> None:
+        """`hear` also gets the running model, whose own code may have reset the parts' state. This ends the data."""
+        everything = itertools.chain(self._first, self._stream)
+        self._run(samples.with_progress(everything, "Calibrating", self._calibration), hear)
+
+    def calls_of(self, part: Part, arguments: Arguments) -> Iterator[Call]:
+        captured = self.captured[part.name]
+        return (
+            Call(part.name, each) for each in samples.samples_of_call(captured.signature, *arguments, captured.masks)
+        )
+
+    def state_of(self, part: Part, model: nn.Module) -> State:
+        return self.places[part].state_in(part.owner(model))
+
+    def _run(self, data: Iterable[Any], hear: Callable[[Part, Arguments, nn.Module], None]) -> nn.Module:
+        """On a copy, since running may change the buffers. It shares the parameters, and is returned."""
+        running = copy_model(self.model, {id(parameter): parameter for parameter in self.model.parameters()}).eval()
+        signature = inspect.signature(running.forward)
+        with listening(running, self.parts, lambda part, arguments: hear(part, arguments, running)), torch.no_grad():
+            for index, sample in enumerate(data):
+                args, kwargs = _without_labels(signature, *split_call(sample))
+                try:
+                    running(*args, **kwargs)
+                except (RuntimeError, TypeError, IndexError) as error:
+                    raise CalibrationError(
+                        f"The model fails on calibration sample {index}. "
+                        f"{carried_over(_changed_buffers(self.model, running), index)}{summary(error)}"
+                    ) from error
+        return running
 
 
-class _ConvertedPart(Proxy):
-    """It keeps its state in the float module's buffers, where the model's own code may read or reset it."""
-
-    def __init__(self, result: QuantizedModel, original: nn.Module) -> None:
-        super().__init__(original)
-        self._graph, self._signature = attributes.copy_graph(result.module), result._method.signature
-        self._state = attributes.mutated_paths(self._graph)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        flat = self._signature.flatten(args, kwargs)
-        self._signature.check(flat)
-        for path in self._state:
-            attributes.store(self._graph, path, attributes.fetch(self._float, path))
-        args, kwargs = self._signature.unflatten(flat)  # not copies: a part may write to a cache that it is given
-        with torch.no_grad():
-            return self._graph(*args, **kwargs)
+def _without_labels(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    if len(args) == len(signature.parameters) + 1 and "*" not in str(signature):
+        args = args[:-1]
+    if "**" not in str(signature) and kwargs.keys() & signature.parameters.keys():
+        kwargs = {name: item for name, item in kwargs.items() if name in signature.parameters}
+    return args, kwargs
 
 
-def _varying_sizes(calls: list[Call]) -> ShapesCollection | None:
-    """Also moves the largest call to the front, as the example: export would fix a size that is 1 there."""
-    calls.sort(key=lambda call: -sum(leaf.numel() for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)))
-    shapes, varies = ShapesCollection(), False
-    for leaves in zip(*map(pytree.tree_leaves, calls), strict=False):
-        if all(isinstance(leaf, Tensor) for leaf in leaves):
-            sizes = enumerate(zip(*(leaf.shape for leaf in leaves), strict=False))
-            # Export counts from 2, so a limit of 2 would fix the size.
-            varying = {dim: Dim.DYNAMIC(max=max(*seen, 3)) for dim, seen in sizes if len(set(seen)) > 1}
-            shapes[leaves[0]] = varying
-            varies |= bool(varying)
-    return shapes if varies else None
-
-
-def _as_sample(part: nn.Module, call: Call) -> Any:
-    args, kwargs = call
-    return dict(inspect.signature(part.forward).bind_partial(*args).arguments, **kwargs) if kwargs else args
+def _changed_buffers(before: nn.Module, after: nn.Module) -> list[str]:
+    return [path for path, old in before.named_buffers() if not torch.equal(old, attributes.fetch(after, path))]

@@ -6,11 +6,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 
-from xnnquant.api.results import QuantizedModel
+from xnnquant import pipeline
 from xnnquant.capture.exporting import (
     Captured,
     Model,
+    Place,
     by_position,
     capture_as_is,
     check_model,
@@ -21,23 +23,21 @@ from xnnquant.capture.exporting import (
     is_exported,
     plain_tensors,
 )
-from xnnquant.config.recovery import Recovery
+from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, FileFormatError, warn
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, PassThroughFakeQuant
 from xnnquant.planning.annotation import Placement, place_fake_quants
-from xnnquant.program.state_file import fingerprint_of
-from xnnquant.ptq import finishing
+from xnnquant.program.method import Method
+from xnnquant.program.program import FORWARD, Program
 from xnnquant.qat.equalization import equalize_in_place
 from xnnquant.qat.matching import Template
 from xnnquant.qat.portable_placement import PortablePlacement
 from xnnquant.qat.proxy import Proxy
 from xnnquant.qat.traces import Traces
-from xnnquant.quantizer import XNNPACKQuantizer, decide, review_selectors, select
-from xnnquant.report.report import Evidence
-from xnnquant.rewrites import rewrite
+from xnnquant.report.review import warn_of_a_poor_result
 from xnnquant.training.modes import switch_to_eval
 
 CHECKPOINT_VERSION = 1
@@ -45,7 +45,7 @@ _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class _QuantizationState(nn.Module):
-    """What QAT adds to the model's `state_dict`. Fake quantizers go by layer names, which outlast changes to the graph."""
+    """What QAT adds to the model's `state_dict`. Its keys are layer names, which outlast changes to the graph."""
 
     version: Tensor
     frozen_norms: Tensor  # one flag for each batch norm module, and a last one for those inside a graph
@@ -70,32 +70,28 @@ class QATModel(Proxy):
     """Has the submodules and parameters of a copy of the model, under their own names, and runs traces of it."""
 
     def __init__(
-        self,
-        model: Model,
-        example_inputs: Any,
-        quantizer: XNNPACKQuantizer,
-        recovery: Recovery,
-        dynamic_shapes: Any,
-        prefix: str = "",
+        self, model: Model, example_inputs: Any, settings: Settings, dynamic_shapes: Any, place: Place | None = None
     ) -> None:
+        """With a `place`, the model is a part of a private copy, and may share tensors with the other parts."""
         check_model(model)
+        recovery = settings.recovery
         if recovery.smooth or recovery.correct_bias or recovery.optimize_rounding:
             raise ConfigError(
                 "In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset."
             )
         is_graph = is_exported(model)
-        live = copy_model(export_graph(model, (), {}, None) if is_graph else model)
+        live: Any = model if place else copy_model(export_graph(model, (), {}, None) if is_graph else model)
         super().__init__(live)
         self._follow()
         self._parameters, self._buffers = live._parameters, live._buffers
         self._non_persistent_buffers_set = live._non_persistent_buffers_set
-        self._quantizer, self._recovery, self._prefix = quantizer, recovery, prefix
+        self._settings, self._place = settings, place
         example = example_call(model, example_inputs)
         self._dynamic_shapes = by_position(dynamic_shapes, model, *example)
         args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)
         self._example = args, kwargs
         self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
-        captured, template, placement = self._plan(review=not prefix)
+        captured, template, placement = self._plan(reviews=not place)
         fake_quants = [
             fake_quant for fake_quant in placement.fake_quants() if not isinstance(fake_quant, PassThroughFakeQuant)
         ]
@@ -104,7 +100,7 @@ class QATModel(Proxy):
         self._reduce = StepReducer(
             [fake_quant for fake_quant in fake_quants if isinstance(fake_quant, ActivationFakeQuant)]
         ).forward
-        self._traces = Traces(template, PortablePlacement.of(captured.graph, placement), prefix)
+        self._traces = Traces(template, PortablePlacement.of(captured.graph, placement), place.prefix if place else "")
         self.training = is_graph or live.training
         self.xnnquant.train(self.training)
         self.register_load_state_dict_post_hook(_refreeze)
@@ -115,22 +111,23 @@ class QATModel(Proxy):
     def _norms(self) -> list[nn.Module]:
         return [module for module in self._float.modules() if isinstance(module, _NORMS)]
 
-    def _plan(self, review: bool = False) -> tuple[Captured, Template, Placement]:
+    def _plan(self, reviews: bool = False) -> tuple[Captured, Template, Placement]:
         """The graph to deploy, made from a CPU copy of the current weights, and new fake quantizers for it."""
         tensors = itertools.chain(self._float.parameters(), self._float.buffers(), plain_tensors(self._float))
         on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
         model = copy_model(self._float, on_cpu)
         with in_mode(model, training=False):
-            captured = capture_as_is(model, *self._example, self._dynamic_shapes).under(self._prefix)
-        self._fingerprint = fingerprint_of(captured.graph)
-        resolver = select(self._quantizer, captured.graph, trainable=True)
-        if review:
-            review_selectors([resolver], must_match=True)
-        template = Template.of(captured.graph)
-        switch_to_eval(captured.graph)
-        rewrite(captured.graph, trainable=True)
-        decide(self._quantizer, captured.graph, all_embeddings=True)
-        return captured, template, place_fake_quants(captured.graph, train_all=True)
+            captured = capture_as_is(model, *self._example, self._dynamic_shapes)
+        captured, templates = self._place.apply(captured) if self._place else captured, []
+
+        def remember_and_deploy(graph: GraphModule) -> None:
+            templates.append(Template.of(graph))
+            switch_to_eval(graph)
+
+        pipeline.plan(
+            self._settings, [captured.graph], trainable=True, reviews=reviews, before_rewrites=remember_and_deploy
+        )
+        return captured, templates[0], place_fake_quants(captured.graph, train_all=True)
 
     def train(self, mode: bool = True) -> Self:
         self.training = mode
@@ -150,19 +147,22 @@ class QATModel(Proxy):
         self._reduce()
         return outputs
 
-    def _convert(self) -> QuantizedModel:
+    def _convert(self) -> Program:
+        program = Program({FORWARD: self._converted_method()}, self._settings, [], list(self._gains))
+        warn_of_a_poor_result(program)
+        return program
+
+    def _converted_method(self) -> Method:
         with torch.autocast("cpu", enabled=False):
             captured, _, placement = self._plan()
             trained = {str(fake_quant.name): fake_quant for fake_quant in self.xnnquant.children()}
             for fake_quant in placement.fake_quants():
                 if fake_quant.name in trained:
                     fake_quant.load_state_dict(trained[fake_quant.name].state_dict())
-            reference = captured.copy()
-            observed = finishing.insert_fake_quants(captured.graph, placement, self._recovery).eval()
+            in_float = captured.copy()  # for verification and the report
+            observed = pipeline.observe(self._settings, captured.graph, placement).eval()
             _calibrate_eval_only_ranges(observed, placement, captured)
-            evidence = Evidence(reference.graph, [], list(self._gains), [])
-            converted = finishing.convert_graph(observed)
-            return finishing.finish(converted, reference, self._quantizer, self._recovery, evidence, self._fingerprint)
+            return Method(pipeline.convert(observed), in_float)
 
 
 def _cpu_copy(tensor: Tensor) -> Tensor:
@@ -190,4 +190,4 @@ def _calibrate_eval_only_ranges(observed: Any, placement: Placement, captured: C
         )
         for fake_quant in fake_quants:
             fake_quant.enable_observer(not fake_quant.has_data)
-        finishing.flat_outputs(observed, captured.signature, captured.example)
+        captured.signature.call(attributes.runnable_copy(observed), captured.example)

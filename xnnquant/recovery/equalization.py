@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.config.recovery import Recovery
 from xnnquant.errors import ConfigError, closest
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer, layers
@@ -18,10 +19,22 @@ from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import layer_name
 from xnnquant.recovery.channels import ChannelGroup, find_groups, rescale
 from xnnquant.recovery.gains import Gain, decibels
+from xnnquant.recovery.technique import Request, Statistics
 
 _DEAD = 1e-6  # a channel this far below the largest is left as it is
+_THRESHOLD = 1e-2  # finer changes vanish in the rounding
 _MOST_ROUNDS = 2000
 _WORTHWHILE_DB = 6  # without data, only a clear imbalance justifies moving per-channel layers
+
+
+def wants(module: GraphModule, recovery: Recovery) -> list[Request]:
+    return []  # the weights alone decide
+
+
+def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+    if recovery.equalize is False:
+        return []
+    return equalize_groups(module, (equalizable_groups if recovery.equalize else groups_in_need)(module), _THRESHOLD)
 
 
 def equalizable_groups(module: GraphModule) -> list[ChannelGroup]:

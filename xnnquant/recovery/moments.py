@@ -1,5 +1,6 @@
 """Moments of a layer's input, streamed during calibration for bias correction and rounding."""
 
+import copy
 import math
 from collections.abc import Sequence
 
@@ -8,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from xnnquant.graph.attributes import unused_path
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import operand, shape
+from xnnquant.graph.nodes import shape
 from xnnquant.recovery.windows import Window
 
 _MOST_GRAM_ROWS = 16384
@@ -65,40 +67,49 @@ class InputMoments(nn.Module):
         return (self.squares / self.count).float()
 
 
-def insert_tap(module: GraphModule, layer: Layer, with_gram: bool, number: int) -> None:
-    """Layers that read the same tensor in the same way share a tap."""
-    tap, sizes = find_tap(module, layer), shape(layer.weight)
-    if tap is None:
-        tap = InputMoments(
-            sizes[0] if layer.is_transposed else sizes[1] * layer.groups, layer.channel_dim, Window.of(layer)
-        )
-        module.add_module(f"tap_{number}", tap)
+def record_moments(module: GraphModule, layer: Layer, *, with_gram: bool) -> None:
+    """Layers that read the same tensor in the same way share their moments."""
+    moments, sizes = find_moments(module, layer), shape(layer.weight)
+    if moments is None:
+        channels = sizes[0] if layer.is_transposed else sizes[1] * layer.groups
+        moments, name = InputMoments(channels, layer.channel_dim, Window.of(layer)), unused_path(module, "moments")
+        module.add_module(name, moments)
         with module.graph.inserting_before(layer.node):
-            module.graph.call_module(f"tap_{number}", (layer.input,))
-    if with_gram and tap.window and tap.gram is None:
-        tap.gram = torch.zeros(layer.groups, *[math.prod(sizes[1:])] * 2)
+            module.graph.call_module(name, (layer.input,))
+    if with_gram and moments.window and moments.gram is None:
+        moments.gram = torch.zeros(layer.groups, *[math.prod(sizes[1:])] * 2)
 
 
-def _tap_at(module: GraphModule, node: Node) -> InputMoments | None:
+def _moments_at(module: GraphModule, node: Node) -> InputMoments | None:
     found = module.get_submodule(str(node.target)) if node.op == "call_module" else None
     return found if isinstance(found, InputMoments) else None
 
 
-def find_tap(module: GraphModule, layer: Layer) -> InputMoments | None:
-    taps = filter(None, (_tap_at(module, user) for user in operand(layer.node).users))
-    return next((tap for tap in taps if (tap.dim, tap.window) == (layer.channel_dim, Window.of(layer))), None)
+def find_moments(module: GraphModule, layer: Layer) -> InputMoments | None:
+    found = filter(None, (_moments_at(module, user) for user in layer.input.users))
+    return next((each for each in found if (each.dim, each.window) == (layer.channel_dim, Window.of(layer))), None)
 
 
-def remove_taps(module: GraphModule) -> None:
+def remove_moments(module: GraphModule) -> None:
     for node in list(module.graph.find_nodes(op="call_module")):
-        if _tap_at(module, node):
+        if _moments_at(module, node):
             module.graph.erase_node(node)
             delattr(module, node.target)
 
 
-def merge_taps(taps: Sequence[InputMoments]) -> None:
-    """Sum over all ranks, with one collective for each dtype."""
-    buffers = [buffer for tap in taps for buffer in tap.buffers()]
+def pooled_moments(parts: Sequence[InputMoments]) -> InputMoments:
+    """What one layer would have seen on all the data of these."""
+    total = copy.deepcopy(parts[0])
+    for part in parts[1:]:
+        total.gram = None if part.gram is None else total.gram
+        for name, buffer in total.named_buffers():
+            buffer += part.get_buffer(name)
+    return total
+
+
+def sum_over_ranks(moments: Sequence[InputMoments]) -> None:
+    """With one collective for each dtype."""
+    buffers = [buffer for each in moments for buffer in each.buffers()]
     for dtype in (torch.float64, torch.float32) if dist.is_available() and dist.is_initialized() else ():
         if parts := [buffer for buffer in buffers if buffer.dtype == dtype]:
             packed = torch.cat([part.flatten() for part in parts])

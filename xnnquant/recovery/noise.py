@@ -16,7 +16,7 @@ from xnnquant.observers.grids import simulate_dynamic
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import fused_chain, runs_static
 from xnnquant.recovery.channels import ChannelGroup
-from xnnquant.recovery.statistics import ChannelStatistics, Statistics
+from xnnquant.recovery.statistics import ByTensor, ChannelStatistics
 
 # A channel that was quiet in the sample may be louder later, so it is never amplified by more than this.
 _QUIETEST = 1 / 8
@@ -74,9 +74,7 @@ class GroupNoise:
 
     _MOST_OUTPUTS = 1024  # a linear's rows are alike enough for a sample to stand for them
 
-    def __init__(
-        self, module: GraphModule, group: ChannelGroup, consumers: list[Layer], statistics: Statistics
-    ) -> None:
+    def __init__(self, module: GraphModule, group: ChannelGroup, consumers: list[Layer], statistics: ByTensor) -> None:
         self.group = group
         self.consumers: list[tuple[Layer, Tensor, float, ChannelStatistics, Tensor]] = []
         self.producers: list[tuple[Layer, Tensor, Scheme, Tensor]] = []  # those with per-tensor weights

@@ -1,15 +1,15 @@
 """Keep in float the sums whose outliers leave few steps for ordinary values, as in a transformer's residual stream."""
 
-from collections.abc import Iterator
-
 from torch.fx import GraphModule, Node
 
+from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
-from xnnquant.graph.nodes import aten, calls_to
+from xnnquant.graph.nodes import aten, calls_to, shape
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import fused_chain, plan, read_whole_by_layers, runs_static
+from xnnquant.recovery.gains import Gain
 from xnnquant.recovery.noise import activation_error
-from xnnquant.recovery.statistics import Statistics
+from xnnquant.recovery.technique import Channels, Statistics
 
 _LEAST_DB = 33.0  # a Gaussian tensor gets about 38
 
@@ -20,14 +20,15 @@ def _candidates(module: GraphModule) -> list[Node]:
     return [node for node in sums if runs_static(node) and fused_chain(node)[-1] not in quantized_anyway]
 
 
-def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
-    return ((fused_chain(node)[-1], -1) for node in _candidates(module) if isinstance(node.meta["val"].shape[-1], int))
+def wants(module: GraphModule, recovery: Recovery) -> list[Channels]:
+    sums = _candidates(module) if recovery.check_ranges is not False else []
+    return [Channels(fused_chain(node)[-1], -1) for node in sums if isinstance(shape(node)[-1], int)]
 
 
-def keep_outliers_in_float(module: GraphModule, statistics: Statistics) -> None:
+def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
     reasons = {}
-    for node in _candidates(module):
-        found, scheme = statistics.get((fused_chain(node)[-1], -1)), scheme_of(node)
+    for node in _candidates(module) if recovery.check_ranges is not False else ():
+        found, scheme = statistics.channels.get((fused_chain(node)[-1], -1)), scheme_of(node)
         if found and scheme:
             signal, noise = found.rows.square().sum(1), activation_error(found, scheme).square().sum(1)
             typical = 10 * (signal / noise)[signal > 0].log10().median()
@@ -37,3 +38,4 @@ def keep_outliers_in_float(module: GraphModule, statistics: Statistics) -> None:
         node.meta[marks.KEEP_FLOAT] = reason
     if reasons:
         plan(module, all_embeddings=True)
+    return []

@@ -23,7 +23,9 @@ from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
 from xnnquant.recovery import noise
 from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
 from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.statistics import ChannelStatistics, Statistics
+from xnnquant.recovery.statistics import ByTensor, ChannelStatistics
+from xnnquant.recovery.technique import Channels, Statistics
+from xnnquant.recovery.tied_tables import tables_tolerate
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
 _FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0
@@ -36,17 +38,18 @@ _FEWEST_ROWS = 16
 ABSORPTION = " with bias absorption"  # the one step here that is exact only for data like the sample
 
 
-def wanted_statistics(module: GraphModule) -> Iterator[tuple[Node, int]]:
-    for layer in layers(module):
+def wants(module: GraphModule, recovery: Recovery) -> Iterator[Channels]:
+    for layer in layers(module) if recovery.smooth is not False else ():
         if scheme_of(layer.node):
-            yield layer.input, layer.channel_dim
+            yield Channels(layer.input, layer.channel_dim)
         if runs_static(layer.node):
-            yield fused_chain(layer.node)[-1], layer.channel_dim
+            yield Channels(fused_chain(layer.node)[-1], layer.channel_dim)
 
 
-@torch.no_grad()
-def smooth(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
-    smoother, folded = _Smoother(module, statistics, recovery), set()
+def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+    if recovery.smooth is False or not statistics.channels:
+        return []
+    smoother, folded = _Smoother(module, statistics.channels, recovery), set()
     for group in find_groups(module):
         if not group.obstacle:
             folded.update(group.producers)
@@ -71,7 +74,7 @@ class _Rescaling(NamedTuple):
 
 
 class _Smoother:
-    def __init__(self, module: GraphModule, statistics: Statistics, recovery: Recovery) -> None:
+    def __init__(self, module: GraphModule, statistics: ByTensor, recovery: Recovery) -> None:
         self.module, self.statistics, self.recovery = module, statistics, recovery
         self.gains: list[Gain] = []
         self.is_planned = True
@@ -192,6 +195,8 @@ class _Smoother:
             return None
         model = noise.GroupNoise(self.module, group, consumers, self.statistics)
         options = [(strength, shift) for shift in shifts for strength in (0.0, *_STRENGTHS)]
+        if any(marks.TIED_TABLE in layer.node.meta for layer in consumers):
+            options = [each for each in options if tables_tolerate(self.module, consumers, model.scale_for(*each))]
         noises = [model.noise(*option) for option in options]
         strength, shift = options[noises.index(min(noises))]
         gain, sqnr = decibels(noises[0], min(noises)), decibels(model.signal, noises[0])

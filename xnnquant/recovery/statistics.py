@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.running import watch
 
 # How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
@@ -75,22 +74,37 @@ class _Collector:
         return ChannelStatistics(lows, highs, torch.cat([rows for _, rows in self.rows]), halves)
 
 
-Statistics = dict[tuple[Node, int], ChannelStatistics]  # by tensor and channel dimension
+class Recorder:
+    """Gathers the statistics of some tensors, each along a channel dimension, over runs of their graph."""
+
+    def __init__(self, wanted: Iterable[tuple[Node, int]], sample_count: int) -> None:
+        self._collectors: dict[str, dict[tuple[Node, int], _Collector]] = {}
+        for node, dim in wanted:
+            self._collectors.setdefault(node.name, {})[node, dim] = _Collector(dim, sample_count)
+        self._generator = torch.Generator().manual_seed(0)
+
+    def run(self, module: GraphModule, inputs: Sequence[Any]) -> None:
+        watch(module, inputs, self._visit)
+
+    def _visit(self, name: str, tensor: Any) -> None:
+        if isinstance(tensor, Tensor) and tensor.numel():
+            for collector in self._collectors.get(name, {}).values():
+                collector.add(tensor, self._generator)
+
+    def result(self) -> dict[tuple[Node, int], ChannelStatistics]:
+        """A tensor that was empty or not finite is left out."""
+        found = {
+            key: each.result() for by_key in self._collectors.values() for key, each in by_key.items() if each.rows
+        }
+        return {key: each for key, each in found.items() if each.magnitude.isfinite().all()}
 
 
-def gather(module: GraphModule, samples: Sequence[Sequence[Any]], wanted: Iterable[tuple[Node, int]]) -> Statistics:
-    """Statistics for each tensor and channel dimension. A tensor that was empty or not finite is left out."""
-    collectors: dict[str, dict[tuple[Node, int], _Collector]] = {}
-    for node, dim in wanted:
-        collectors.setdefault(node.name, {})[node, dim] = _Collector(dim, len(samples))
-    generator = torch.Generator().manual_seed(0)
+def pooled(parts: Sequence[ChannelStatistics]) -> ChannelStatistics:
+    """What one tensor would show that held the data of all these."""
+    lows = torch.stack([part.lows.expand(2, -1) for part in parts]).amin(0)
+    highs = torch.stack([part.highs.expand(2, -1) for part in parts]).amax(0)
+    rows, halves = torch.cat([part.rows for part in parts]), torch.cat([part.halves for part in parts])
+    return ChannelStatistics(lows, highs, rows, halves)
 
-    def visit(name: str, tensor: Any) -> None:
-        for collector in collectors.get(name, {}).values() if isinstance(tensor, Tensor) and tensor.numel() else ():
-            collector.add(tensor, generator)
 
-    runnable = copy_graph(module)  # running may change its buffers
-    for sample in samples if collectors else ():
-        watch(runnable, sample, visit)
-    found = {key: each.result() for by_key in collectors.values() for key, each in by_key.items() if each.rows}
-    return {key: each for key, each in found.items() if each.magnitude.isfinite().all()}
+ByTensor = dict[tuple[Node, int], ChannelStatistics]  # by tensor and channel dimension

@@ -1,7 +1,8 @@
 """Each layer's error, from the float graph and the converted graph run side by side."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.backend.targets import Call
 from xnnquant.graph import marks
-from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.attributes import runnable_copies
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.nodes import arguments, calls, inputs_among, is_float32, operand, sole_user
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
@@ -92,56 +94,70 @@ def _inputs(node: Node) -> list[Node]:
 
 
 def measure_layers(
-    reference: GraphModule, converted: GraphModule, samples: Sequence[Sequence[Any]]
-) -> dict[str, LayerError]:
-    reference, converted = copy_graph(reference), copy_graph(converted)  # running may change their buffers
-    floats = {decision.name: node for node, decision in decided_nodes(reference) if _is_measured(node, decision)}
-    pairs = {
-        decision.name: (floats[decision.name], node)
-        for node, decision in decided_nodes(converted)
-        if decision.name in floats
-    }
-    # An operator that the range check returned to float has lost its fused activation.
-    ends = {name: _result(before) if runs_static(after) else before for name, (before, after) in pairs.items()}
-    needed = {node.name for name, (before, _) in pairs.items() for node in (ends[name], *_inputs(before))}
-    by_result = {_rounded_result(after).name: name for name, (_, after) in pairs.items()}
-    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(6, dtype=torch.float64))
-    ranges: dict[str, tuple[float, float]] = {}
-    exact: dict[str, Any] = {}
+    float_graphs: Mapping[str, GraphModule], graphs: Mapping[str, GraphModule], calls: Sequence[Call]
+) -> dict[tuple[str, str], LayerError]:
+    """By method and layer. The calls run in order, so that each finds the state that the others left."""
+    float_graphs, graphs = runnable_copies(float_graphs), runnable_copies(graphs)
+    comparisons = {name: _Comparison(float_graphs[name], graph) for name, graph in graphs.items()}
+    for method, inputs in calls:
+        with contextlib.suppress(RuntimeError, IndexError):  # the model's own code may have reset a full cache here
+            comparisons[method].add(inputs)
+    return {(method, name): error for method, each in comparisons.items() for name, error in each.errors().items()}
 
-    def keep(name: str, value: Any) -> None:
-        if name in needed:
-            exact[name] = value
 
-    def compare(node_name: str, actual: Any) -> None:
-        name = by_result.get(node_name)
-        if name is None or (expected := exact[ends[name].name]).shape != actual.shape or not actual.numel():
-            return
-        before, after = pairs[name]
-        result = _rounded_result(after)
-        known = {
-            source: exact[in_float.name] for source, in_float in zip(_inputs(after), _inputs(before), strict=False)
+class _Comparison:
+    """One method's float graph and converted graph."""
+
+    def __init__(self, reference: GraphModule, converted: GraphModule) -> None:
+        self.reference, self.converted = reference, converted
+        floats = {decision.name: node for node, decision in decided_nodes(reference) if _is_measured(node, decision)}
+        self.pairs = pairs = {
+            decision.name: (floats[decision.name], node)
+            for node, decision in decided_nodes(converted)
+            if decision.name in floats
         }
+        # An operator that the range check returned to float has lost its fused activation.
+        self.ends = {name: _result(before) if runs_static(after) else before for name, (before, after) in pairs.items()}
+        self.needed = {node.name for name, (before, _) in pairs.items() for node in (self.ends[name], *_inputs(before))}
+        self.by_result = {_rounded_result(after).name: name for name, (_, after) in pairs.items()}
+        self.totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(6, dtype=torch.float64))
+        self.ranges: dict[str, tuple[float, float]] = {}
+        self.exact: dict[str, Any] = {}
+
+    def add(self, inputs: Sequence[Any]) -> None:
+        watch(self.reference, inputs, self._keep)
+        watch(self.converted, inputs, self._compare)
+        self.exact.clear()
+
+    def _keep(self, node_name: str, value: Any) -> None:
+        if node_name in self.needed:
+            self.exact[node_name] = value
+
+    def _compare(self, node_name: str, actual: Any) -> None:
+        name = self.by_result.get(node_name)
+        if name is None or (expected := self.exact[self.ends[name].name]).shape != actual.shape or not actual.numel():
+            return
+        before, after = self.pairs[name]
+        result, sources = _rounded_result(after), zip(_inputs(after), _inputs(before), strict=False)
+        known = {source: self.exact[in_float.name] for source, in_float in sources}
         is_alone = len(_inputs(after)) == len(_inputs(before))
-        own = evaluate(converted, result, known) if is_alone else actual
-        if limits := visible_range(ends[name]):  # what its reader cannot tell apart is no error
+        own = evaluate(self.converted, result, known) if is_alone else actual
+        if limits := visible_range(self.ends[name]):  # what its reader cannot tell apart is no error
             expected, own, actual = (tensor.clamp(*limits) for tensor in (expected, own, actual))
-        low, high, margin = _range_of(result, expected, ranges.get(name))
-        ranges[name] = low, high
+        low, high, margin = _range_of(result, expected, self.ranges.get(name))
+        self.ranges[name] = low, high
         clipped = ((expected < low - margin) | (expected > high + margin)).sum()
-        totals[name] += torch.cat(
+        self.totals[name] += torch.cat(
             [powers(expected, own), powers(expected, actual), torch.tensor([clipped, expected.numel()])]
         )
 
-    for sample in samples:
-        watch(reference, sample, keep)
-        watch(converted, sample, compare)
-    return {
-        name: LayerError(
-            sqnr(*total[:2].tolist()), sqnr(*total[2:4].tolist()), *ranges[name], float(total[4] / total[5])
-        )
-        for name, total in totals.items()
-    }
+    def errors(self) -> dict[str, LayerError]:
+        return {
+            name: LayerError(
+                sqnr(*total[:2].tolist()), sqnr(*total[2:4].tolist()), *self.ranges[name], float(total[4] / total[5])
+            )
+            for name, total in self.totals.items()
+        }
 
 
 def _range_of(result: Node, expected: Tensor, earlier: tuple[float, float] | None) -> tuple[float, float, float]:

@@ -5,36 +5,33 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from xnnquant.backend.lowering import Lowered, kernel_kind
+from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import ProgramSummary, summarize
+from xnnquant.backend.targets import Call
 from xnnquant.config.selectors import FLOAT
 from xnnquant.conversion.weights import weight_at
+from xnnquant.errors import ProgramError
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.graph import attributes
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
+from xnnquant.program.program import FORWARD, Program
 from xnnquant.recovery.gains import Gain
+from xnnquant.recovery.shared_weights import digest
 from xnnquant.report import page
 from xnnquant.report.layer_error import LayerError, measure_layers
 
 JSON_VERSION = 1
 _SUGGESTIONS = 3
+_SHARED_STATE = (
+    "The methods keep their state in one place. The app must load them all before its first call, on one set of "
+    "memory arenas: in C++, give the Module share_memory_arenas=true."
+)
 _ADVICE = "To upgrade or exclude the worst layers, take quantizer = result.quantizer, and quantize again after:"
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """What the flow knows beyond the converted graph. A model loaded from a state has no float graph."""
-
-    reference: GraphModule | None
-    samples: list[list[Any]]
-    gains: list[Gain]
-    notes: list[str]
 
 
 @dataclass(frozen=True)
@@ -47,6 +44,7 @@ class LayerReport:
         bytes, milliseconds: Its size, and its kernel's time.
         own_sqnr, accumulated_sqnr: In dB, with exact inputs and with all the error before it.
         low, high, clipped: Its output's range, and the share of values beyond it.
+        method: The method that it is in. A layer has a row for each, and its bytes count in the first.
     """
 
     name: str
@@ -62,6 +60,7 @@ class LayerReport:
     low: float | None = None
     high: float | None = None
     clipped: float | None = None
+    method: str = FORWARD
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,7 +85,9 @@ class Report:
 
     def __repr__(self) -> str:
         headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
-        parts = [format_table([_cells(layer) for layer in self.layers], headers), self._recovery_text()]
+        skip = int(len({layer.method for layer in self.layers}) < 2)
+        rows = [[layer.method, *_cells(layer)][skip:] for layer in self.layers]
+        parts = [format_table(rows, ("method", *headers)[skip:]), self._recovery_text()]
         parts += ["\n".join(self.notes), str(self.program or "")]
         if self.suggestions:
             parts.append("\n".join([_ADVICE, *(f"  {s}" for s in self.suggestions)]))
@@ -130,36 +131,46 @@ def _cells(layer: LayerReport) -> list[str]:
     return [layer.name, layer.precision, *errors, *costs, layer.selector, layer.reason]
 
 
-def build_report(
-    converted: GraphModule, evidence: Evidence, lowered: Lowered | None, example: list[Any], failure: str | None
-) -> Report:
-    errors = measure_layers(evidence.reference, converted, evidence.samples) if evidence.reference else {}
-    events = profile(lowered.program, example) if lowered and not failure else []
-    times = layer_times(lowered.layer_order, events) if lowered else {}
-    counted: set[object] = set()
-    notable = [(node, decision) for node, decision in decided_nodes(converted) if is_notable(decision)]
-    rows = [
-        _row(
-            position,
-            decision,
-            _bytes(converted, node, decision, counted),
-            times.get(decision.name),
-            errors.get(decision.name),
+def build_report(program: Program) -> Report:
+    notes, is_verified = list(program.notes), True
+    try:
+        program.build()
+    except ProgramError as error:
+        notes.append(str(error))
+        is_verified = False
+    if program.shares_state:
+        notes.append(_SHARED_STATE)
+    lowered, examples = program.plain, [Call(name, each.source.example) for name, each in program.methods.items()]
+    calls = program.calls or examples
+    errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
+    rows: list[LayerReport] = []
+    layers, events, counted = set(), [], set[object]()
+    for method, inputs in examples:
+        graph, timed = (
+            program.graphs[method],
+            profile(lowered.program, inputs, method=method) if lowered and is_verified else [],
         )
-        for position, (node, decision) in enumerate(notable)
-    ]
-    strays = layers_off_plan(converted, set().union(*lowered.layers_outside.values())) if lowered else []
-    rows = [_off_plan(row) if row.name in strays else row for row in rows]
+        times = layer_times(lowered.layer_order[method], timed) if lowered else {}
+        strays = layers_off_plan(graph, lowered.layers_outside[method]) if lowered else []
+        for node, decision in decided_nodes(graph):
+            if is_notable(decision):
+                size, error_of_layer = _bytes(graph, node, decision, counted), errors.get((method, decision.name))
+                row = _row(len(rows), method, decision, size, times.get(decision.name), error_of_layer)
+                rows.append(_off_plan(row) if row.name in strays else row)
+        layers |= {decision.name for _, decision in decided_nodes(graph) if decision.weight}
+        events += timed
     rows.sort(key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
-    outside = sum(time for name, time in events if name.startswith("native_call"))
-    split = (
-        {"inside delegates": sum(time for _, time in events) - outside, "outside delegates": outside} if events else {}
+    summary = summarize(lowered.program) if lowered else None
+    suggestions = _suggestions([row for row in rows if row.name in layers])
+    return Report(rows, summary, _time_by_place(events), list(program.gains), notes, suggestions)
+
+
+def _time_by_place(events: Sequence[tuple[str, float]]) -> dict[str, float]:
+    total, outside = (
+        sum(time for _, time in events),
+        sum(time for name, time in events if name.startswith("native_call")),
     )
-    program, notes = summarize(lowered.program) if lowered else None, [*evidence.notes, *filter(None, [failure])]
-    layers = {decision.name for _, decision in notable if decision.weight}
-    return Report(
-        rows, program, split, list(evidence.gains), notes, _suggestions([r for r in rows if r.name in layers])
-    )
+    return {"inside delegates": total - outside, "outside delegates": outside} if events else {}
 
 
 def layer_times(order: Sequence[str], events: Sequence[tuple[str, float]]) -> dict[str, float]:
@@ -168,9 +179,11 @@ def layer_times(order: Sequence[str], events: Sequence[tuple[str, float]]) -> di
     return dict(zip(order, times, strict=True)) if len(times) == len(order) else {}
 
 
-def _row(position: int, decision: Decision, size: int, time: float | None, error: LayerError | None) -> LayerReport:
+def _row(
+    position: int, method: str, decision: Decision, size: int, time: float | None, error: LayerError | None
+) -> LayerReport:
     described = decision.name, position, decision.operator, decision.precision, decision.selector, decision.reason
-    return LayerReport(*described, size, time, **(dataclasses.asdict(error) if error else {}))
+    return LayerReport(*described, size, time, **(dataclasses.asdict(error) if error else {}), method=method)
 
 
 def _off_plan(row: LayerReport) -> LayerReport:
@@ -179,17 +192,18 @@ def _off_plan(row: LayerReport) -> LayerReport:
 
 
 def _bytes(module: GraphModule, node: Node, decision: Decision, counted: set[object]) -> int:
-    """The size of a layer's weight, scales and bias. What several calls share counts for the first."""
+    """The size of a layer's weight, scales and bias. What several calls or methods share counts for the first."""
     if decision.weight is None:
         return 0
     weight = weight_at(module, node) if decision.scheme else None
-    if weight and (key := (decision.weight, weight.nbytes)) in counted:
+    if weight and (key := digest(weight.data)) in counted:
         return 0
     if weight:
         counted.add(key)
     plain = [] if is_quantization(node.target) else [s.target for s in node.all_input_nodes if s.op == "get_attr"]
-    size = sum(attributes.fetch(module, path).nbytes for path in plain if path not in counted)
-    counted.update(plain)
+    tensors = {digest(tensor): tensor for tensor in (attributes.fetch(module, path).detach() for path in plain)}
+    size = sum(tensor.nbytes for key, tensor in tensors.items() if key not in counted)
+    counted.update(tensors)
     return size + (weight.nbytes if weight else 0)
 
 

@@ -10,7 +10,7 @@ from xnnquant.graph.nodes import is_size
 
 def merge_duplicates(module: GraphModule) -> None:
     """Only operators that no layer feeds are merged. The others are the user's, and each keeps its own selector."""
-    state = attributes.mutated_state(module)
+    state = attributes.state_nodes(module)
     learned: set[Node] = set()
     first: dict[str, Node] = {}
     for node in list(module.graph.nodes):

@@ -2,7 +2,8 @@
 
 A quantizer puts a copy between a tensor and its readers, after which they would miss any write to
 it. So each write makes a new version of the base tensor, and later reads take their view of that
-version. Buffers and inputs get their last version by one `copy_` at the end.
+version. Buffers and inputs get their last version by one `copy_` at the end. An operator that has no pure form,
+such as ExecuTorch's `update_cache`, goes on writing to its buffer, since a cache is too large to copy.
 """
 
 import operator
@@ -73,7 +74,7 @@ class _Versions:
                 self.latest[self.base[node]][node] = node
         end = Builder(self.module, nodes[-1])
         for base, views in self.latest.items():
-            if base.op in ("get_attr", "placeholder"):
+            if base.op in ("get_attr", "placeholder") and views[base] is not base:
                 end(aten.copy_.default, base, views[base])
 
     def is_view(self, node: Node, source: Node) -> bool:
@@ -110,6 +111,9 @@ class _Versions:
             if value(result).dtype != value(node).dtype:
                 result = emit(aten.to.dtype, result, value(node).dtype)
             results = [result]
+        elif targets and all(each.op == "get_attr" and self.read(emit, each) is each for each in targets):
+            result, results = emit.untraced(value(node), node.target, *args, **kwargs), targets
+            result.meta[marks.KEEP_CALL] = True
         else:  # no pure form: let it write to private copies
             private = {self.read(emit, old): emit(aten.clone.default, self.read(emit, old)) for old in targets}
             args, kwargs = map_arg((args, kwargs), lambda source: private.get(source, source))

@@ -33,7 +33,7 @@ _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1}
 
 
 def remove_no_ops(module: GraphModule, *, trainable: bool = False) -> None:
-    state = attributes.mutated_state(module)
+    state = attributes.state_nodes(module)
     keeps_layouts = reads_channels_last(module)  # some portable kernels lack that layout, so leaving it matters
     # Removing a copy changes the layout downstream, and `view` accepts only some layouts.
     for node in editable_calls(module, aten.view.default, aten._unsafe_view.default):
@@ -85,7 +85,7 @@ def _bypass_if_safe(node: Node, source: Node, state: set[Node]) -> None:
 
 def remove_identity_arithmetic(module: GraphModule) -> None:
     """x + 0 and x * 1, which constant masks leave behind."""
-    state = attributes.mutated_state(module)
+    state = attributes.state_nodes(module)
     for node in editable_calls(module, *_NEUTRAL):
         source, other = operand(node), node.args[1]
         if isinstance(other, Node):

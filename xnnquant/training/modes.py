@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.graph.layers import RECURRENT
 from xnnquant.graph.nodes import arguments, aten, calls_to, operand
 from xnnquant.graph.torch_private import TRAINING_FLAG
 from xnnquant.rewrites.no_ops import DROPOUTS
@@ -13,7 +14,7 @@ from xnnquant.rewrites.no_ops import DROPOUTS
 # For each operator that has a mode, the argument that turns its training behaviour on.
 _SWITCHES = {
     **dict.fromkeys((*DROPOUTS, aten.dropout_.default, aten.feature_dropout_.default), "train"),
-    **dict.fromkeys((aten.native_dropout.default, aten.lstm.input, aten.gru.input), "train"),
+    **dict.fromkeys((aten.native_dropout.default, *RECURRENT), "train"),
     **dict.fromkeys((aten.batch_norm.default, aten._native_batch_norm_legit_functional.default), "training"),
     aten.scaled_dot_product_attention.default: "dropout_p",
 }

@@ -12,7 +12,7 @@ from xnnquant.capture.exporting import Captured
 from xnnquant.capture.samples import run_in_batches
 from xnnquant.capture.signature import Flat, Signature
 from xnnquant.errors import ConfigError
-from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.attributes import runnable_copy
 from xnnquant.graph.torch_private import pytree
 from xnnquant.report.layer_error import output_powers, worst_sqnr
 
@@ -20,7 +20,7 @@ Run = Callable[[Flat], list[Any]]  # its mutable buffers carry over from call to
 
 
 def simulation(graph: GraphModule, signature: Signature) -> Run:
-    runnable = copy_graph(graph)
+    runnable = runnable_copy(graph)
     return lambda flat: pytree.tree_leaves(signature.call(runnable, flat))
 
 

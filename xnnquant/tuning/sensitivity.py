@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from xnnquant.config.schemes import Scheme
-from xnnquant.graph.attributes import copy_graph, mutated_paths
+from xnnquant.graph.attributes import copy_graph, state_paths
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, operand
 from xnnquant.graph.torch_private import pytree
@@ -50,7 +50,7 @@ def _backward(
                 return result.detach().clone() if node.target in mutated else result.detach()
             return result.requires_grad_() if node in wanted and not result.requires_grad else result
 
-    mutated = mutated_paths(graph)
+    mutated = state_paths(graph)
     tracker = Tracker(graph, garbage_collect_values=False)
     with torch.enable_grad():
         results = pytree.tree_leaves(

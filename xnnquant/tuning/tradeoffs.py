@@ -96,7 +96,7 @@ def selectors_for_parents(graph: GraphModule) -> dict[str, str]:
     return {name: path for name in parents & layers.keys() if (path := own_weight_path(layers[name]))}
 
 
-def ladder(options: Mapping[str, Sequence[Option]]) -> list[Step]:
+def cheapening_steps(options: Mapping[str, Sequence[Option]]) -> list[Step]:
     """From all float to the cheapest: the steps along each layer's lower convex hull, merged by their price."""
     steps = []
     for layer, listed in options.items():

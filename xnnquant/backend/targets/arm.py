@@ -34,16 +34,20 @@ class EmulatedArm:
                 f"Check the processor's properties, or delete {runner.parent} to have it built again."
             )
 
-    def run(self, program: bytes, calls: Sequence[Call], *, expected_seconds: float = 0) -> list[list[Any]]:
+    def run(
+        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+    ) -> list[list[Any]]:
         patience = target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds
         with tempfile.TemporaryDirectory() as folder:
             model, requests, replies = (Path(folder, name) for name in ("model.pte", "calls", "outputs"))
             model.write_bytes(program)
             requests.write_bytes(wire.encode_calls(calls))
+            files = [model, requests, replies]
+            if data is not None:
+                files.append(model.with_suffix(".ptd"))
+                files[-1].write_bytes(data)
             try:  # in that folder, because qemu leaves a core file where it crashes
-                done = subprocess.run(
-                    [*self._command, model, requests, replies], capture_output=True, cwd=folder, timeout=patience
-                )
+                done = subprocess.run([*self._command, *files], capture_output=True, cwd=folder, timeout=patience)
             except subprocess.TimeoutExpired as late:
                 raise target.failure(self, target.hung(patience), late.stderr or b"") from None
             if done.returncode:

@@ -16,6 +16,7 @@ from xnnquant.backend.runtime import phone_settings
 from xnnquant.backend.targets import target
 from xnnquant.backend.targets.target import Call
 
+_OPTIONAL_KERNELS = ("executorch.extension.llm.custom_ops.custom_ops",)  # a model that calls them has imported them
 _SLOWDOWN = 100  # against PyTorch, at worst: some portable kernels are that slow
 
 
@@ -85,8 +86,11 @@ class Host:
                 self._worker = _Worker()
             return self._worker
 
-    def run(self, program: bytes, calls: Sequence[Call], *, expected_seconds: float = 0) -> list[list[Any]]:
-        request = program, phone_settings(), [tuple(call) for call in calls]
+    def run(
+        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+    ) -> list[list[Any]]:
+        libraries = [name for name in _OPTIONAL_KERNELS if name in sys.modules]
+        request = program, data, phone_settings(), libraries, [tuple(call) for call in calls]
         with self._lock:
             worker = self.start()
             reply = worker.ask(request, target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds)

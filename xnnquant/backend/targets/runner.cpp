@@ -1,4 +1,4 @@
-// Runs a program as an app does: runner PROGRAM CALLS OUTPUTS. wire.py describes the last two files.
+// Runs a program as an app does: runner PROGRAM CALLS OUTPUTS [DATA]. wire.py describes calls and outputs.
 // Without arguments it does nothing, which shows that the emulator can start it.
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
@@ -151,7 +151,9 @@ int main(int count, char** arguments) {
   extension::threadpool::get_threadpool()->_unsafe_reset_threadpool(1);
   use_phone_settings();
 
-  extension::Module module(arguments[1]);
+  const std::vector<std::string> data_files(arguments + 4, arguments + count);
+  extension::Module module(arguments[1], data_files, extension::Module::LoadMode::File, nullptr, nullptr, nullptr,
+                           /*share_memory_arenas=*/true);
   const auto names = module.method_names();
   require(names.error(), "loading");
   for (const std::string& name : *names) require(module.load_method(name), "loading " + name);

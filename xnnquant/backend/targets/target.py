@@ -19,10 +19,14 @@ class Target(Protocol):
     def name(self) -> str:
         """The target, for a message."""
 
-    def run(self, program: bytes, calls: Sequence[Call], *, expected_seconds: float = 0) -> list[list[Any]]:
+    def run(
+        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+    ) -> list[list[Any]]:
         """Load all methods, make the calls in order, and return the flat outputs of each.
 
-        `expected_seconds` is how long PyTorch takes for the same calls. A run that takes far longer has hung.
+        Args:
+            data: The `.ptd` file of a program that has external constants.
+            expected_seconds: How long PyTorch takes for the same calls. A run that takes far longer has hung.
 
         Raises:
             ProgramError: If the program does not load, refuses a call, crashes or hangs.

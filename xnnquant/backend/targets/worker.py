@@ -1,21 +1,36 @@
 """Runs programs for `host.py`, as a script in a process of its own. It imports nothing of xnnquant."""
 
+import importlib
 import os
 import pickle
+import tempfile
+from pathlib import Path
 from typing import Any
 
 
-def answer(content: bytes, settings: dict[str, Any], calls: list[tuple[str, list[Any]]]) -> list[Any] | str:
+def answer(
+    content: bytes,
+    data: bytes | None,
+    settings: dict[str, Any],
+    libraries: list[str],
+    calls: list[tuple[str, list[Any]]],
+) -> list[Any] | str:
     """The program is gone when this returns, so the next one finds the weight cache empty."""
     from executorch.runtime import Runtime
 
     step, outputs = "loading", []
     try:
-        program = Runtime.get().load_program(content, **settings)
-        methods = {name: program.load_method(name) for name in sorted(program.method_names)}
-        for count, (name, inputs) in enumerate(calls, 1):
-            step = f"call {count}"
-            outputs.append(methods[name].execute(inputs))
+        for library in libraries:
+            importlib.import_module(library)
+        with tempfile.TemporaryDirectory() as folder:
+            if data is not None:
+                (path := Path(folder, "model.ptd")).write_bytes(data)
+                settings["data_path"] = path
+            program = Runtime.get().load_program(content, **settings)
+            methods = {name: program.load_method(name) for name in sorted(program.method_names)}
+            for count, (name, inputs) in enumerate(calls, 1):
+                step = f"call {count}"
+                outputs.append(methods[name].execute(inputs))
     except Exception as error:
         return f"{step} failed. {type(error).__name__}: {error}"
     return outputs

@@ -1,0 +1,27 @@
+"""From the arguments of a public function to the `Settings` of its run."""
+
+from xnnquant.config.recovery import Recovery
+from xnnquant.config.selectors import Selectors
+from xnnquant.config.settings import Settings
+from xnnquant.errors import ConfigError, warn
+from xnnquant.quantizer import XNNPACKQuantizer, settings_of
+
+
+def checked_settings(quantizer: object, recovery: object, *, trains: bool = False) -> Settings:
+    if quantizer is not None and not isinstance(quantizer, XNNPACKQuantizer):
+        kind = type(quantizer)
+        raise ConfigError(
+            f"The quantizer must be xnnquant's XNNPACKQuantizer, and this is a {kind.__module__}.{kind.__name__}. "
+            "To compose quantizers, use torchao's prepare_pt2e."
+        )
+    if recovery is not None and not isinstance(recovery, Recovery):
+        raise ConfigError(f"recovery={recovery!r} is not a Recovery. Pass one such as Recovery(smooth=False).")
+    if quantizer is None:
+        return Settings(Selectors(is_automatic=True), recovery=recovery or Recovery())
+    for hook in ("transform_for_annotation", "annotate") if trains else ("transform_for_annotation",):
+        if getattr(type(quantizer), hook) is not getattr(XNNPACKQuantizer, hook):
+            warn(
+                f"{type(quantizer).__name__} overrides {hook}, which this flow does not call. "
+                f"Use torchao's {'prepare_qat_pt2e' if trains else 'prepare_pt2e'} if that matters."
+            )
+    return settings_of(quantizer, recovery or Recovery())

@@ -1,0 +1,83 @@
+"""`tune`: the smallest or fastest program within an accuracy budget."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from torch import nn
+from tqdm.auto import tqdm
+
+from xnnquant.api.options import checked_settings
+from xnnquant.api.results import QuantizedModel
+from xnnquant.capture import samples as data
+from xnnquant.capture.exporting import Model, capture
+from xnnquant.config.recovery import Recovery
+from xnnquant.errors import CalibrationError, ConfigError, warn
+from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.tuning.budget import Budget
+from xnnquant.tuning.search import Search
+
+MOST_SAMPLES = 128
+_SCORED_SAMPLES = 16
+
+
+def tune(
+    model: Model,
+    example_inputs: Any,
+    calibration: Iterable[Any],
+    *,
+    min_sqnr: float | None = None,
+    evaluate: Callable[[nn.Module], float] | None = None,
+    max_drop: float | None = None,
+    objective: Literal["size", "speed"] = "size",
+    max_trials: int = 8,
+    quantizer: XNNPACKQuantizer | None = None,
+    dynamic_shapes: Any = None,
+    recovery: Recovery | None = None,
+) -> QuantizedModel:
+    """Choose each layer's precision among 4-bit, static int8, dynamic int8 and float.
+
+    If no trial meets the budget, this warns and returns the most accurate one.
+
+    Args:
+        min_sqnr: The least SQNR of any output against float, in dB, on calibration samples.
+        evaluate: Scores a module that is called like the model. Higher is better.
+        max_drop: How far that score may fall below the float model's.
+        objective: "size" for the smallest program, or "speed" for the fastest on this machine.
+        max_trials: How many candidates may be quantized and scored.
+        quantizer: Selectors that the search must keep. It decides all other layers, whatever the global config.
+
+    The other arguments are those of `quantize`.
+    """
+    _check_arguments(calibration, min_sqnr, evaluate, max_drop, objective, max_trials)
+    settings = checked_settings(quantizer, recovery).with_selectors(global_config=None, is_automatic=True)
+    captured = capture(model, example_inputs, dynamic_shapes)
+    stream = data.read_samples(calibration, captured.signature, captured.masks)
+    samples, _ = data.keep_some(stream, MOST_SAMPLES)
+    budget = Budget(captured, samples[-_SCORED_SAMPLES:], min_sqnr, evaluate, max_drop)
+    search = Search(captured, settings, samples, budget)
+    options = search.options()
+    with tqdm(desc="Tuning", total=max_trials, unit="trial", leave=False, delay=1) as progress:
+        best = search.run(search.timed(options) if objective == "speed" else options, max_trials, progress)
+    if best.margin < 0:
+        warn(best.note)
+    best.program.notes.append(best.note)
+    return QuantizedModel(best.program)
+
+
+def _check_arguments(
+    calibration: object, min_sqnr: Any, evaluate: object, max_drop: Any, objective: str, max_trials: object
+) -> None:
+    if calibration is None:
+        raise CalibrationError("tune needs calibration data to rank the layers. Pass a few dozen real samples.")
+    if (evaluate is None) != (max_drop is None) or (min_sqnr is None and evaluate is None):
+        raise ConfigError("tune needs a budget: pass min_sqnr, or both evaluate and max_drop.")
+    if evaluate is not None and not callable(evaluate):
+        raise ConfigError(f"evaluate={evaluate!r} must be a function that takes a model and returns a score.")
+    for name, limit in (("min_sqnr", min_sqnr), ("max_drop", max_drop)):
+        if limit is not None and not (isinstance(limit, int | float) and math.isfinite(limit) and limit >= 0):
+            raise ConfigError(f"{name}={limit!r} must be a number that is not negative.")
+    if objective not in ("size", "speed"):
+        raise ConfigError(f"objective={objective!r} is unknown. Use 'size' or 'speed'.")
+    if not isinstance(max_trials, int) or max_trials < 1:
+        raise ConfigError(f"max_trials={max_trials!r} must be a positive whole number.")

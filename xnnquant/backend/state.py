@@ -1,0 +1,67 @@
+"""Buffers that change from call to call: their first values, updating them in place, and sharing them among methods."""
+
+import copy
+import dataclasses
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from xnnquant.backend import executorch_private
+from xnnquant.graph.editing import bypass
+from xnnquant.graph.nodes import operand
+
+
+@torch.library.custom_op("xnnquant::hold", mutates_args=())
+def _hold(state: Tensor) -> Tensor:
+    return state.clone()
+
+
+_hold.register_fake(torch.empty_like)
+
+
+def hold_state(graph: GraphModule, paths: Collection[str]) -> None:
+    """Hide buffers that only other methods write from the partitioner, which would take them for constants."""
+    for node in graph.graph.find_nodes(op="get_attr"):
+        if node.target in paths:
+            readers = list(node.users)
+            with graph.graph.inserting_before(min(readers, default=graph.graph.output_node())):
+                held = graph.graph.call_function(torch.ops.xnnquant.hold.default, (node,))
+            for reader in readers:
+                reader.replace_input_with(node, held)
+    graph.recompile()
+
+
+def release_state(program: ExportedProgram) -> None:
+    """Undo `hold_state`, after partitioning."""
+    for node in list(program.graph.nodes):
+        if str(getattr(node.target, "__name__", "")).startswith("xnnquant.hold"):
+            if any(reader.op == "output" for reader in node.users):  # an output needs memory of its own
+                node.target = executorch_private.edge_operators().aten.alias_copy.default
+            else:
+                bypass(node, operand(node))
+    program.graph_module.recompile()
+
+
+def keep_first_values(program: ExportedProgram) -> None:
+    """ExecuTorch stores no value for a buffer that changes, unless told to. A cache of zeros needs none."""
+    signature, tensors = program.graph_signature, {**program.state_dict, **program.constants}
+    changing = set(signature.buffers_to_mutate.values())
+    for node in program.graph.find_nodes(op="placeholder"):
+        if (path := signature.inputs_to_buffers.get(node.name)) in changing and tensors[path].any():
+            node.meta["et_init_buffer"] = True
+
+
+def config_for_state(config: Any, programs: Collection[ExportedProgram], *, is_shared: bool) -> Any:
+    """The `ExecutorchBackendConfig`, changed so that no cache is copied on a call, and methods have one of each."""
+    stateful = [program for program in programs if program.graph_signature.buffers_to_mutate]
+    if any("index_put" in str(node.target) for program in stateful for node in program.graph.nodes):
+        config = dataclasses.replace(config, run_reinplace_pass=True)
+    if is_shared and not isinstance(config.memory_planning_pass, dict):
+        planning = copy.deepcopy(config.memory_planning_pass)  # it gathers the buffers of all that it plans
+        planning.share_mutable_buffers = True
+        config = dataclasses.replace(config, memory_planning_pass=planning)
+    return config

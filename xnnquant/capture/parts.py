@@ -1,0 +1,188 @@
+"""The submodules and methods of a model that does not export whole: finding, hearing and capturing them."""
+
+import contextlib
+import copy
+import functools
+import inspect
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.export import Dim, ShapesCollection
+
+from xnnquant.capture.exporting import Captured, Copies, Place, capture, in_mode
+from xnnquant.errors import ConfigError, ModelError, closest
+from xnnquant.graph import attributes, origins
+from xnnquant.graph.nodes import is_tensor
+from xnnquant.graph.torch_private import pytree
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    path: str  # of the module that it is, or is a method of
+    method: str | None  # None for the module's own call
+
+    def owner(self, model: nn.Module) -> nn.Module:
+        return model.get_submodule(self.path)
+
+    def as_module(self, model: nn.Module) -> nn.Module:
+        """For export, which traces only `forward`. A method gets a second face of its module, with the same tensors."""
+        if self.method is None:
+            return self.owner(model)
+        face = copy.copy(self.owner(model))
+        vars(face).update(_no_hooks(face), forward=getattr(self.owner(model), self.method))  # they are `forward`'s
+        return face
+
+    def replace(self, model: nn.Module, function: Callable[..., Any]) -> None:
+        """Let the model call `function` for this part. It includes the work of the module's hooks, so those go."""
+        owner = self.owner(model)
+        vars(owner).update({self.method: function} if self.method else _no_hooks(owner) | {"forward": function})
+
+
+def _no_hooks(module: nn.Module) -> dict[str, Any]:
+    return {name: OrderedDict() for name in vars(module) if name.startswith("_forward") and "hooks" in name}
+
+
+def find_parts(model: object, names: Sequence[str]) -> list[Part]:
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"Expected an nn.Module, and got a {type(model).__name__}.")
+    if not names:
+        raise ConfigError("No submodule or method was named. Pass their paths, such as ['encoder', 'decoder.step'].")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    known = {path: Part(path, path, None) for path in modules if path}
+    for path, module in modules.items():
+        for method, _ in inspect.getmembers_static(type(module), inspect.isfunction):
+            if method == "forward" or not (hasattr(nn.Module, method) or method.startswith("__")):
+                known.setdefault(name := f"{path}.{method}".lstrip("."), Part(name, path, method))
+    for name in names:
+        if name not in known:
+            raise ConfigError(
+                f"The model has no submodule or method {name!r}. The closest are {closest(str(name), known)}."
+            )
+    parts = [known[name] for name in names]
+    for inner, outer in itertools.permutations(parts, 2):
+        if inner == outer or (not inner.method and not outer.method and origins.is_within(inner.path, outer.path)):
+            raise ConfigError(f"{inner.name!r} is within {outer.name!r}. Name only one of them.")
+    return parts
+
+
+@contextlib.contextmanager
+def listening(model: nn.Module, parts: Sequence[Part], listener: Callable[[Part, Arguments], None]) -> Iterator[None]:
+    """Tell `listener` of each call of a part, before it runs. A call from within another part is that one's work."""
+    depth = 0
+
+    def enter(part: Part, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        nonlocal depth
+        depth += 1
+        if depth == 1:
+            listener(part, pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
+
+    def leave(*_: object) -> None:
+        nonlocal depth
+        depth -= 1
+
+    def heard(part: Part, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                enter(part, None, args, kwargs)
+                return method(*args, **kwargs)
+            finally:
+                leave()
+
+        return call
+
+    with contextlib.ExitStack() as stack:
+        for part in parts:
+            owner = part.owner(model)
+            if part.method:
+                vars(owner)[part.method] = heard(part, getattr(owner, part.method))
+                stack.callback(vars(owner).pop, part.method)
+            else:
+                before = functools.partial(enter, part)
+                stack.enter_context(owner.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+                stack.enter_context(owner.register_forward_hook(leave, always_call=True))
+        yield
+
+
+@dataclass(frozen=True)
+class Example:
+    """What a part is exported with."""
+
+    inputs: Any
+    dynamic_shapes: Any
+
+    @staticmethod
+    def of(module: nn.Module, calls: Sequence[Arguments], dynamic_shapes: Any) -> "Example":
+        if not dynamic_shapes:  # the largest call comes first, since export would fix a size that is 1 in the example
+            calls = sorted(calls, key=lambda call: -sum(leaf.numel() for leaf in _tensors(call)))
+            dynamic_shapes = _varying_sizes(calls)
+        args, kwargs = calls[0]
+        named = dict(inspect.signature(module.forward).bind_partial(*args).arguments, **kwargs) if kwargs else args
+        return Example(named, dynamic_shapes)
+
+
+def _tensors(call: Arguments) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(call) if isinstance(leaf, Tensor)]
+
+
+def _varying_sizes(calls: Sequence[Arguments]) -> ShapesCollection | None:
+    shapes, varies = ShapesCollection(), False
+    for leaves in zip(*map(pytree.tree_leaves, calls), strict=False):
+        if all(isinstance(leaf, Tensor) for leaf in leaves):
+            sizes = enumerate(zip(*(leaf.shape for leaf in leaves), strict=False))
+            # Export counts from 2, so a limit of 2 would fix the size.
+            varying = {dim: Dim.DYNAMIC(max=max(*seen, 3)) for dim, seen in sizes if len(set(seen)) > 1}
+            shapes[leaves[0]] = varying
+            varies |= bool(varying)
+    return shapes if varies else None
+
+
+def capture_parts(
+    model: nn.Module, examples: Mapping[Part, Example], after_calls: nn.Module
+) -> dict[Part, tuple[Captured, Place]]:
+    """Each part's graph, named as in the whole model. A tensor that any part writes is state in all that read it.
+
+    `after_calls` is a copy of the model that has been run.
+    """
+    captured: dict[Part, Captured] = {}
+    copies: Copies = {}
+    for part, example in examples.items():
+        try:
+            with in_mode(module := part.as_module(model), training=False):
+                captured[part] = capture(module, example.inputs, example.dynamic_shapes, copies)
+        except ModelError as error:
+            raise ModelError(f"In {part.name!r}: {error}") from error
+    names: dict[int, str] = {}
+    for part, each in captured.items():
+        for path in sorted(attributes.written_paths(each.graph)):
+            names.setdefault(id(attributes.fetch(part.owner(model), path)), f"{part.path}.{path}".lstrip("."))
+    placed = {}
+    for part, each in captured.items():
+        owner, state = part.owner(model), {}
+        for node in filter(is_tensor, each.graph.graph.find_nodes(op="get_attr")):
+            if node.users and attributes.exists(owner, path := str(node.target)):
+                if name := names.get(id(tensor := attributes.fetch(owner, path))):
+                    state[path] = name
+                else:
+                    _require_unchanged(part, path, tensor, attributes.fetch(part.owner(after_calls), path))
+        place = Place(part.path, state)
+        placed[part] = place.apply(each), place
+    return placed
+
+
+def _require_unchanged(part: Part, path: str, before: Tensor, after: object) -> None:
+    is_same = after is before or (
+        isinstance(after, Tensor) and after.shape == before.shape and before.allclose(after, equal_nan=True)
+    )
+    if not is_same and not isinstance(before, nn.Parameter):
+        raise ModelError(
+            f"{part.name!r} reads {path!r}, which the model changes outside all the named parts, so the program would "
+            "keep its first value. Name the method that writes it too, or pass it as an argument."
+        )

@@ -1,0 +1,30 @@
+"""All that decides how a model is quantized, frozen when the call starts."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torchao.quantization.pt2e.quantizer import QuantizationConfig, Quantizer
+
+from xnnquant.config.recovery import Recovery
+from xnnquant.config.selectors import Selectors
+
+
+@dataclass(frozen=True)
+class Settings:
+    selectors: Selectors
+    strict: bool = False
+    recovery: Recovery = field(default_factory=Recovery)
+    is_plugin: bool = False  # the user's script calls torchao and lowers
+    subclass: Quantizer | None = None  # a private copy of the user's quantizer, if its class is their own
+
+    def with_selectors(self, **changes: object) -> "Settings":
+        return dataclasses.replace(self, selectors=dataclasses.replace(self.selectors, **changes))  # type: ignore[arg-type]
+
+    def with_names(self, configs: Mapping[str, QuantizationConfig | None]) -> "Settings":
+        """These selectors count as set last."""
+        kept = {name: config for name, config in self.selectors.module_names.items() if name not in configs}
+        return self.with_selectors(module_names=kept | dict(configs))
+
+    def with_recovery(self, **switches: bool | None) -> "Settings":
+        return dataclasses.replace(self, recovery=dataclasses.replace(self.recovery, **switches))

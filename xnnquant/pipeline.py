@@ -1,0 +1,171 @@
+"""The order of the work on a graph: select, rewrite, decide, observe, convert. Every flow goes through here.
+
+The own flow calls `plan`, `observe` and `convert`, with calibration or training in between. In the plugin flow torchao
+drives, and the quantizer's hooks call `select_and_rewrite`, `decide` and `annotate`.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch.fx import GraphModule
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+from torchao.quantization.pt2e.quantizer import Quantizer
+
+from xnnquant.backend.lowering import LAYER_TAG
+from xnnquant.config.selectors import Resolver
+from xnnquant.config.settings import Settings
+from xnnquant.conversion import convert_fake_quants
+from xnnquant.errors import ConfigError, warn
+from xnnquant.graph import attributes, marks
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.torch_private import release_graphs
+from xnnquant.observers.distributed import StepReducer
+from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
+from xnnquant.planning import annotation, planner
+from xnnquant.planning.annotation import Placement
+from xnnquant.planning.automatic import choose_automatically
+from xnnquant.planning.decisions import decided_nodes
+from xnnquant.rewrites import rewrite
+from xnnquant.rewrites.movement import copy_permutes
+from xnnquant.rewrites.regions import inline_regions
+from xnnquant.training import modes
+from xnnquant.training.norm_factor import weight_edge
+
+# Keys of `GraphModule.meta`.
+IS_BODY = "xnnquant.is_body"  # of a loop or a branch, on which torchao calls the quantizer too
+OWN_SETTINGS = "xnnquant.settings"  # while the own flow calls a subclass's `annotate`
+
+
+def plan(
+    settings: Settings,
+    graphs: Collection[GraphModule],
+    *,
+    trainable: bool = False,
+    has_data: bool = True,
+    reviews: bool = True,
+    before_rewrites: Callable[[GraphModule], None] = lambda _: None,
+) -> None:
+    """Take the graphs of one program from export to a `Decision` for each operator, in place."""
+    select_and_rewrite(
+        settings, graphs, trainable=trainable, has_data=has_data, reviews=reviews, before_rewrites=before_rewrites
+    )
+    for graph in graphs:
+        decide(settings, graph)
+
+
+def select_and_rewrite(
+    settings: Settings,
+    graphs: Collection[GraphModule],
+    *,
+    trainable: bool,
+    has_data: bool = True,
+    reviews: bool = True,
+    before_rewrites: Callable[[GraphModule], None] = lambda _: None,
+) -> None:
+    """Selecting comes first, so that a filter sees the exported nodes, and a rewrite knows what it is for."""
+    resolvers = [select(settings, graph, trainable=trainable, has_data=has_data) for graph in graphs]
+    if reviews:
+        _review(resolvers, must_match=settings.strict or not settings.is_plugin)
+    for graph in graphs:
+        before_rewrites(graph)
+        rewrite(graph, trainable=trainable)
+
+
+def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data: bool = True) -> Resolver:
+    """Give each node its `Choice`."""
+    inline_regions(graph, trainable=trainable)
+    marks.mark_constants(graph)
+    resolver = Resolver(settings.selectors)
+    for node in graph.graph.nodes:
+        if node.op == "call_function":
+            node.meta.setdefault(marks.OPERATOR, node.target)
+            node.meta[marks.CHOICE] = resolver.choose(node)
+    for body in graph.children():
+        if isinstance(body, GraphModule):
+            body.meta[IS_BODY] = True
+    if settings.selectors.is_automatic:
+        choose_automatically(graph, has_data=has_data)
+    return resolver
+
+
+def _review(resolvers: Sequence[Resolver], *, must_match: bool) -> None:
+    """Tell the user of selectors that matched in none of the graphs, or that stock would rank otherwise."""
+    first, *others = (resolver.unmatched() for resolver in resolvers)
+    unmatched = [message for label, message in first.items() if all(label in other for other in others)]
+    if unmatched and must_match:
+        raise ConfigError("\n".join(unmatched))
+    for message in unmatched + [each for resolver in resolvers for each in resolver.differences_from_stock()]:
+        warn(message)
+
+
+def decide(settings: Settings, graph: GraphModule) -> None:
+    planner.plan(graph, all_embeddings=not settings.is_plugin)
+    fallbacks = [decision for _, decision in decided_nodes(graph) if decision.is_fallback]
+    if settings.strict and fallbacks:
+        lines = [f"  {each.name} ({each.selector}) would be {each.precision}: {each.reason}" for each in fallbacks]
+        advice = "Give each a config that it can have, or None, or drop strict=True to accept these."
+        raise ConfigError("\n".join(["These layers cannot have what their selectors ask for:", *lines, advice]))
+
+
+def annotate(settings: Settings, graph: GraphModule, placement: Placement | None = None) -> None:
+    """Mark the graph for torchao, which then inserts the fake quantizers of the `placement`, or else new ones."""
+    placement = placement or annotation.place_fake_quants(graph, train_all=None if settings.is_plugin else False)
+    fake_quants = placement.fake_quants()
+    if not fake_quants:  # so no conversion will follow
+        copy_permutes(graph)
+        graph.recompile()
+        return
+    for (source, reader), fake_quant in list(placement.edges.items()):
+        if isinstance(fake_quant, WeightFakeQuant) and (layer := Layer.of(reader)):
+            del placement.edges[source, reader]
+            placement.edges[weight_edge(graph, layer, fake_quant)] = fake_quant
+    modes.shield_batch_norms(graph)
+    for node, decision in decided_nodes(graph):
+        node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
+    if trained := [each for each in placement.fake_quants() if isinstance(each, ActivationFakeQuant) and each.trains]:
+        name = f"range_reducer_{sum(isinstance(child, StepReducer) for child in graph.children())}"
+        graph.add_module(name, StepReducer(trained))
+        with graph.graph.inserting_before(graph.graph.output_node()):
+            graph.graph.call_module(name)
+    checks, is_plugin = settings.recovery.check_ranges is not False, settings.is_plugin
+    annotation.annotate(placement, functools.partial(convert_fake_quants, check_ranges=checks, is_plugin=is_plugin))
+    graph.recompile()
+
+
+class _AlreadyAnnotated(Quantizer):
+    def annotate(self, model: GraphModule) -> GraphModule:
+        return model
+
+    def validate(self, model: GraphModule) -> None:
+        pass
+
+
+def observe(settings: Settings, graph: GraphModule, placement: Placement | None = None) -> GraphModule:
+    """A planned graph with its fake quantizers in place. `graph` is used up."""
+    if settings.subclass and placement is None:
+        for node, _ in decided_nodes(graph):  # ours are made again if it calls `super().annotate`
+            del node.meta[marks.DECISION]
+        graph.meta[OWN_SETTINGS] = settings
+        settings.subclass.annotate(graph)
+        del graph.meta[OWN_SETTINGS]
+        settings.subclass.validate(graph)
+    else:
+        annotate(settings, graph, placement)
+    return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated()))
+
+
+@torch.no_grad()
+def convert(observed: GraphModule) -> GraphModule:
+    """The graph with quantize and dequantize operators. `observed` is used up."""
+    converted = _taken_back(convert_pt2e(observed))
+    attributes.drop_unused(converted)
+    return converted
+
+
+def _taken_back(graph: GraphModule) -> GraphModule:
+    """torchao keeps each graph that it has seen, and gives it a train() and an eval() that only raise."""
+    release_graphs()
+    for name in ("train", "eval"):
+        vars(graph).pop(name, None)
+    return graph

@@ -1,0 +1,82 @@
+"""The recovery techniques, and the order in which they run. A new one needs only its place in these lists."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+from torch.fx import GraphModule
+
+from xnnquant.config.recovery import Recovery
+from xnnquant.graph import attributes, marks
+from xnnquant.graph.editing import tidy
+from xnnquant.ptq.calibrator import Calibrator, Graphs
+from xnnquant.recovery import bias_correction, equalization, outliers, rounding, shared_weights, smoothing, tied_tables
+from xnnquant.recovery.gains import Gain
+from xnnquant.recovery.moments import remove_moments
+from xnnquant.recovery.quantized_layers import quantized_layers
+from xnnquant.recovery.technique import Request, RoundingCache, Statistics, Technique
+
+# These change the float graph, and so come before any range is observed. Each list gets one pass over the data.
+BEFORE_CALIBRATION: list[list[Technique]] = [[equalization], [outliers, smoothing]]
+AFTER_CALIBRATION: list[Technique] = [rounding, bias_correction]
+
+_TRIES_AT_SHARING = 3
+
+
+@torch.no_grad()
+def recover_float_graphs(graphs: Graphs, recovery: Recovery, calibrator: Calibrator) -> tuple[Graphs, list[Gain]]:
+    """The graphs are used up.
+
+    A method may have a shared layer in other surroundings, and so rescale it otherwise than the rest. That would
+    store it twice, so such weights are pinned, and the techniques start again.
+    """
+    shares = shared_weights.mark_shared_weights(graphs.values())
+    tied_tables.mark_tied_tables(graphs.values())
+    for tries_left in reversed(range(_TRIES_AT_SHARING if shares else 1)):
+        edited = {name: attributes.copy_graph(graph) for name, graph in graphs.items()} if tries_left else graphs
+        gains = []
+        for stage in BEFORE_CALIBRATION:
+            requests = {name: _requests(stage, graph, recovery) for name, graph in edited.items()}
+            gains += _apply(stage, edited, calibrator.channel_statistics(edited, requests), recovery)
+        if not (unequal := shared_weights.diverged(edited.values())):
+            break
+        for graph in graphs.values():
+            for identity, layer in shared_weights.sharing_layers(graph):
+                if identity in unequal or tries_left == 1:
+                    layer.node.meta[marks.PINNED_WEIGHT] = True
+    tied_tables.follow_output_layers(edited.values())
+    for graph in edited.values():
+        tidy(graph)
+    return edited, gains
+
+
+def stream_statistics(observed: GraphModule, recovery: Recovery) -> None:
+    Calibrator.stream_moments(observed, _requests(AFTER_CALIBRATION, observed, recovery))
+
+
+@torch.no_grad()
+def recover_weights(calibrated: Graphs, recovery: Recovery, rounded: RoundingCache) -> list[Gain]:
+    """Edits copies of calibrated graphs. They share their fake quantizers with the originals, so those are replaced."""
+    for graph in calibrated.values():
+        for each in quantized_layers(graph):
+            setattr(graph, str(each.site.target), copy.deepcopy(each.fake_quant))
+    gains = _apply(AFTER_CALIBRATION, calibrated, Calibrator.streamed_moments(calibrated, rounded), recovery)
+    for graph in calibrated.values():
+        remove_moments(graph)
+    return gains
+
+
+def _requests(techniques: Iterable[Technique], graph: GraphModule, recovery: Recovery) -> list[Request]:
+    return [request for technique in techniques for request in technique.wants(graph, recovery)]
+
+
+def _apply(
+    techniques: Sequence[Technique], graphs: Graphs, statistics: Mapping[str, Statistics], recovery: Recovery
+) -> list[Gain]:
+    gains: list[Gain] = []
+    for name, graph in graphs.items():
+        known = {(gain.technique, gain.decibels) for gain in gains}  # a shared layer gains the same in each method
+        for technique in techniques:
+            found = technique.apply(graph, statistics[name], recovery)
+            gains += [gain for gain in found if (gain.technique, gain.decibels) not in known]
+    return gains

@@ -1,0 +1,54 @@
+"""QAT for the submodules of a model that does not export whole."""
+
+from torch import nn
+
+from xnnquant.capture.parts import Arguments, Part
+from xnnquant.config.settings import Settings
+from xnnquant.program.program import Program
+from xnnquant.ptq.calibrator import CallLog, State
+from xnnquant.ptq.parts import WholeModel
+from xnnquant.qat.model import QATModel
+from xnnquant.report.review import warn_of_a_poor_result
+
+
+class TrainableParts:
+    """Calibrates a `QATModel` for each part, and puts it into the whole model. They share what their modules shared."""
+
+    def __init__(self, whole: WholeModel, settings: Settings) -> None:
+        modes = {part: part.owner(whole.model).training for part in whole.parts}
+        self._settings, self._models = settings, {}
+        self._log = CallLog({name: captured.graph for name, captured in whole.captured.items()})
+        for part, example in whole.examples.items():
+            owner, place = part.owner(whole.model), whole.places[part]
+            self._models[part.name] = QATModel(owner, example.inputs, settings, example.dynamic_shapes, place)
+        first_state = {part: _copy(whole.state_of(part, whole.model)) for part in whole.parts}
+        for model in self._models.values():
+            model.eval()
+
+        def calibrate(part: Part, arguments: Arguments, running: nn.Module) -> None:
+            _restore(whole.state_of(part, whole.model), whole.state_of(part, running))
+            self._models[part.name](*arguments[0], **arguments[1])
+            for call in whole.calls_of(part, arguments):
+                self._log.add(call)
+
+        whole.run_all(calibrate)
+        for part in whole.parts:
+            _restore(whole.state_of(part, whole.model), first_state[part])
+        for part in whole.parts:
+            whole.model.set_submodule(part.path, self._models[part.name].train(modes[part]))
+
+    def convert(self) -> Program:
+        methods = {name: model._converted_method() for name, model in self._models.items()}
+        gains = [gain for model in self._models.values() for gain in model._gains]
+        program = Program(methods, self._settings, list(self._log.calls), gains)
+        warn_of_a_poor_result(program)
+        return program
+
+
+def _copy(state: State) -> State:
+    return {path: tensor.clone() for path, tensor in state.items()}
+
+
+def _restore(state: State, values: State) -> None:
+    for path, tensor in state.items():
+        tensor.copy_(values[path])

@@ -1,0 +1,50 @@
+"""Cancel the mean error of weight rounding: E[(Q(W) - W) x] = (Q(W) - W) E[x], which the bias can take back."""
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from xnnquant.config.recovery import Recovery
+from xnnquant.graph.layers import Layer
+from xnnquant.recovery.channels import add_to_bias
+from xnnquant.recovery.gains import Gain, decibels
+from xnnquant.recovery.moments import InputMoments
+from xnnquant.recovery.quantized_layers import QuantizedLayer, quantized_layers
+from xnnquant.recovery.technique import Moments, Statistics
+
+_LEAST_GAIN_DB = 0.1
+
+
+def wants(module: GraphModule, recovery: Recovery) -> list[Moments]:
+    return [
+        Moments(each.node) for each in quantized_layers(module) if each.layer and recovery.correct_bias is not False
+    ]
+
+
+def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+    gains = []
+    for each in quantized_layers(module) if recovery.correct_bias is not False else ():
+        if (layer := each.layer) and (moments := statistics.moments.get(each.node)):
+            drift, scatter = _drift_and_scatter(layer, _rounding_error(each), moments)
+            removed = float(drift.square().sum())
+            gain = decibels(scatter + removed, scatter)
+            is_real = moments.count >= 8 and removed > 2 * scatter / moments.count and gain > _LEAST_GAIN_DB
+            if recovery.correct_bias or is_real:
+                add_to_bias(module, layer, -drift)
+                gains.append(Gain("bias correction", each.name, gain))
+    return gains
+
+
+def _rounding_error(quantized: QuantizedLayer) -> Tensor:
+    weight, fake_quant = quantized.weight, quantized.fake_quant
+    scale = fake_quant.scale_for(weight)
+    return fake_quant.grid.dequantize(fake_quant.integers(weight, scale), scale).sub_(weight)
+
+
+def _drift_and_scatter(layer: Layer, error: Tensor, moments: InputMoments) -> tuple[Tensor, float]:
+    """The mean error of each output channel, and the power of the error around those means."""
+    extent = moments.extent
+    typical = moments.mean.view(1, -1, *[1] * len(extent)).expand(1, -1, *extent)  # shows what padding does
+    drift = layer.apply(typical, error)[0].reshape(layer.out_channels, -1).mean(1)
+    variance = (moments.power - moments.mean.square()).clamp(min=0)
+    return drift, float(torch.bmm(layer.by_channel(error.square_()).sum(3), variance.view(layer.groups, -1, 1)).sum())
