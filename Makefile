@@ -31,6 +31,7 @@ lint: $(VENV)/.has-lint
 
 benchmark: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks "$(DATA)"
+	$(VENV)/bin/python -m benchmarks.generation "$(DATA)"
 
 architectures: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks.architectures

@@ -82,7 +82,7 @@ def vision_transformer(name: str, data: Path) -> Workload:
     return _imagenet(FirstOutput(model, "pixel_values"), data, (0.5,) * 3, (0.5,) * 3)
 
 
-def _labelled_sentences(path: Path) -> list[list[str]]:
+def labelled_sentences(path: Path) -> list[list[str]]:
     return [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
@@ -94,7 +94,7 @@ def sentiment_classifier(name: str, data: Path) -> Workload:
         return encoded["input_ids"], encoded["attention_mask"]
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(name)
-    training, dev = (_labelled_sentences(data / f"sst2-{part}.tsv") for part in ("calibration", "dev"))
+    training, dev = (labelled_sentences(data / f"sst2-{part}.tsv") for part in ("calibration", "dev"))
     return Workload(
         FirstOutput(model, "input_ids", "attention_mask"),
         [encode(sentence) for sentence, _ in training[:CALIBRATION_SAMPLES]],
@@ -117,16 +117,19 @@ def language_model(name: str, data: Path) -> Workload:
     return Workload(FirstOutput(model, "input_ids", use_cache=False), calibration, evaluation, "perplexity", labels)
 
 
-def speech_encoder(name: str, data: Path) -> Workload:
+def speak(text: str, path: Path) -> Path:
     """The data folder has no audio, so espeak-ng reads its sentences aloud."""
+    subprocess.run(["espeak-ng", "--stdin", "-w", path], input=text.encode(), check=True)
+    return path
+
+
+def speech_encoder(name: str, data: Path) -> Workload:
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
-    sentences = [sentence for sentence, _ in _labelled_sentences(data / "sst2-dev.tsv")]
+    sentences = [sentence for sentence, _ in labelled_sentences(data / "sst2-dev.tsv")]
 
     def clip(index: int) -> Sample:
         with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-            text = " ".join(sentences[3 * index : 3 * index + 3])
-            subprocess.run(["espeak-ng", "--stdin", "-w", file.name], input=text.encode(), check=True)
-            rate, sound = wavfile.read(file.name)
+            rate, sound = wavfile.read(speak(" ".join(sentences[3 * index : 3 * index + 3]), Path(file.name)))
         sound = signal.resample_poly(sound / 32768, extractor.sampling_rate, rate)
         return (extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"],)
 

@@ -28,6 +28,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="hf_hub:timm/resnet18.a1_in1k", help="any name that timm takes")
     parser.add_argument("--output", type=Path, default=Path("resnet18.pte"))
+    parser.add_argument(
+        "--verify-on", action="append", default=[], metavar="CPU", help="such as cortex-a76; needs qemu"
+    )
     arguments = parser.parse_args()
     output = arguments.output
     torch.manual_seed(0)
@@ -35,7 +38,7 @@ def main() -> None:
     calibration, unseen = crops(model, 32), crops(model, 32)
 
     result = xnnquant.quantize(model, calibration[0], calibration)
-    result.save(output)
+    result.save(output, verify_on=arguments.verify_on)
     print(result.report.program)
 
     edge = to_edge_transform_and_lower(torch.export.export(model, (unseen[0],)), partitioner=[XnnpackPartitioner()])

@@ -8,8 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from xnnquant.backend.summary import summarize
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 
 
 @pytest.fixture
@@ -41,6 +45,36 @@ def test_language_model(run_example, tmp_path):
     printed = run_example("language_model.py", __file__, "--model", tmp_path, "--prompt", "Once")
     assert re.search(r"Wrote language_model.pte.*\nOnce.", printed)
     assert b"embedding_byte" in (tmp_path / "language_model.pte").read_bytes()
+
+
+def test_transcription(run_example, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    from scipy.io import wavfile
+
+    words = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>", *"abcdefghijk"]
+    tokenizer = transformers.WhisperTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
+    transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer).save_pretrained(
+        tmp_path
+    )
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in SIDE.items()}
+    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+    config = transformers.WhisperConfig(vocab_size=len(words), d_model=32, max_source_positions=50, **sizes, **tokens)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
+    wavfile.write(tmp_path / "noise.wav", 8000, torch.randn(8000).numpy() / 4)
+    assert re.search(
+        r"Wrote whisper.pte.*\nnoise.wav:", run_example("transcription.py", "noise.wav", "--model", tmp_path)
+    )
+    assert summarize((tmp_path / "whisper.pte").read_bytes()).methods == ["decode", "encode"]
+
+
+def test_translation(run_example, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.T5Config(vocab_size=384, d_model=64, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    assert "Wrote t5.pte" in run_example("translation.py", "Good morning.", "--model", tmp_path)
+    operators = summarize((tmp_path / "t5.pte").read_bytes()).operators_outside
+    assert (operators["quantized_decomposed::embedding_byte"], operators["aten::index_put_"]) == (2, 2)
 
 
 def check_digits(printed, folder):

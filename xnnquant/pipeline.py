@@ -160,6 +160,8 @@ def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
     converted = _taken_back(convert_pt2e(observed))
     attributes.drop_unused(converted)
+    for path, parameter in list(converted.named_parameters(remove_duplicate=False)):
+        attributes.store(converted, path, parameter.detach())  # lowering refuses state that a gradient reaches
     return converted
 
 
