@@ -49,7 +49,8 @@ def _entries() -> Iterator[str]:
     for item in [*filter(inspect.isfunction, public), xnnquant.XNNPACKQuantizer, xnnquant.Recovery, *RESULTS]:
         yield f"## {item.__name__}"
         yield from [_prose(item)] if item in RESULTS else [_call(item.__name__, item), _prose(item)]
-        for name in vars(item) if isinstance(item, type) else ():
+        own = [kind for kind in inspect.getmro(item) if "xnnquant" in kind.__module__] if inspect.isclass(item) else []
+        for name in dict.fromkeys(name for kind in own for name in vars(kind)):
             member = getattr(item, name)
             is_method = inspect.isfunction(member) or inspect.ismethod(member)
             if (name == "__call__" or not name.startswith("_")) and (is_method or hasattr(member, "__get__")):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.fx import GraphModule
+from torchao.quantization.pt2e.constant_fold import constant_fold
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
@@ -19,6 +20,7 @@ from xnnquant.conversion import convert_fake_quants
 from xnnquant.errors import ConfigError, warn
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import operator_name
 from xnnquant.graph.torch_private import release_graphs
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
@@ -158,7 +160,10 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
 @torch.no_grad()
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
-    converted = _taken_back(convert_pt2e(observed))
+    converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
+    # torchao would also fold what comes from state that it does not see written, as by another method.
+    varying = attributes.downstream_of_state(converted)
+    constant_fold(converted, lambda node: operator_name(node.target).startswith("quantize_") and node not in varying)
     attributes.drop_unused(converted)
     for path, parameter in list(converted.named_parameters(remove_duplicate=False)):
         attributes.store(converted, path, parameter.detach())  # lowering refuses state that a gradient reaches

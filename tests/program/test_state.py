@@ -1,6 +1,7 @@
 """Saved states, and the stored fixtures that every later release must open."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -22,10 +23,12 @@ from tests.kit import (
     config,
     conv,
     everywhere,
+    least_sqnr,
     mlp,
     norm,
     precisions,
     sqnr,
+    tokens,
 )
 from xnnquant import FileFormatError, load_state
 from xnnquant.program.state_file import checksum
@@ -75,7 +78,7 @@ def rebuild(folder):
 def test_a_new_process_rebuilds_the_same_bytes(tmp_path):
     result = quantized()
     result.save_state(tmp_path / "state")
-    script = "import sys; from tests.flow.test_state import rebuild; rebuild(sys.argv[1])"
+    script = "import sys; from tests.program.test_state import rebuild; rebuild(sys.argv[1])"
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=FIXTURES.parents[1])
     assert (tmp_path / "again.pte").read_bytes() == result.to_pte()
 
@@ -97,6 +100,44 @@ def test_state_version_1_opens():
     assert precisions(loaded.module)["body"] == "dynamic int4, groups of 32"
     assert loaded.quantizer.module_name_config["body"] == GROUPED
     assert "excluded by its selector" in str(loaded.report)
+
+
+def faulty_model():
+    """Two equal pools, an int8 mean of a variable batch, a 4-bit linear of odd width, and tied dynamic linears."""
+    first, second = nn.Linear(7, 7), nn.Linear(7, 7)
+    second.weight = first.weight
+    pools = nn.AvgPool2d(2), nn.Conv2d(32, 32, 1, groups=32), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(1)
+    built = nn.Sequential(
+        nn.Conv2d(3, 32, 1), *pools, nn.Conv2d(32, 7, 1), nn.Flatten(), nn.Linear(7, 7), first, nn.Tanh(), second
+    )
+    for count, parameter in enumerate(built.parameters()):
+        parameter.data = wave(*parameter.shape).roll(count) / parameter[0].numel() ** 0.5
+    return built.eval()
+
+
+def faulty_inputs(batch=12):
+    return (wave(batch, 3, 8, 8) + wave(batch, 3, 1, 1),)
+
+
+def test_a_state_that_was_saved_with_faults_gives_a_right_program():
+    loaded = load_state(faulty_model(), faulty_inputs(), FIXTURES / "state-v1-with-faults.safetensors")
+    assert least_sqnr(faulty_model(), loaded.to_pte(), [faulty_inputs(batch) for batch in (3, 8, 12)]) > 22
+    assert min(weight.data.min() for weight in loaded.weights.values()) == -127
+    assert loaded.weights["7.weight"].bits == 8
+
+
+def test_a_state_holds_the_selectors_that_were_used(tmp_path):
+    result = xnnquant.quantize(model(), inputs(), [inputs()], quantizer=everywhere(STATIC))
+    result.quantizer.set_module_name("head", None)
+    result.save_state(tmp_path / "state")
+    assert not load_state(model(), inputs(), tmp_path / "state").quantizer.module_name_config
+
+
+def test_a_pickled_quantizer_opens():
+    quantizer = pickle.loads((FIXTURES / "quantizer-v1.pickle").read_bytes())
+    result = xnnquant.quantize(mlp(32, 32, 8), tokens(32), [tokens(32)], quantizer=quantizer)
+    assert [precisions(result.module)[name] for name in "02"] == ["static int8", "dynamic int4, groups of 32"]
+    assert pickle.loads(pickle.dumps(result.quantizer)).strict
 
 
 def test_qat_checkpoint_version_1_opens():

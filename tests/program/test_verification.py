@@ -112,7 +112,7 @@ def test_a_fault_that_shows_only_when_a_size_grows_is_found(monkeypatch):
     model = chain(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(32, 8, 1, bias=False))
     samples = draws(12, 3, 8, 8)
     result = quantize(model, samples[0], samples, dynamic_shapes=({0: Dim("batch", max=12)},))
-    with pytest.raises(ProgramError, match=r"call 2|crashed"):
+    with pytest.raises(ProgramError, match=r"in call [23],|crashed"):
         result.to_pte()
 
 
@@ -142,7 +142,7 @@ class Pair(nn.Module):
 def test_a_size_whose_bound_lowering_overrates_loads():
     def forward(m, x):
         scores = F.pad(m.a(x) @ m.b(torch.cat([x, x])[1:]).T, (1, 0))
-        return scores.view(scores.shape[::-1])[1:].view(len(x), -1).cumsum(0)
+        return scores.view(scores.shape[::-1])[1:].view(x.shape[0], -1).cumsum(0)
 
     model, samples = OneInputNet(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8)), draws(12, 8)
     result = quantize(model, samples[0], samples, dynamic_shapes=({0: Dim.AUTO(min=3, max=40)},))

@@ -127,7 +127,8 @@ def test_the_models_methods_and_settings_reach_the_quantized_forward():
     prepared.drop.p = 1.0
     assert not prepared(*inputs).any()
     prepared.head = nn.Linear(16, 3)
-    assert prepared(*inputs).shape == convert(prepared).module(*inputs).shape == (2, 6, 3)
+    assert prepared.eval()(*inputs).shape == (2, 6, 3)
+    assert sqnr(prepared(*inputs), convert(prepared).module(*inputs)) > 40
 
 
 def test_the_models_methods_switch_and_list_the_whole_of_it():

@@ -239,7 +239,7 @@ def test_a_checkpoint_resumes_exactly_in_a_new_process(tmp_path):
     torch.save(prepared.state_dict(), tmp_path / "start.pt")
     torch.manual_seed(1)
     step(prepared, images())
-    script = "import sys; from tests.flow.test_qat import resume; resume(sys.argv[1])"
+    script = "import sys; from tests.qat.test_qat import resume; resume(sys.argv[1])"
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True, cwd=FIXTURES.parents[1], capture_output=True)
     assert_same_state(prepared, torch.load(tmp_path / "end.pt"))
     with pytest.raises(FileFormatError, match="version 2"):

@@ -68,8 +68,11 @@ def cache(m, x):
 
 
 def test_writes_to_buffers_end_as_one_store_each():
-    counts = rewritten(Net(cache, state=torch.ones(2, 6, 16), other=torch.zeros(2, 6, 16)), tokens())
-    assert counts["slice_scatter"] >= 1
+    model = Net(cache, state=torch.ones(2, 6, 16), other=torch.zeros(2, 6, 16))
+    rewritten(copy.deepcopy(model), tokens())
+    graph = everywhere(STATIC).transform_for_annotation(exported(model, tokens())).graph
+    stores = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    assert sorted(store.args[0].target for store in stores) == ["other", "state"]
 
 
 def test_a_write_does_not_reach_a_reshape_that_copied():

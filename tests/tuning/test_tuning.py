@@ -55,10 +55,16 @@ def test_a_users_metric_at_any_batch_size_within_a_limit_on_trials():
 
 
 def test_a_budget_that_cannot_be_met_gives_the_best_result():
-    model, data, first = unequal(), samples(), iter([1.0])
+    model, data, best = unequal(), samples(), []
+
+    def evaluate(candidate):
+        best.append(-float((candidate(data[0]) - model(data[0])).abs().mean()))
+        return best[-1] + (len(best) == 1)  # no candidate can match the float model's score
+
     with pytest.warns(XnnquantWarning, match="could not meet the budget.*a drop of 1"):
-        result = tune(model, data[0], data, evaluate=lambda _: next(first, 0.0), max_drop=0.1, max_trials=2)
-    assert result(data[0]).shape == (32, 64)
+        result = tune(model, data[0], data, evaluate=evaluate, max_drop=0.1, max_trials=2)
+    assert min(best) < -1e-3
+    assert -float((result(data[0]) - model(data[0])).abs().mean()) == pytest.approx(max(best[1:]), abs=1e-5)
 
 
 def test_the_speed_objective_keeps_the_budget():

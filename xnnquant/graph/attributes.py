@@ -105,6 +105,14 @@ def state_paths(module: GraphModule) -> set[str]:
     return {str(node.target) for node in state_nodes(module) if node.op == "get_attr"}
 
 
+def downstream_of_state(module: GraphModule) -> set[Node]:
+    found = state_nodes(module)
+    for node in module.graph.nodes if found else ():
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def state_of(module: GraphModule) -> dict[str, Tensor]:
     return {path: fetch(module, path) for path in state_paths(module)}
 

@@ -40,8 +40,9 @@ class TrainableParts:
     def convert(self) -> Program:
         methods = {name: model._converted_method() for name, model in self._models.items()}
         gains = [gain for model in self._models.values() for gain in model._gains]
-        program = Program(methods, self._settings, list(self._log.calls), gains)
-        warn_of_a_poor_result(program)
+        program = Program(methods, self._settings, [], gains)
+        warn_of_a_poor_result(program)  # not on the calibration calls, which training has left behind
+        program.calls += self._log.calls
         return program
 
 

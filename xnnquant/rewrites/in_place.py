@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, fake_mode, is_annotated
 from xnnquant.graph.nodes import aten, calls, has_fixed_sizes, is_tensor, operand, shape, value, written_inputs
@@ -51,6 +52,17 @@ def _pure_form(node: Node) -> Any:
         return None
     names = [[argument.name for argument in schema(target).arguments] for target in (pure, node.target)]
     return pure if names[0][1 : len(names[1])] == names[1][1:] else None
+
+
+def _may_stay_in_place(node: Node, targets: list[Node]) -> bool:
+    """torchao sees no write in a custom operator, and would fold a static reader's quantize into a constant."""
+    readers = [reader for target in targets for reader in target.users if _is_aten(reader)]
+    is_custom_store = not _is_aten(node) and bool(targets) and all(target.op == "get_attr" for target in targets)
+    return is_custom_store and not any(choice_of(reader).asks_for_static for reader in readers)
+
+
+def _is_aten(node: Node) -> bool:
+    return getattr(node.target, "namespace", None) == "aten"
 
 
 class _Versions:
@@ -111,7 +123,7 @@ class _Versions:
             if value(result).dtype != value(node).dtype:
                 result = emit(aten.to.dtype, result, value(node).dtype)
             results = [result]
-        elif targets and all(each.op == "get_attr" and self.read(emit, each) is each for each in targets):
+        elif _may_stay_in_place(node, targets) and all(self.read(emit, each) is each for each in targets):
             result, results = emit.untraced(value(node), node.target, *args, **kwargs), targets
             result.meta[marks.KEEP_CALL] = True
         else:  # no pure form: let it write to private copies

@@ -1,0 +1,234 @@
+"""Programs of several methods, over one set of weights and one state."""
+
+import copy
+
+import pytest
+import torch
+from executorch.exir import ExecutorchBackendConfig
+from executorch.runtime import Runtime
+from torch import nn
+
+import xnnquant
+from tests.kit import DYNAMIC, FOUR_BIT, STATIC, TARGETS, Net, chain, everywhere, least_sqnr, mlp, sqnr
+from xnnquant import CalibrationError, ConfigError, FileFormatError, ModelError, quantize, quantize_submodules
+from xnnquant.backend.summary import summarize
+from xnnquant.backend.targets import Call
+
+WIDTH = 128
+
+
+class Generator(nn.Module):
+    """`prefill` writes a cache, `decode` reads it and counts its own calls in a second buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = chain(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256), nn.ReLU(), nn.Linear(256, WIDTH))
+        self.body[0].weight.data[:3] *= 30  # outliers, which smoothing takes out
+        self.cache, self.steps = nn.Buffer(torch.zeros(4, WIDTH)), nn.Buffer(torch.ones(()))
+        self.eval()
+
+    def prefill(self, rows):
+        self.cache.copy_(self.body(rows)[:4])
+
+    def decode(self, row):
+        return self.body(row + self.cache.mean(0)) * self.steps.add_(1)
+
+    def forward(self, rows):
+        self.steps.fill_(1)
+        self.prefill(rows)
+        return self.decode(rows[:1]), self.decode(rows[1:2])
+
+
+def prompts(count=16):
+    return [torch.randn(48, WIDTH) for _ in range(count)]
+
+
+def generate(program, rows, target):
+    calls = [Call("prefill", [rows]), Call("decode", [rows[:1].clone()]), Call("decode", [rows[1:2].clone()])]
+    return [outputs[-1] for outputs in target.run(program, calls)[1:]]
+
+
+@pytest.mark.parametrize(("chosen", "least", "bits"), [(None, 33, 8), (STATIC, 24, 8), (FOUR_BIT, 17, 4)])
+def test_methods_share_their_weights_and_state(chosen, least, bits):
+    model, (rows, *data) = Generator(), prompts()
+    parts = quantize_submodules(model, ["prefill", "decode"], data, quantizer=chosen and everywhere(chosen))
+    assert not model.cache.any()
+    expected, program, weights = model(rows), parts.to_pte(), 2 * WIDTH * 256 * bits / 8
+    for actual in (parts.model(rows), *(generate(program, rows, target) for target in TARGETS)):
+        assert min(map(sqnr, expected, actual)) > least
+    assert len(program) < 1.5 * weights
+    report = parts.report
+    assert weights < sum(row.bytes for row in report.layers) < 1.25 * weights
+    layers = sorted((row.method, row.name) for row in report.layers if row.operator == "linear")
+    assert layers == [(method, f"body.{index}") for method in ("decode", "prefill") for index in (1, 3)]
+    assert all(row.milliseconds and row.own_sqnr > least - 3 for row in report.layers if row.operator == "linear")
+    assert sum("smoothing" in gain.technique and gain.layer == "body.1" for gain in report.recovery) == 1
+    assert "share_memory_arenas" in str(report)
+
+
+class Entry(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.inner = Net(function, **parts)
+
+    def forward(self, x):
+        return self.inner(x)
+
+
+def test_a_shared_layer_is_calibrated_on_the_data_of_all_methods():
+    """Only `loud` has an outlier, in one channel."""
+    layer, scale = nn.Linear(64, 64), torch.ones(64).index_fill(0, torch.tensor([5]), 200)
+    layer.weight.data[:, 5] /= 200
+    quiet, loud = (Entry(lambda m, x: m.layer(x), layer=layer) for _ in range(2))
+    model = Net(lambda m, x: (m.quiet(x), m.loud(x * scale)), quiet=quiet, loud=loud)
+    parts = quantize_submodules(model, ["quiet", "loud"], [torch.randn(32, 64) for _ in range(16)])
+    first, second = (next(iter(part.weights.values())) for part in parts.parts.values())
+    assert torch.equal(first.data, second.data)
+    assert min(map(sqnr, model(x := torch.randn(32, 64)), parts.model(x))) > 33
+
+
+def test_a_shared_layer_in_other_surroundings_is_still_stored_once():
+    shared, head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, 8)
+    shared.weight.data *= torch.logspace(-1, 1, WIDTH)[:, None]  # worth equalizing with `head`, where that follows
+    head.weight.data /= torch.logspace(-1, 1, WIDTH)
+    embed = Entry(lambda m, x: m.shared(x), shared=shared)
+    classify = Entry(lambda m, x: m.head(m.shared(x).relu()), shared=shared, head=head)
+    model = Net(lambda m, x: (m.embed(x), m.classify(x)), embed=embed, classify=classify)
+    parts = quantize_submodules(model, ["embed", "classify"], prompts())
+    assert len(parts.to_pte()) < 1.6 * WIDTH * WIDTH
+    assert min(map(sqnr, model(x := prompts(1)[0]), parts.model(x))) > 28
+
+
+def counter():
+    return Entry(lambda m, x: m.fc(m.total.add_(x)), fc=nn.Linear(8, 8), total=torch.randn(1, 8))
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+@pytest.mark.parametrize("qat", [False, True])
+def test_buffers_are_shared_only_if_the_model_shares_them(is_shared, qat):
+    model = Net(lambda m, x: (m.a(x), m.b(-2 * x)), a=counter(), b=counter())
+    if is_shared:
+        model.b.inner.total = model.a.inner.total
+    data = [torch.randn(1, 8) for _ in range(4)]
+    parts = quantize_submodules(model, ["a", "b"], data, quantizer=everywhere(DYNAMIC), qat=qat)
+    program, eager = parts.to_pte(), copy.deepcopy(model)
+    expected = torch.cat([output for x in data for output in eager(x)])
+    calls = [call for x in data for call in (Call("a", [x]), Call("b", [-2 * x]))]
+    for target in TARGETS:
+        assert sqnr(expected, torch.cat([outputs[-1] for outputs in target.run(program, calls)])) > 33
+    with torch.no_grad():
+        assert sqnr(expected, torch.cat([output for x in data for output in parts.model(x)])) > 33
+
+
+def test_state_that_only_unnamed_code_writes_is_refused():
+    with pytest.raises(ModelError, match="'decode' reads 'cache', which the model changes outside"):
+        quantize_submodules(Generator(), ["decode"], prompts(2))
+
+
+def test_methods_do_not_train():
+    with pytest.raises(ConfigError, match="'prefill' is a method"):
+        quantize_submodules(Generator(), ["prefill", "decode"], prompts(2), qat=True)
+
+
+def appending(m, x):
+    m.cache[m.at] = m.fc(x)
+    m.at.add_(1)
+    return m.cache.sum(0)
+
+
+def cached_model():
+    return Net(appending, fc=nn.Linear(8, 8), cache=torch.zeros(6, 8), at=torch.zeros(1, dtype=torch.long))
+
+
+def test_overrunning_a_cache_says_that_state_carries_over():
+    data = [torch.randn(1, 8) for _ in range(8)]
+    with pytest.raises(CalibrationError, match=r"state \('at', 'cache'\) carries over.* 6 before.*no more samples"):
+        quantize(cached_model(), data[0], data)
+    with pytest.raises(CalibrationError, match=r"sample 6.*carries over"):
+        quantize_submodules(chain(cached_model()), ["0"], data)
+
+
+def test_a_cache_is_updated_in_place():
+    model, data = cached_model(), [(torch.randn(1, 8),) for _ in range(6)]
+    program = quantize(model, data[0], data).to_pte()
+    assert least_sqnr(model, program, data) > 35
+    operators = summarize(program).operators_outside
+    assert (operators["aten::index_put_"], operators["aten::copy_"]) == (1, 1)  # the copy is the position's
+
+
+def attention_over_a_cache():
+    from executorch.extension.llm.custom_ops import custom_ops  # noqa: F401
+
+    def forward(m, x):
+        start = m.at.item()
+        torch._check(start >= 0)
+        query, key, value = (each.contiguous() for each in m.qkv(x).view(1, 1, 6, 16).split(2, 2))
+        torch.ops.llama.update_cache(key, m.keys, start)
+        torch.ops.llama.update_cache(value, m.values, start)
+        m.at.add_(1)
+        return m.out(torch.ops.llama.custom_sdpa(query, m.keys, m.values, start, None, 0.0, True).flatten(2))
+
+    caches = {name: torch.zeros(1, 8, 2, 16) for name in ("keys", "values")}
+    return Net(forward, qkv=nn.Linear(32, 96), out=nn.Linear(32, 32), at=torch.zeros(1, dtype=torch.long), **caches)
+
+
+@pytest.mark.parametrize("chosen", [DYNAMIC, STATIC])
+def test_executorchs_cache_operators(chosen):
+    model, data = attention_over_a_cache(), [(torch.randn(1, 1, 32),) for _ in range(8)]
+    result = quantize(model, data[0], data, quantizer=everywhere(chosen))
+    assert result.report.program.operators_outside["aten::copy_"] == 1  # the position's
+    assert "custom_ops" in result.report.program.libraries
+    assert min(sqnr(model(*sample), result(*sample)) for sample in data) > 28
+
+
+def test_overrunning_executorchs_cache_is_an_error():
+    data = [torch.randn(1, 1, 32) for _ in range(9)]
+    with pytest.raises(CalibrationError, match="carries over"):
+        quantize(attention_over_a_cache(), data[0], data)
+
+
+def language_model(norm=nn.Identity):
+    table, head, last = nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False), norm(64)
+    head.weight = table.weight
+    return chain(table, nn.Linear(64, 64), last, head), [(torch.randint(1000, (1, 24)),) for _ in range(16)]
+
+
+def loud_norm(width):
+    norm = nn.RMSNorm(width)
+    norm.weight.data[:2] *= 6
+    return norm
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, loud_norm])
+def test_a_tied_table_is_stored_once(norm):
+    model, data = language_model(norm)
+    result = quantize(model, data[0], data)
+    assert len(result.to_pte()) < 1.4 * 64_000
+    assert least_sqnr(model, result.to_pte(), data[:2]) > 36
+    assert any(gain.layer == "3" and "smoothing" in gain.technique for gain in result.report.recovery) == (
+        norm is loud_norm
+    )
+
+
+def test_a_tied_table_in_4_bits_is_stored_twice_and_right():
+    model, data = language_model()
+    assert least_sqnr(model, quantize(model, data[0], data, quantizer=everywhere(FOUR_BIT)).to_pte(), data[:2]) > 14
+
+
+def test_external_constants_are_verified_and_written_beside_the_program(tmp_path):
+    model, data = chain(nn.Embedding(1000, 64), mlp(64, 8)), [(torch.randint(1000, (1, 4)),)]
+    result, options = (
+        quantize(model, data[0], data),
+        {"backend_config": ExecutorchBackendConfig(external_constants=True)},
+    )
+    (tmp_path / "m.ptd").mkdir()
+    with pytest.raises(FileFormatError, match=r"m\.ptd"):
+        result.save(tmp_path / "m.pte", verify=False, **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["m.ptd"]
+    (tmp_path / "m.ptd").rmdir()
+    result.save(tmp_path / "m.pte", verify_on=[target.name.split()[0] for target in TARGETS[1:]], **options)
+    assert (tmp_path / "m.pte").stat().st_size < 10_000 < 64_000 < (tmp_path / "m.ptd").stat().st_size
+    program = Runtime.get().load_program(tmp_path / "m.pte", data_path=tmp_path / "m.ptd")
+    assert sqnr(model(*data[0]), program.load_method("forward").execute(data[0])[0]) > 35
+    with pytest.warns(xnnquant.XnnquantWarning, match="Use save"):
+        result.to_pte(verify=False, **options)

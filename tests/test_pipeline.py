@@ -1,0 +1,80 @@
+"""What holds for every flow, since all go through one pipeline."""
+
+import copy
+import gc
+
+import pytest
+import torch
+from torch import nn
+from torchao.quantization.pt2e import MinMaxObserver
+from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, QuantizationSpec
+from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
+
+import xnnquant
+from tests.kit import DYNAMIC, STATIC, Net, everywhere, exported, mlp, precisions, sqnr, tokens
+from xnnquant import XNNPACKQuantizer, XnnquantWarning, quantize
+from xnnquant.ptq import steps
+from xnnquant.recovery.gains import Gain
+from xnnquant.recovery.technique import Channels
+
+
+def test_a_result_stays_as_it_is_when_the_model_trains_on():
+    model, inputs = Net(lambda m, x: m.norm(m.body(x)), body=mlp(16, 16, 8), norm=nn.LayerNorm(8)), tokens()
+    prepared, before = xnnquant.prepare(model, inputs), copy.deepcopy(model)
+    result = quantize(model, inputs, [inputs])
+    for parameter in model.parameters():
+        parameter.data.normal_()
+    prepared(*inputs)
+    assert sqnr(before(*inputs), xnnquant.convert(prepared).module(*inputs)) > 35
+    assert sqnr(before(*inputs), result(*inputs)) > 35
+    assert min(row.own_sqnr for row in result.report.layers) > 35
+
+
+class QuantizesTanh(XNNPACKQuantizer):
+    def annotate(self, model):
+        spec = QuantizationSpec(torch.int8, MinMaxObserver, -128, 127, torch.per_tensor_affine)
+        (node,) = model.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+        node.meta[Q_ANNOTATION_KEY] = QuantizationAnnotation({node.args[0]: spec}, spec, _annotated=True)
+        return super().annotate(model)
+
+
+def test_the_own_flow_calls_a_subclasss_annotate():
+    model, inputs = Net(lambda m, x: m.fc(x.tanh()), fc=nn.Linear(16, 8)), tokens()
+    result = quantize(model, inputs, [inputs], quantizer=QuantizesTanh().set_global(DYNAMIC))
+    (tanh,) = result.module.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+    assert "dequantize_per_tensor" in str(tanh.args[0].target)
+    assert precisions(result.module)["fc"] == "dynamic int8"
+    assert sqnr(model(*inputs), result(*inputs)) > 30
+    assert isinstance(result.quantizer, QuantizesTanh)
+
+
+def test_qat_says_that_it_does_not():
+    with pytest.warns(XnnquantWarning, match="QuantizesTanh overrides annotate"):
+        xnnquant.prepare_qat(mlp(16, 8), tokens(), QuantizesTanh().set_global(STATIC))
+
+
+def test_a_new_quantizer_is_not_taken_for_a_freed_one():
+    graph = everywhere(STATIC).transform_for_annotation(exported(mlp(16, 8), tokens()))
+    gc.collect()
+    for quantizer in [everywhere(DYNAMIC) for _ in range(8)]:  # one of them is likely to get its address
+        assert precisions(quantizer.annotate(copy.deepcopy(graph))) == {"0": "dynamic int8"}
+
+
+def test_the_dropout_of_a_plain_rnn_counts_as_training():
+    model = Net(lambda m, x: m.rnn(x)[0], rnn=nn.RNN(16, 16, 2, dropout=0.5)).train()
+    with pytest.raises(xnnquant.ModelError, match="training mode"):
+        quantize(torch.export.export(model, tokens()), tokens(), [tokens()])
+
+
+def test_a_technique_needs_only_its_place_in_a_list(monkeypatch):
+    class LargestInput:
+        def wants(self, module, recovery):
+            return [Channels(node, -1) for node in module.graph.find_nodes(op="placeholder")]
+
+        def apply(self, module, statistics, recovery):
+            (request,) = self.wants(module, recovery)
+            return [Gain("looking", "input", float(statistics.channels[request].high.max()))]
+
+    monkeypatch.setattr(steps, "BEFORE_CALIBRATION", [[LargestInput()]])
+    inputs = tokens()
+    assert Gain("looking", "input", float(inputs[0].max())) in quantize(mlp(16, 8), inputs, [inputs])._program.gains
