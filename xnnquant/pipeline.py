@@ -165,8 +165,10 @@ def convert(observed: GraphModule) -> GraphModule:
     varying = attributes.downstream_of_state(converted)
     constant_fold(converted, lambda node: operator_name(node.target).startswith("quantize_") and node not in varying)
     attributes.drop_unused(converted)
-    for path, parameter in list(converted.named_parameters(remove_duplicate=False)):
-        attributes.store(converted, path, parameter.detach())  # lowering refuses state that a gradient reaches
+    # As buffers, since lowering refuses state that a gradient reaches, and as copies, since the prepared model goes on.
+    for path in dict.fromkeys(node.target for node in converted.graph.find_nodes(op="get_attr")):
+        if isinstance(tensor := attributes.fetch(converted, path), torch.Tensor) and tensor.is_floating_point():
+            attributes.store(converted, path, tensor.detach().clone())
     return converted
 
 

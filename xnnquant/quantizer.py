@@ -30,7 +30,7 @@ from xnnquant.training import modes
 _REWRITTEN_BY = "xnnquant.rewritten_by"  # a key of `GraphModule.meta`
 _Quantizer = TypeVar("_Quantizer", bound="XNNPACKQuantizer")
 # A graph may be copied or pickled, so it names a quantizer by a token, which is never used again.
-_TOKENS: weakref.WeakKeyDictionary[Quantizer, uuid.UUID] = weakref.WeakKeyDictionary()
+_TOKENS: dict[int, uuid.UUID] = {}
 
 
 class XNNPACKQuantizer(Quantizer):
@@ -191,7 +191,10 @@ def _trains(quantizer: XNNPACKQuantizer, module: GraphModule) -> bool:
 
 
 def _token(quantizer: XNNPACKQuantizer) -> uuid.UUID:
-    return _TOKENS.setdefault(quantizer, uuid.uuid4())
+    if id(quantizer) not in _TOKENS:  # by identity, since a subclass may define equality
+        _TOKENS[id(quantizer)] = uuid.uuid4()
+        weakref.finalize(quantizer, _TOKENS.pop, id(quantizer))
+    return _TOKENS[id(quantizer)]
 
 
 def _selectors(quantizer: XNNPACKQuantizer) -> Selectors:

@@ -100,7 +100,7 @@ def test_a_shared_layer_in_other_surroundings_is_still_stored_once():
 
 
 def counter():
-    return Entry(lambda m, x: m.fc(m.total.add_(x)), fc=nn.Linear(8, 8), total=torch.randn(1, 8))
+    return Entry(torch.no_grad()(lambda m, x: m.fc(m.total.add_(x))), fc=nn.Linear(8, 8), total=torch.randn(1, 8))
 
 
 @pytest.mark.parametrize("is_shared", [False, True])
@@ -123,6 +123,38 @@ def test_buffers_are_shared_only_if_the_model_shares_them(is_shared, qat):
 def test_state_that_only_unnamed_code_writes_is_refused():
     with pytest.raises(ModelError, match="'decode' reads 'cache', which the model changes outside"):
         quantize_submodules(Generator(), ["decode"], prompts(2))
+
+
+def test_state_that_is_back_at_its_first_value_afterwards_is_refused_too():
+    def forward(m, x):
+        m.reader.inner.memory.copy_(x)
+        return m.reader(x), m.reader.inner.memory.zero_()
+
+    model = Net(forward, reader=Entry(lambda m, x: m.fc(x + m.memory), fc=nn.Linear(8, 8), memory=torch.zeros(1, 8)))
+    with pytest.raises(ModelError, match="changes outside"):
+        quantize_submodules(model, ["reader"], [torch.randn(1, 8)])
+
+
+def test_a_config_that_would_undo_the_sharing_is_refused():
+    parts = quantize_submodules(Generator(), ["prefill", "decode"], prompts(2))
+    with pytest.raises(ConfigError, match="share state"):
+        parts.to_pte(backend_config=ExecutorchBackendConfig(do_quant_fusion_and_const_prop=True))
+
+
+def test_one_module_under_two_names():
+    tower = mlp(8, 8)
+    model, x = Net(lambda m, x: m.query(x) + m.document(2 * x), query=tower, document=tower), torch.randn(4, 8)
+    parts = quantize_submodules(model, ["query", "document"], [x])
+    assert list(parts.parts) == ["query", "document"]
+    assert 30 < sqnr(model(x), parts.model(x)) < 70
+
+
+def test_qat_does_not_equalize_a_weight_that_another_part_reads():
+    first = nn.Linear(8, 8)
+    model = Net(lambda m, x: (m.a(x), m.b(x)), a=chain(first), b=chain(first, nn.ReLU(), nn.Linear(8, 8)))
+    with pytest.warns(xnnquant.XnnquantWarning, match="does not equalize"):
+        parts = quantize_submodules(model, ["a", "b"], [torch.randn(4, 8)], qat=True, recovery=xnnquant.Recovery(True))
+    assert torch.equal(parts.model.a.get_submodule("0").weight, first.weight)
 
 
 def test_methods_do_not_train():
@@ -154,6 +186,21 @@ def test_a_cache_is_updated_in_place():
     assert least_sqnr(model, program, data) > 35
     operators = summarize(program).operators_outside
     assert (operators["aten::index_put_"], operators["aten::copy_"]) == (1, 1)  # the copy is the position's
+
+
+def test_slices_of_a_cache_are_written_in_place():
+    def forward(m, x):
+        m.cache[:, 1:3] = m.fc(x)
+        m.cache[-1] = x.sum()
+        return m.cache.cumsum(1)
+
+    model, data = (
+        Net(forward, fc=nn.Linear(8, 8), cache=torch.randn(2, 5, 8)),
+        [(torch.randn(2, 2, 8),) for _ in range(3)],
+    )
+    program = quantize(model, data[0], data).to_pte()
+    assert least_sqnr(model, program, data) > 35
+    assert "aten::copy_" not in summarize(program).operators_outside
 
 
 def attention_over_a_cache():

@@ -131,7 +131,7 @@ def test_each_variable_size_is_tried_at_its_smallest_growing_and_largest():
     sample = [torch.randn(2, 3), torch.randn(16)]
     signature = Signature.of(torch.export.export(Pair(), tuple(sample), dynamic_shapes=shapes).module())
     found = calls.size_calls(signature, sample, {0: (8, 3), 1: (100,)}, from_one=True)
-    assert [(len(a), len(b)) for a, b in found] == [(3, 36), (4, 40), (8, 12), (1, 100), (8, 100), (1, 12), (3, 36)]
+    assert [(len(a), len(b)) for a, b in found] == [(5, 36), (6, 40), (8, 12), (1, 100), (8, 100), (1, 12), (5, 36)]
 
 
 class Pair(nn.Module):

@@ -39,7 +39,6 @@ def lower(
     constant_methods: Mapping[str, Any] | None = None,
     backend_config: Any = None,
     etrecord: bool = False,
-    shares_state: bool = False,
 ) -> Lowered:
     load_kernels()
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
@@ -63,9 +62,7 @@ def lower(
             state.keep_first_values(program)
         order = {name: _layer_order(program.graph_module) for name, program in programs.items()}
         outside = {name: _layers_outside(program) for name, program in programs.items()}
-        config = state.config_for_state(
-            backend_config or ExecutorchBackendConfig(), programs.values(), is_shared=shares_state
-        )
+        config = state.config_for_state(backend_config or ExecutorchBackendConfig(), programs.values())
         if any(map(_has_outgrown_view, programs.values())):
             config = dataclasses.replace(config, remove_view_copy=False)
         manager = edge.to_executorch(config)

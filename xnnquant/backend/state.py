@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from xnnquant.backend import executorch_private
+from xnnquant.errors import ConfigError
 from xnnquant.graph.editing import bypass
 from xnnquant.graph.nodes import operand
 
@@ -55,13 +56,26 @@ def keep_first_values(program: ExportedProgram) -> None:
             node.meta["et_init_buffer"] = True
 
 
-def config_for_state(config: Any, programs: Collection[ExportedProgram], *, is_shared: bool) -> Any:
+def config_for_state(config: Any, programs: Collection[ExportedProgram]) -> Any:
     """The `ExecutorchBackendConfig`, changed so that no cache is copied on a call, and methods have one of each."""
     stateful = [program for program in programs if program.graph_signature.buffers_to_mutate]
     if any("index_put" in str(node.target) for program in stateful for node in program.graph.nodes):
         config = dataclasses.replace(config, run_reinplace_pass=True)
-    if is_shared and not isinstance(config.memory_planning_pass, dict):
+    # Even one method's state needs an arena of its own, where the methods share the one for their activations.
+    if stateful and len(programs) > 1 and _can_share(config):
         planning = copy.deepcopy(config.memory_planning_pass)  # it gathers the buffers of all that it plans
         planning.share_mutable_buffers = True
         config = dataclasses.replace(config, memory_planning_pass=planning)
     return config
+
+
+def _can_share(config: Any) -> bool:
+    return getattr(config.memory_planning_pass, "alloc_mutable_buffers", False)
+
+
+def require_sharing(config: Any) -> None:
+    if config.do_quant_fusion_and_const_prop or not _can_share(config):
+        raise ConfigError(
+            "These methods share state, which this backend_config would undo. Give it one MemoryPlanningPass for all "
+            "methods, with alloc_mutable_buffers=True, and leave do_quant_fusion_and_const_prop off."
+        )

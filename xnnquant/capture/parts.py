@@ -5,8 +5,8 @@ import copy
 import functools
 import inspect
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from xnnquant.errors import ConfigError, ModelError, closest
 from xnnquant.graph import attributes, origins
 from xnnquant.graph.nodes import is_tensor
 from xnnquant.graph.torch_private import pytree
+from xnnquant.rewrites.regions import inline_regions
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -77,35 +78,37 @@ def listening(model: nn.Module, parts: Sequence[Part], listener: Callable[[Part,
     """Tell `listener` of each call of a part, before it runs. A call from within another part is that one's work."""
     depth = 0
 
-    def enter(part: Part, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def enter(names: list[Part], _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal depth
         depth += 1
-        if depth == 1:
+        for part in names if depth == 1 else ():
             listener(part, pytree.tree_map_only(Tensor, Tensor.clone, (args, kwargs)))
 
     def leave(*_: object) -> None:
         nonlocal depth
         depth -= 1
 
-    def heard(part: Part, method: Callable[..., Any]) -> Callable[..., Any]:
+    def heard(names: list[Part], method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                enter(part, None, args, kwargs)
+                enter(names, None, args, kwargs)
                 return method(*args, **kwargs)
             finally:
                 leave()
 
         return call
 
+    by_callee = defaultdict(list)  # one module may go by several names
+    for part in parts:
+        by_callee[part.owner(model), part.method].append(part)
     with contextlib.ExitStack() as stack:
-        for part in parts:
-            owner = part.owner(model)
-            if part.method:
-                vars(owner)[part.method] = heard(part, getattr(owner, part.method))
-                stack.callback(vars(owner).pop, part.method)
+        for (owner, method), names in by_callee.items():
+            if method:
+                vars(owner)[method] = heard(names, getattr(owner, method))
+                stack.callback(vars(owner).pop, method)
             else:
-                before = functools.partial(enter, part)
+                before = functools.partial(enter, names)
                 stack.enter_context(owner.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
                 stack.enter_context(owner.register_forward_hook(leave, always_call=True))
         yield
@@ -145,11 +148,11 @@ def _varying_sizes(calls: Sequence[Arguments]) -> ShapesCollection | None:
 
 
 def capture_parts(
-    model: nn.Module, examples: Mapping[Part, Example], after_calls: nn.Module
+    model: nn.Module, examples: Mapping[Part, Example], changed: Mapping[Part, Collection[str]]
 ) -> dict[Part, tuple[Captured, Place]]:
     """Each part's graph, named as in the whole model. A tensor that any part writes is state in all that read it.
 
-    `after_calls` is a copy of the model that has been run.
+    `changed` holds the paths of the tensors that a part found changed at one of its calls.
     """
     captured: dict[Part, Captured] = {}
     copies: Copies = {}
@@ -161,6 +164,7 @@ def capture_parts(
             raise ModelError(f"In {part.name!r}: {error}") from error
     names: dict[int, str] = {}
     for part, each in captured.items():
+        inline_regions(each.graph)  # a write may be within `no_grad`
         for path in sorted(attributes.written_paths(each.graph)):
             names.setdefault(id(attributes.fetch(part.owner(model), path)), f"{part.path}.{path}".lstrip("."))
     placed = {}
@@ -168,21 +172,28 @@ def capture_parts(
         owner, state = part.owner(model), {}
         for node in filter(is_tensor, each.graph.graph.find_nodes(op="get_attr")):
             if node.users and attributes.exists(owner, path := str(node.target)):
-                if name := names.get(id(tensor := attributes.fetch(owner, path))):
+                if name := names.get(id(attributes.fetch(owner, path))):
                     state[path] = name
-                else:
-                    _require_unchanged(part, path, tensor, attributes.fetch(part.owner(after_calls), path))
+                elif path in changed[part]:
+                    raise ModelError(
+                        f"{part.name!r} reads {path!r}, which the model changes outside all the named parts, so the "
+                        "program would keep its first value. Name the method that writes it too, or pass it in."
+                    )
         place = Place(part.path, state)
         placed[part] = place.apply(each), place
     return placed
 
 
-def _require_unchanged(part: Part, path: str, before: Tensor, after: object) -> None:
-    is_same = after is before or (
-        isinstance(after, Tensor) and after.shape == before.shape and before.allclose(after, equal_nan=True)
-    )
-    if not is_same and not isinstance(before, nn.Parameter):
-        raise ModelError(
-            f"{part.name!r} reads {path!r}, which the model changes outside all the named parts, so the program would "
-            "keep its first value. Name the method that writes it too, or pass it as an argument."
-        )
+def changed_tensors(before: nn.Module, after: nn.Module, known: Collection[str] = ()) -> Iterator[str]:
+    """The buffers and plain tensors that differ between two copies of a module, but for those `known` to."""
+    for prefix, module in before.named_modules(remove_duplicate=False):
+        for name, old in (*module.named_buffers(recurse=False, remove_duplicate=False), *vars(module).items()):
+            if isinstance(old, Tensor) and (path := f"{prefix}.{name}".lstrip(".")) not in known:
+                new = attributes.fetch(after, path) if attributes.exists(after, path) else None
+                if not isinstance(new, Tensor) or not _is_same(old, new):
+                    yield path
+
+
+def _is_same(old: Tensor, new: Tensor) -> bool:
+    is_alike = (new.shape, new.dtype) == (old.shape, old.dtype)
+    return is_alike and (old.equal(new) or old.allclose(new, equal_nan=True))

@@ -17,8 +17,8 @@ from xnnquant.rewrites.movement import copy_permutes
 def convert_fake_quants(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
     """Replace every fake quantizer of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
 
-    A plugin's graph may become a method beside any other that this process converts. The own flow's lowering keeps
-    its methods apart itself.
+    A plugin's graph may become a method beside any other that this process converts. In the own flow,
+    `backend/weight_names.py` keeps methods apart.
     """
     wiring = take_apart(module)
     return_to_float(module, wiring, compare_operands=check_ranges)

@@ -49,7 +49,7 @@ class FakeQuant(FakeQuantizeBase):
         return tensor
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
-        """Points without a range of their own answer with the identity."""
+        """One without a range of its own answers with the identity."""
         return torch.ones(1), torch.zeros(1, dtype=torch.int32)
 
     def convert(self, module: GraphModule, node: Node) -> None:

@@ -1,6 +1,7 @@
 """The calls that verification makes of a method. An app loads it once, and then calls it with data of any size."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -54,18 +55,21 @@ def size_calls(
         capacities: For the position of each variable input, the sizes that the program has room for.
         from_one: Start at 1 where the range starts at 2, which is what export records for a Dim without a `min`.
     """
-    least: dict[str, int] = {}
+    declared: dict[str, int] = {}
     most: dict[str, int] = {}
+    derived = set()
     for position, capacity in capacities.items():
         for size, room in zip(signature.inputs[position].sizes, capacity, strict=True):
             if isinstance(size, Variable) and size.symbol.isidentifier():
-                may_be_one = from_one and size.low <= 2 and (size.factor, size.offset) == (1, 0)
-                least[size.symbol] = max(least.get(size.symbol, 1), 1 if may_be_one else size.low)
+                declared[size.symbol] = max(size.low, 1)
                 limit = min((room - size.offset) // size.factor, size.high or room)
                 most[size.symbol] = min(most.get(size.symbol, limit), limit)
-    if not least:
+                if (size.factor, size.offset) != (1, 0):
+                    derived.add(size.symbol)
+    if not declared:
         return []
-    middle = {symbol: min(round((low * most[symbol]) ** 0.5) | 1, most[symbol]) for symbol, low in least.items()}
+    least = {symbol: 1 if from_one and low == 2 and symbol not in derived else low for symbol, low in declared.items()}
+    middle = {symbol: min(math.isqrt(low * most[symbol]) | 1, most[symbol]) for symbol, low in declared.items()}
     steps = [middle, {symbol: min(count + 1, most[symbol]) for symbol, count in middle.items()}]
     steps += [least | {symbol: count} for symbol, count in most.items()]
     if _growth(signature, sample, most) <= _MOST_JOINT_GROWTH:

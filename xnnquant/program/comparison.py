@@ -112,9 +112,10 @@ class _Output:
                 return "has lost most of its size"
         else:
             what = f"has the shape {list(got.shape)}, and not {list(wanted.shape)}"
-        others = (other[index] for other in self._others(_INTEGER_OPINIONS if what else 0))
         # Where the size depends on the data, and so on the rounding, the elements cannot be paired.
-        return None if not what or any(each is not None and each.shape != wanted.shape for each in others) else what
+        opinions = _INTEGER_OPINIONS if got.shape != wanted.shape else _FLOAT_OPINIONS if what else 0
+        noisy = (self._series(run)[index] for run in self.expectation.noisy_runs(opinions))
+        return None if any(each is not None and each.shape != wanted.shape for each in noisy) else what
 
     def _fault_of_floats(self, index: int, got: Tensor, wanted: Tensor) -> str | None:
         error, size = _distance(got, wanted), self.sizes[index]

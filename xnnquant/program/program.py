@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from xnnquant.backend.lowering import Lowered, lower
 from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.backend.state import require_sharing
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
@@ -45,7 +46,8 @@ class Program:
 
     @property
     def shares_state(self) -> bool:
-        return len(self.methods) > 1 and any(map(state_paths, self.graphs.values()))
+        paths = [path for graph in self.graphs.values() for path in state_paths(graph)]
+        return len(set(paths)) < len(paths)
 
     def only(self, name: str, renamed: str) -> "Program":
         calls = [Call(renamed, call.inputs) for call in self.calls if call.method == name]
@@ -64,6 +66,8 @@ class Program:
         verify_on: Iterable[str] = (),
     ) -> Lowered:
         """Lower, hold the result to the plan, and verify it. The plain program goes through each step only once."""
+        if self.shares_state and backend_config:
+            require_sharing(backend_config)
         is_plain = not (partitioners or constant_methods or backend_config or etrecord is not None)
         done = self._verified_on if is_plain else set()
         targets = [target for target in _targets(verify, verify_on) if target.name not in done]
@@ -72,14 +76,13 @@ class Program:
         known = self.plain if is_plain else None
         lowered = known or lower(
             {
-                name: method.export(with_history=etrecord is not None, shares_state=self.shares_state)
+                name: method.export(with_history=etrecord is not None, shares_state=len(self.methods) > 1)
                 for name, method in self.methods.items()
             },
             partitioners=partitioners,
             constant_methods=constant_methods,
             backend_config=backend_config,
             etrecord=etrecord is not None,
-            shares_state=self.shares_state,
         )
         if is_plain:
             self.plain = lowered

@@ -1,7 +1,7 @@
 """The samples of a calibration, and the statistics that the techniques ask of them."""
 
 import contextlib
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from torch import Tensor
@@ -85,16 +85,21 @@ class _Samples:
 
 
 class CallLog:
-    """The first calls of each method, in the order that they were made."""
+    """The first calls of each method, in the order that they were made, with long runs of one method cut short."""
 
     def __init__(self, graphs: Graphs) -> None:
         self.calls: list[Call] = []
-        self.counts = Counter[str]()
+        self.count = 0  # of all calls, kept or not
         self._most = _RECORDED_WITH_STATE if any(map(attributes.state_paths, graphs.values())) else _RECORDED
+        self._longest_run = self._most if len(graphs) == 1 else self._most // 2
+        self._kept = dict.fromkeys(graphs, 0)
 
     def add(self, call: Call) -> None:
-        self.counts[call.method] += 1
-        if self.counts[call.method] <= self._most:
+        self.count += 1
+        is_full = all(self._kept.values()) and max(self._kept.values()) >= self._most
+        run = [each.method for each in self.calls[-self._longest_run :]]
+        if not is_full and self._kept[call.method] < self._most and run != [call.method] * self._longest_run:
+            self._kept[call.method] += 1
             self.calls.append(call)
 
 

@@ -12,10 +12,9 @@ from torch import nn
 from xnnquant.backend.targets import Call
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import copy_model
-from xnnquant.capture.parts import Arguments, Example, Part, capture_parts, listening
+from xnnquant.capture.parts import Arguments, Example, Part, capture_parts, changed_tensors, listening
 from xnnquant.capture.signature import split_call
 from xnnquant.errors import CalibrationError, summary
-from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree
 from xnnquant.ptq.calibrator import Calibrator, Listener, State, carried_over
 
@@ -33,33 +32,36 @@ class WholeModel:
         self._first = list(itertools.islice(self._stream, samples.MOST_KEPT_SAMPLES))
         if not self._first:
             raise CalibrationError(samples.EMPTY)
-        calls, self._counts, after_calls = self._first_calls()
+        calls, self._counts, changed = self._first_calls()
         self.examples = {
             part: Example.of(part.as_module(self.model), calls[part], dynamic_shapes.get(part.name)) for part in parts
         }
-        placed = capture_parts(self.model, self.examples, after_calls)
+        placed = capture_parts(self.model, self.examples, changed)
         self.captured = {part.name: captured for part, (captured, _) in placed.items()}
         self.places = {part: place for part, (_, place) in placed.items()}
 
-    def _first_calls(self) -> tuple[dict[Part, list[Arguments]], Counter[Part], nn.Module]:
+    def _first_calls(self) -> tuple[dict[Part, list[Arguments]], Counter[Part], dict[Part, set[str]]]:
+        """For each part: one call of each size, how many it got, and the tensors that it found changed."""
         calls: dict[Part, list[Arguments]] = {part: [] for part in self.parts}
         counts, sizes = Counter[Part](), set()
+        changed: dict[Part, set[str]] = {part: set() for part in self.parts}
 
-        def keep(part: Part, arguments: Arguments, _: nn.Module) -> None:
+        def keep(part: Part, arguments: Arguments, running: nn.Module) -> None:
+            changed[part] |= set(changed_tensors(part.owner(self.model), part.owner(running), changed[part]))
             counts[part] += 1
             size = part, str([getattr(leaf, "shape", None) for leaf in pytree.tree_leaves(arguments)])
             if size not in sizes:
                 sizes.add(size)
                 calls[part].append(arguments)
 
-        after_calls = self._run(self._first, keep)
+        self._run(self._first, keep)
         for part in self.parts:
             if not calls[part]:
                 raise CalibrationError(
                     f"The model never called {part.name!r} on the first {len(self._first)} samples, unless from "
                     "within another of the named parts. Leave it out."
                 )
-        return calls, counts, after_calls
+        return calls, counts, changed
 
     def calibrator(self) -> Calibrator:
         """Over calls that are spread evenly through the first samples."""
@@ -91,8 +93,8 @@ class WholeModel:
     def state_of(self, part: Part, model: nn.Module) -> State:
         return self.places[part].state_in(part.owner(model))
 
-    def _run(self, data: Iterable[Any], hear: Callable[[Part, Arguments, nn.Module], None]) -> nn.Module:
-        """On a copy, since running may change the buffers. It shares the parameters, and is returned."""
+    def _run(self, data: Iterable[Any], hear: Callable[[Part, Arguments, nn.Module], None]) -> None:
+        """On a copy, since running may change the buffers. It shares the parameters."""
         running = copy_model(self.model, {id(parameter): parameter for parameter in self.model.parameters()}).eval()
         signature = inspect.signature(running.forward)
         with listening(running, self.parts, lambda part, arguments: hear(part, arguments, running)), torch.no_grad():
@@ -103,9 +105,8 @@ class WholeModel:
                 except (RuntimeError, TypeError, IndexError) as error:
                     raise CalibrationError(
                         f"The model fails on calibration sample {index}. "
-                        f"{carried_over(_changed_buffers(self.model, running), index)}{summary(error)}"
+                        f"{carried_over(list(changed_tensors(self.model, running)), index)}{summary(error)}"
                     ) from error
-        return running
 
 
 def _without_labels(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -114,7 +115,3 @@ def _without_labels(signature: inspect.Signature, args: tuple[Any, ...], kwargs:
     if "**" not in str(signature) and kwargs.keys() & signature.parameters.keys():
         kwargs = {name: item for name, item in kwargs.items() if name in signature.parameters}
     return args, kwargs
-
-
-def _changed_buffers(before: nn.Module, after: nn.Module) -> list[str]:
-    return [path for path, old in before.named_buffers() if not torch.equal(old, attributes.fetch(after, path))]

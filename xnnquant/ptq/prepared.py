@@ -61,7 +61,7 @@ class PreparedModel(nn.Module):
     def _calibrate(self, call: Call, state: State) -> Any:
         graph = self._observed[call.method]
         attributes.load_state(graph, state)
-        with blaming_the_sample(graph, earlier_calls=0 if state else self._log.counts.total()):
+        with blaming_the_sample(graph, earlier_calls=0 if state else self._log.count):
             outputs = self._float[call.method].signature.call(graph, call.inputs)
         self._log.add(call)
         return outputs

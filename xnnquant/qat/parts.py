@@ -4,6 +4,8 @@ from torch import nn
 
 from xnnquant.capture.parts import Arguments, Part
 from xnnquant.config.settings import Settings
+from xnnquant.errors import warn
+from xnnquant.graph.origins import is_within
 from xnnquant.program.program import Program
 from xnnquant.ptq.calibrator import CallLog, State
 from xnnquant.ptq.parts import WholeModel
@@ -20,7 +22,9 @@ class TrainableParts:
         self._log = CallLog({name: captured.graph for name, captured in whole.captured.items()})
         for part, example in whole.examples.items():
             owner, place = part.owner(whole.model), whole.places[part]
-            self._models[part.name] = QATModel(owner, example.inputs, settings, example.dynamic_shapes, place)
+            self._models[part.name] = QATModel(
+                owner, example.inputs, _for_part(settings, whole.model, part), example.dynamic_shapes, place
+            )
         first_state = {part: _copy(whole.state_of(part, whole.model)) for part in whole.parts}
         for model in self._models.values():
             model.eval()
@@ -44,6 +48,16 @@ class TrainableParts:
         warn_of_a_poor_result(program)  # not on the calibration calls, which training has left behind
         program.calls += self._log.calls
         return program
+
+
+def _for_part(settings: Settings, whole: nn.Module, part: Part) -> Settings:
+    """Equalization changes the parameters themselves, and knows only of their readers within the part."""
+    own = set(part.owner(whole).parameters())
+    named = whole.named_parameters(remove_duplicate=False)
+    if settings.recovery.equalize and any(each in own and not is_within(path, part.path) for path, each in named):
+        warn(f"{part.name!r} shares parameters with the rest of the model, so QAT does not equalize it.")
+        return settings.with_recovery(equalize=False)
+    return settings
 
 
 def _copy(state: State) -> State:

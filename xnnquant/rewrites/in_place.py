@@ -15,7 +15,18 @@ from torch.fx import GraphModule, Node, map_arg
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, fake_mode, is_annotated
-from xnnquant.graph.nodes import aten, calls, has_fixed_sizes, is_tensor, operand, shape, value, written_inputs
+from xnnquant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    has_fixed_sizes,
+    is_tensor,
+    operand,
+    rank,
+    shape,
+    value,
+    written_inputs,
+)
 from xnnquant.graph.torch_private import pytree, schema, shares_storage
 from xnnquant.rewrites.no_ops import DROPOUTS
 
@@ -150,6 +161,8 @@ class _Versions:
         """The base tensor after `written` is stored in its `view`."""
         while view in self.parent and view.target in _SCATTERS:
             whole = self.read(emit, self.parent[view])
+            if self.parent[view].op == "get_attr" and has_fixed_sizes(whole):
+                return _put(emit, whole, view, written)
             written, view = emit(_SCATTERS[view.target], whole, written, *view.args[1:]), self.parent[view]
         if view not in self.parent:
             return written
@@ -168,6 +181,17 @@ class _Versions:
         indices = [emit(aten.flatten.using_ints, positions)]
         stored = emit(aten.index_put.default, flat, indices, emit(aten.flatten.using_ints, written))
         return emit.reshape(stored, emit.sizes(base) if shape(base) else [])
+
+
+def _put(emit: Builder, buffer: Node, view: Node, written: Node) -> Node:
+    """A write to a slice of a buffer as `index_put`, the one scatter that lowering can do in place."""
+    given = arguments(view)
+    dim = given["dim"] % rank(buffer)
+    positions = emit(aten.arange.default, shape(buffer)[dim], device=value(buffer).device)
+    positions = emit(view.target, positions, 0, *list(given.values())[2:])
+    if view.target == aten.select.int:
+        positions, written = emit(aten.unsqueeze.default, positions, 0), emit(aten.unsqueeze.default, written, dim)
+    return emit(aten.index_put.default, buffer, [*[None] * dim, positions], written)
 
 
 def _view_again(emit: Builder, view: Node, source: Node) -> Node:

@@ -29,7 +29,7 @@ def _factor_cancels(fake_quant: WeightFakeQuant) -> bool:
 
 
 def weight_edge(module: GraphModule, layer: Layer, fake_quant: WeightFakeQuant) -> tuple[Node, Node]:
-    """The edge on which `point` sees the layer's weight as it will be deployed."""
+    """The edge on which `fake_quant` sees the layer's weight as it will be deployed."""
     norm = layer.norm
     if norm is None or _factor_cancels(fake_quant):
         return layer.weight, layer.node

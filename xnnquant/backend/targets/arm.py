@@ -50,6 +50,11 @@ class EmulatedArm:
                 done = subprocess.run([*self._command, *files], capture_output=True, cwd=folder, timeout=patience)
             except subprocess.TimeoutExpired as late:
                 raise target.failure(self, target.hung(patience), late.stderr or b"") from None
+            if done.returncode and b"llama::" in done.stderr:
+                raise ConfigError(
+                    "The program calls ExecuTorch's llama:: operators, which its aarch64 wheel has only for PyTorch, "
+                    "so the Arm runner lacks them. Leave verify_on out."
+                )
             if done.returncode:
                 cause = done.stdout.decode().strip() if done.returncode == _REFUSED else target.crashed(done.returncode)
                 raise target.failure(self, cause, done.stderr)
