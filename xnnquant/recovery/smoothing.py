@@ -25,7 +25,7 @@ from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescal
 from xnnquant.recovery.gains import Gain, decibels
 from xnnquant.recovery.statistics import ByTensor, ChannelStatistics
 from xnnquant.recovery.technique import Channels, Statistics
-from xnnquant.recovery.tied_tables import tables_tolerate
+from xnnquant.recovery.tied_tables import table_noise
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
 _FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0
@@ -195,9 +195,10 @@ class _Smoother:
             return None
         model = noise.GroupNoise(self.module, group, consumers, self.statistics)
         options = [(strength, shift) for shift in shifts for strength in (0.0, *_STRENGTHS)]
-        if any(marks.TIED_TABLE in layer.node.meta for layer in consumers):
-            options = [each for each in options if tables_tolerate(self.module, consumers, model.scale_for(*each))]
         noises = [model.noise(*option) for option in options]
+        if any(marks.TIED_TABLE in layer.node.meta for layer in consumers):
+            shares = [table_noise(self.module, consumers, model.scale_for(*option)) for option in options]
+            noises = [own + share * model.signal for own, share in zip(noises, shares, strict=True)]
         strength, shift = options[noises.index(min(noises))]
         gain, sqnr = decibels(noises[0], min(noises)), decibels(model.signal, noises[0])
         return _Rescaling(model.scale_for(strength, shift), shift, gain, sqnr)

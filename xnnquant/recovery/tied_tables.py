@@ -17,10 +17,11 @@ from xnnquant.graph.layers import LINEAR, Layer, weight_of
 from xnnquant.graph.nodes import aten, calls_to, operand, shape
 from xnnquant.observers.grids import WeightGrid
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.recovery.gains import decibels
 from xnnquant.recovery.shared_weights import digest
 
-_MOST_LOSS_DB = 3.0  # in the rows that are looked up
+# Noise in the rows that are looked up reaches the output diluted. In a trained language model, a table at 24 dB cost
+# far less than an output layer at 35 dB.
+_LOOKUP_WEIGHT = 1 / 50
 _SAMPLED_ROWS = 512
 
 
@@ -40,8 +41,9 @@ def mark_tied_tables(graphs: Collection[GraphModule]) -> None:
                 node.meta[marks.TIED_TABLE] = lookup.meta[marks.TIED_TABLE] = digest(rows)
 
 
-def tables_tolerate(module: GraphModule, consumers: Iterable[Layer], scale: Tensor) -> bool:
-    """Whether rescaling these layers' inputs leaves the tables that are tied to them about as accurate."""
+def table_noise(module: GraphModule, consumers: Iterable[Layer], scale: Tensor) -> float:
+    """What rescaling these layers' inputs would cost in the tables tied to them, as a share of the layers' signal."""
+    total = 0.0
     for layer in consumers:
         if layer.node.meta.get(marks.TIED_TABLE):
             table = evaluate(module, layer.weight)
@@ -49,10 +51,10 @@ def tables_tolerate(module: GraphModule, consumers: Iterable[Layer], scale: Tens
                 table[:: -(-len(table) // _SAMPLED_ROWS)],
                 scale.repeat_interleave(len(table.T) // len(scale)),
             )
-            before, after = ((WeightGrid().simulate(rows * s) / s - rows).square().sum() for s in (1.0, columns))
-            if decibels(after, before) > _MOST_LOSS_DB:
-                return False
-    return True
+            total += float(
+                (WeightGrid().simulate(rows * columns) / columns - rows).square().sum() / rows.square().sum()
+            )
+    return _LOOKUP_WEIGHT * total
 
 
 def follow_output_layers(graphs: Collection[GraphModule]) -> None:
