@@ -28,6 +28,7 @@ from xnnquant.backend.runtime import phone_settings
 from xnnquant.errors import quietly
 
 CALIBRATION_SAMPLES, SCORED_SAMPLES, TIMED_SAMPLES = 16, 50, 2
+CLEAR_VOICE = "-v", "en-us", "-s", "130"  # in the default voice, the float model gets two words in five wrong
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def whisper() -> Task:
 
     def clip(sentence: str) -> Tensor:
         with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-            return transcription.features_of(speak(sentence, Path(file.name)), processor)
+            return transcription.features_of(speak(sentence, Path(file.name), *CLEAR_VOICE), processor)
 
     return Task(model, model.transcribe, clip, functools.partial(processor.decode, skip_special_tokens=True), True)
 

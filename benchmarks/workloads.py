@@ -117,9 +117,9 @@ def language_model(name: str, data: Path) -> Workload:
     return Workload(FirstOutput(model, "input_ids", use_cache=False), calibration, evaluation, "perplexity", labels)
 
 
-def speak(text: str, path: Path) -> Path:
+def speak(text: str, path: Path, *options: str) -> Path:
     """The data folder has no audio, so espeak-ng reads its sentences aloud."""
-    subprocess.run(["espeak-ng", "--stdin", "-w", path], input=text.encode(), check=True)
+    subprocess.run(["espeak-ng", "--stdin", *options, "-w", path], input=text.encode(), check=True)
     return path
 
 
