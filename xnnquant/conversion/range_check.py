@@ -19,7 +19,7 @@ _WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
 
 def require_ranges(wiring: Wiring, followers: set[ActivationFakeQuant]) -> None:
     fake_quants = dict.fromkeys(fake_quant for reader in wiring.reads for fake_quant in wiring.inputs_of(reader))
-    for fake_quant in (fake_quant for fake_quant in fake_quants if fake_quant not in followers):
+    for fake_quant in (each for each in fake_quants if each not in followers):
         if not fake_quant.has_data:
             raise CalibrationError(
                 f"No data has reached {fake_quant.name!r}, so it has no range. Before converting, call the prepared "

@@ -89,7 +89,7 @@ def _shared_scales(module: GraphModule, wiring: Wiring) -> dict[ActivationFakeQu
     require_ranges(wiring, followers)
     scales = {}
     for group in connected(ties):
-        leaders = [fake_quant for fake_quant in group if fake_quant not in followers]
+        leaders = [each for each in group if each not in followers]
         ranges, grid = torch.stack([fake_quant.own_range() for fake_quant in leaders]), leaders[0].grid
         step, zero_point = grid.fit(ranges[:, 0].min(), ranges[:, 1].max())
         scales.update(dict.fromkeys(group, Scale(float(step), int(zero_point), grid)))

@@ -107,9 +107,7 @@ class ActivationFakeQuant(FakeQuant):
         self.method = method if isinstance(method, str) else "custom"
         self.observer: Any = None if isinstance(method, str) else method
         self.histogram = Histogram() if self.method in ("mse", "percentile") else None
-        self.peers: list[
-            ActivationFakeQuant
-        ] = []  # all fake quantizers that must end with one scale, such as a cat's inputs
+        self.peers: list[ActivationFakeQuant] = []  # all that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
         self.register_buffer("weighted_bounds", torch.zeros(2))
         self.register_buffer("seen", torch.zeros(()))

@@ -127,7 +127,7 @@ class _Placer:
 
     def link_peers(self) -> None:
         for group in connected(self.ties):
-            leaders = [fake_quant for fake_quant in group if not isinstance(fake_quant, PassThroughFakeQuant)]
+            leaders = [each for each in group if not isinstance(each, PassThroughFakeQuant)]
             for fake_quant in leaders if len(leaders) > 1 else ():
                 fake_quant.peers = leaders
 

@@ -5,6 +5,7 @@ Each finds nothing to do in a graph that this release has converted.
 
 import contextlib
 import dataclasses
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -37,12 +38,8 @@ def _redecide(node: Node, **changes: object) -> None:
 
 
 def _fit_arm_kernels(graph: GraphModule, layer: Node) -> None:
-    weight, scheme, reader, bias = (
-        weight_at(graph, layer),
-        scheme_of(layer),
-        operand(layer, 1),
-        arguments(layer)["bias"],
-    )
+    weight, scheme = weight_at(graph, layer), scheme_of(layer)
+    reader, bias = operand(layer, 1), arguments(layer)["bias"]
     if weight is None or scheme is None:
         return
     if weight.data.min() == -128:
@@ -50,10 +47,10 @@ def _fit_arm_kernels(graph: GraphModule, layer: Node) -> None:
     if weight.bits == 4 and input_grid(layer):
         largest = integer_bias(layer, weight, evaluate(graph, bias)).abs().max() if bias else 0
         if weight.data.shape[1] % 2 or largest > 1.5 * LARGEST_BIAS[4]:  # the same integers, in 8 bits
-            reader.args = tuple((arguments(reader) | {"quant_min": -127, "quant_max": 127}).values())[:7]
-            _redecide(
-                layer, scheme=scheme.with_weights(qmin=-127, qmax=127), reason="Arm's 4-bit kernels are wrong here"
-            )
+            for position, limit in ((4, -127), (5, 127)):  # of dequantize_per_channel
+                reader.update_arg(position, limit)
+            eight_bits = scheme.with_weights(qmin=-127, qmax=127)
+            _redecide(layer, scheme=eight_bits, reason="8-bit weights, because Arm's 4-bit kernels would be wrong")
 
 
 def _int8_means_of_variable_size(graph: GraphModule, signature: Signature, example: Flat) -> list[Node]:
@@ -63,12 +60,14 @@ def _int8_means_of_variable_size(graph: GraphModule, signature: Signature, examp
         for position, spec in enumerate(signature.inputs)
         if means and is_variable(spec)
     }
-    sizes_seen: set[tuple[str, object]] = set()
+    shapes: dict[str, set[object]] = {name: set() for name in means}
+
+    def visit(name: str, result: Any) -> None:
+        if name in shapes:
+            shapes[name].add(result.shape)
+
     calls = size_calls(signature, example, rooms, from_one=False)
-    for inputs in [*calls[:2], *calls[-2:]]:
+    for inputs in [*calls[:2], *calls[-2:]]:  # the small ones
         with contextlib.suppress(RuntimeError, IndexError):  # not every size suits every model
-            runnable = attributes.runnable_copy(graph)
-            watch(
-                runnable, inputs, lambda name, result: sizes_seen.add((name, result.shape)) if name in means else None
-            )
-    return [node for name, node in means.items() if sum(seen == name for seen, _ in sizes_seen) > 1]
+            watch(attributes.runnable_copy(graph), inputs, visit)
+    return [node for name, node in means.items() if len(shapes[name]) > 1]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from xnnquant.backend.lowering import Lowered
 from xnnquant.backend.runtime import input_capacities
 from xnnquant.backend.targets import Call, Target
-from xnnquant.capture.signature import Signature, TensorInput, Variable, is_variable
+from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable, is_variable
 from xnnquant.errors import ProgramError, warn
 from xnnquant.graph.attributes import state_paths
 from xnnquant.program import calls
@@ -64,7 +64,7 @@ def _size_calls(
     ]
 
 
-def _fits(inputs: list, capacities: Capacities) -> bool:
+def _fits(inputs: Flat, capacities: Capacities) -> bool:
     return all(
         size <= room
         for position, capacity in capacities.items()

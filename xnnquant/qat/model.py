@@ -92,14 +92,10 @@ class QATModel(Proxy):
         self._example = args, kwargs
         self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
         captured, template, placement = self._plan(reviews=not place)
-        fake_quants = [
-            fake_quant for fake_quant in placement.fake_quants() if not isinstance(fake_quant, PassThroughFakeQuant)
-        ]
+        fake_quants = [each for each in placement.fake_quants() if not isinstance(each, PassThroughFakeQuant)]
         frozen = [live.training and not norm.training for norm in self._norms()]
         self.xnnquant = _QuantizationState(fake_quants, frozen).to(attributes.device_of(live))
-        self._reduce = StepReducer(
-            [fake_quant for fake_quant in fake_quants if isinstance(fake_quant, ActivationFakeQuant)]
-        ).forward
+        self._reduce = StepReducer([each for each in fake_quants if isinstance(each, ActivationFakeQuant)]).forward
         self._traces = Traces(template, PortablePlacement.of(captured.graph, placement), place.prefix if place else "")
         self.training = is_graph or live.training
         self.xnnquant.train(self.training)
@@ -155,7 +151,7 @@ class QATModel(Proxy):
     def _converted_method(self) -> Method:
         with torch.autocast("cpu", enabled=False):
             captured, _, placement = self._plan()
-            trained = {str(fake_quant.name): fake_quant for fake_quant in self.xnnquant.children()}
+            trained = {str(each.name): each for each in self.xnnquant.children()}
             for fake_quant in placement.fake_quants():
                 if fake_quant.name in trained:
                     fake_quant.load_state_dict(trained[fake_quant.name].state_dict())
@@ -179,9 +175,9 @@ def _refreeze(model: QATModel, *_: object) -> None:
 def _calibrate_eval_only_ranges(observed: Any, placement: Placement, captured: Captured) -> None:
     """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
     fake_quants = [
-        p
-        for p in placement.fake_quants()
-        if isinstance(p, ActivationFakeQuant) and not isinstance(p, PassThroughFakeQuant)
+        each
+        for each in placement.fake_quants()
+        if isinstance(each, ActivationFakeQuant) and not isinstance(each, PassThroughFakeQuant)
     ]
     if 0 < len(unseen := [fake_quant.name for fake_quant in fake_quants if not fake_quant.has_data]) < len(fake_quants):
         warn(

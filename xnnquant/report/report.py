@@ -1,9 +1,10 @@
 """The report: what each layer became, what that cost, and what the program holds."""
 
 import dataclasses
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import GraphModule, Node
@@ -132,44 +133,41 @@ def _cells(layer: LayerReport) -> list[str]:
 
 
 def build_report(program: Program) -> Report:
-    notes, is_verified = list(program.notes), True
+    notes = [*program.notes, *[_SHARED_STATE] * program.shares_state]
+    examples = [Call(name, method.source.example) for name, method in program.methods.items()]
     try:
-        program.build()
+        content = program.build().program
+        events = {method: profile(content, inputs, method=method) for method, inputs in examples}
     except ProgramError as error:
+        events = {}
         notes.append(str(error))
-        is_verified = False
-    if program.shares_state:
-        notes.append(_SHARED_STATE)
-    lowered, examples = program.plain, [Call(name, each.source.example) for name, each in program.methods.items()]
     calls = program.calls or examples
     errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
-    rows: list[LayerReport] = []
-    layers, events, counted = set(), [], set[object]()
-    for method, inputs in examples:
-        graph, timed = (
-            program.graphs[method],
-            profile(lowered.program, inputs, method=method) if lowered and is_verified else [],
-        )
-        times = layer_times(lowered.layer_order[method], timed) if lowered else {}
+    rows = sorted(_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
+    layers = {each.name for graph in program.graphs.values() for _, each in decided_nodes(graph) if each.weight}
+    summary = summarize(program.plain.program) if program.plain else None
+    times = _time_by_place([event for timed in events.values() for event in timed])
+    suggestions = _suggestions([row for row in rows if row.name in layers])
+    return Report(rows, summary, times, list(program.gains), notes, suggestions)
+
+
+def _rows(
+    program: Program, events: Mapping[str, Sequence[tuple[str, float]]], errors: Mapping[tuple[str, str], LayerError]
+) -> Iterator[LayerReport]:
+    lowered, positions, counted = program.plain, itertools.count(), set[object]()
+    for method, graph in program.graphs.items():
+        times = layer_times(lowered.layer_order[method], events.get(method, [])) if lowered else {}
         strays = layers_off_plan(graph, lowered.layers_outside[method]) if lowered else []
         for node, decision in decided_nodes(graph):
             if is_notable(decision):
-                size, error_of_layer = _bytes(graph, node, decision, counted), errors.get((method, decision.name))
-                row = _row(len(rows), method, decision, size, times.get(decision.name), error_of_layer)
-                rows.append(_off_plan(row) if row.name in strays else row)
-        layers |= {decision.name for _, decision in decided_nodes(graph) if decision.weight}
-        events += timed
-    rows.sort(key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
-    summary = summarize(lowered.program) if lowered else None
-    suggestions = _suggestions([row for row in rows if row.name in layers])
-    return Report(rows, summary, _time_by_place(events), list(program.gains), notes, suggestions)
+                size, error = _bytes(graph, node, decision, counted), errors.get((method, decision.name))
+                row = _row(next(positions), method, decision, size, times.get(decision.name), error)
+                yield _off_plan(row) if row.name in strays else row
 
 
 def _time_by_place(events: Sequence[tuple[str, float]]) -> dict[str, float]:
-    total, outside = (
-        sum(time for _, time in events),
-        sum(time for name, time in events if name.startswith("native_call")),
-    )
+    total = sum(time for _, time in events)
+    outside = sum(time for name, time in events if name.startswith("native_call"))
     return {"inside delegates": total - outside, "outside delegates": outside} if events else {}
 
 
