@@ -12,11 +12,13 @@ from executorch.exir import to_edge_transform_and_lower
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-from benchmarks.workloads import Sample, Workload
+from benchmarks.workloads import FirstOutput, Sample, Workload
+from xnnquant.backend.operators import load_kernels
 
 
 def lower(model: nn.Module, example: Sample, dynamic_shapes: Any = None) -> bytes:
     """Lower with ExecuTorch's recommended XNNPACK passes, so that the peers are at their best."""
+    load_kernels()  # for a quantize operator that stays outside the delegate
     exported = torch.export.export(model, example, dynamic_shapes=dynamic_shapes)
     edge = to_edge_transform_and_lower(exported, get_transform_passes(), [XnnpackPartitioner()])
     return edge.to_executorch().buffer
@@ -33,6 +35,8 @@ def calibrated(graph: nn.Module, quantizer: Any, calibration: Sequence[Sample]) 
 
 def with_plugin(model: nn.Module, quantizer: Any, calibration: Sequence[Sample], dynamic_shapes: Any = None) -> bytes:
     graph = torch.export.export(model, calibration[0], dynamic_shapes=dynamic_shapes).module()
+    if dynamic_shapes and isinstance(model, FirstOutput):  # the graph takes its `*inputs` one by one
+        (dynamic_shapes,) = dynamic_shapes
     return lower(calibrated(graph, quantizer, calibration), calibration[0], dynamic_shapes)
 
 
