@@ -10,25 +10,29 @@ import functools
 import json
 import re
 import tempfile
+import wave
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from executorch.runtime import Runtime
+from huggingface_hub import hf_hub_download
+from piper import PiperVoice, SynthesisConfig
 from tabulate import tabulate
 from torch import Tensor, nn
 
 import xnnquant
 from benchmarks import measure
-from benchmarks.workloads import labelled_sentences, speak
+from benchmarks.workloads import labelled_sentences
 from examples import transcription, translation
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.runtime import phone_settings
 from xnnquant.errors import quietly
 
 CALIBRATION_SAMPLES, SCORED_SAMPLES, TIMED_SAMPLES = 16, 50, 2
-CLEAR_VOICE = "-v", "en-us", "-s", "130"  # in the default voice, the float model gets two words in five wrong
+# Whisper gets two words in five of espeak-ng's wrong, and then chance decides a comparison.
+VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,13 @@ class Task:
 
 def whisper() -> Task:
     model, processor = transcription.load("openai/whisper-tiny")
+    voice = PiperVoice.load(*(hf_hub_download(VOICE[0], VOICE[1] + suffix) for suffix in ("", ".json")))
 
     def clip(sentence: str) -> Tensor:
         with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-            return transcription.features_of(speak(sentence, Path(file.name), *CLEAR_VOICE), processor)
+            with wave.open(file.name, "wb") as sound:
+                voice.synthesize_wav(sentence, sound, SynthesisConfig(noise_scale=0, noise_w_scale=0))
+            return transcription.features_of(Path(file.name), processor)
 
     return Task(model, model.transcribe, clip, functools.partial(processor.decode, skip_special_tokens=True), True)
 
@@ -59,10 +66,15 @@ def t5() -> Task:
 TASKS = {"whisper": whisper, "t5": t5}
 
 
+def sentences_of(path: Path) -> list[str]:
+    """The file has spaces before punctuation and within contractions."""
+    return [re.sub(r" (n't|'\w+|[,.!?])", r"\1", text) for text, _ in labelled_sentences(path)]
+
+
 def word_error_rate(texts: Sequence[str], answers: Sequence[str]) -> float:
     errors = total = 0
     for text, answer in zip(texts, answers, strict=True):
-        got, wanted = (re.findall(r"\w+", re.sub(r" ?(n?)'", r"\1", each.lower())) for each in (text, answer))
+        got, wanted = (re.findall(r"\w+", each.lower().replace("'", "")) for each in (text, answer))
         distances = list(range(len(got) + 1))
         for row, word in enumerate(wanted, 1):
             before, distances = distances, [row]
@@ -90,9 +102,7 @@ def build(task: Task, sentences: list[str], variant: str, path: Path) -> None:
 
 def rows_of(name: str, data: Path, work: Path, seconds: float) -> list[list[str]]:
     task, texts, jobs = TASKS[name](), {}, {}
-    seen, unseen = (
-        [text for text, _ in labelled_sentences(data / f"sst2-{part}.tsv")] for part in ("calibration", "dev")
-    )
+    seen, unseen = (sentences_of(data / f"sst2-{part}.tsv") for part in ("calibration", "dev"))
     samples = [task.sample_of(sentence) for sentence in unseen[:SCORED_SAMPLES]]
     paths = {variant: work / f"{name}.{variant}.pte" for variant in ("float", "xnnquant")}
     for variant, path in paths.items():

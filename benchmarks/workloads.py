@@ -117,19 +117,16 @@ def language_model(name: str, data: Path) -> Workload:
     return Workload(FirstOutput(model, "input_ids", use_cache=False), calibration, evaluation, "perplexity", labels)
 
 
-def speak(text: str, path: Path, *options: str) -> Path:
-    """The data folder has no audio, so espeak-ng reads its sentences aloud."""
-    subprocess.run(["espeak-ng", "--stdin", *options, "-w", path], input=text.encode(), check=True)
-    return path
-
-
 def speech_encoder(name: str, data: Path) -> Workload:
+    """The data folder has no audio, so espeak-ng reads its sentences aloud."""
     extractor = transformers.AutoFeatureExtractor.from_pretrained(name)
     sentences = [sentence for sentence, _ in labelled_sentences(data / "sst2-dev.tsv")]
 
     def clip(index: int) -> Sample:
         with tempfile.NamedTemporaryFile(suffix=".wav") as file:
-            rate, sound = wavfile.read(speak(" ".join(sentences[3 * index : 3 * index + 3]), Path(file.name)))
+            text = " ".join(sentences[3 * index : 3 * index + 3])
+            subprocess.run(["espeak-ng", "--stdin", "-w", file.name], input=text.encode(), check=True)
+            rate, sound = wavfile.read(file.name)
         sound = signal.resample_poly(sound / 32768, extractor.sampling_rate, rate)
         return (extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt")["input_features"],)
 
