@@ -19,16 +19,9 @@ if TYPE_CHECKING:
     from xnnquant.api.graphs import equalize, fold_batch_norm
     from xnnquant.api.loading import load_state
     from xnnquant.api.parts import quantize_submodules
-    from xnnquant.api.quantizing import (
-        convert,
-        freeze_batch_norm,
-        freeze_observers,
-        prepare,
-        prepare_qat,
-        quantize,
-        sync_observers,
-    )
+    from xnnquant.api.quantizing import prepare, quantize
     from xnnquant.api.results import QuantizedModel
+    from xnnquant.api.training import convert, freeze_batch_norm, freeze_observers, prepare_qat, sync_observers
     from xnnquant.api.tuning import tune
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
@@ -41,13 +34,13 @@ _HOMES = {
     "QuantizationConfig": "torchao.quantization.pt2e.quantizer",
     "get_symmetric_quantization_config": "xnnquant.config.presets",
     "XNNPACKQuantizer": "xnnquant.quantizer",
-    "convert": "xnnquant.api.quantizing",
-    "freeze_batch_norm": "xnnquant.api.quantizing",
-    "freeze_observers": "xnnquant.api.quantizing",
+    "convert": "xnnquant.api.training",
+    "freeze_batch_norm": "xnnquant.api.training",
+    "freeze_observers": "xnnquant.api.training",
     "prepare": "xnnquant.api.quantizing",
-    "prepare_qat": "xnnquant.api.quantizing",
+    "prepare_qat": "xnnquant.api.training",
     "quantize": "xnnquant.api.quantizing",
-    "sync_observers": "xnnquant.api.quantizing",
+    "sync_observers": "xnnquant.api.training",
     "equalize": "xnnquant.api.graphs",
     "fold_batch_norm": "xnnquant.api.graphs",
     "QuantizedModel": "xnnquant.api.results",
