@@ -6,8 +6,19 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import marks, origins
-from xnnquant.graph.nodes import arguments, aten, calls, is_float32, is_tensor, operand, rank, shape, sole_user
+from xnnquant.graph import attributes, marks, origins
+from xnnquant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    is_float32,
+    is_tensor,
+    operand,
+    per_dimension,
+    rank,
+    shape,
+    sole_user,
+)
 
 LINEAR = aten.linear.default
 CONV1D = (aten.conv1d.default, aten.conv1d.padding)
@@ -55,6 +66,18 @@ def own_weight_path(node: Node) -> str | None:
     return path if path and origins.is_within(path, origins.module_path(node)) else None
 
 
+def is_stored_for_others(module: GraphModule, node: Node) -> bool:
+    """Whether anything else reads the tensor that this layer's weight is, or is computed from."""
+    source = weight_of(node)
+    while source and len(source.users) == 1 and source.all_input_nodes:
+        source = source.all_input_nodes[0]
+    if source is None or len(source.users) > 1:
+        return source is not None
+    readers = [reader for reader in module.graph.find_nodes(op="get_attr") if reader.users and is_tensor(reader)]
+    addresses = {reader: attributes.fetch(module, reader.target).data_ptr() for reader in readers}
+    return list(addresses.values()).count(addresses.get(source)) > 1  # tied under two names
+
+
 @dataclass(frozen=True)
 class Layer:
     node: Node
@@ -100,6 +123,24 @@ class Layer:
     @property
     def groups(self) -> int:
         return arguments(self.node).get("groups", 1)
+
+    @property
+    def window(self) -> list[tuple[int, int, int, int, int]]:
+        """For each spatial dimension: the kernel's size, stride and dilation, all padding, and the output padding."""
+        given, kernel = arguments(self.node), shape(self.weight)[2:]
+        strides, dilations, extras = (
+            per_dimension(given.get(name, 0), len(kernel)) for name in ("stride", "dilation", "output_padding")
+        )
+        if isinstance(padding := given.get("padding", 0), str):
+            totals = [(size - 1) * step * (padding == "same") for size, step in zip(kernel, dilations, strict=True)]
+        else:
+            totals = [2 * amount for amount in per_dimension(padding, len(kernel))]
+        return list(zip(kernel, strides, dilations, totals, extras, strict=True))
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each position of the result is computed from the same position of the input, as in a linear."""
+        return all((size, stride, padding, extra) == (1, 1, 0, 0) for size, stride, _, padding, extra in self.window)
 
     @property
     def channel_dim(self) -> int:

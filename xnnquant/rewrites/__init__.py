@@ -11,6 +11,7 @@ from xnnquant.graph.editing import tidy
 from xnnquant.graph.marks import mark_constants
 from xnnquant.rewrites import (
     activations,
+    adapters,
     affine,
     attention,
     batch_norm,
@@ -49,6 +50,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     """Run every pass in place. Each node's `Choice` says what it is being prepared for."""
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
+    adapters.merge_adapters(module)
     if not trainable:
         fold_norms(module)
         layer_forms.lift_variable_conv1d(module)
