@@ -31,6 +31,7 @@ from xnnquant.planning.decisions import decided_nodes
 from xnnquant.rewrites import rewrite
 from xnnquant.rewrites.movement import copy_permutes
 from xnnquant.rewrites.regions import inline_regions
+from xnnquant.rewrites.rows import keep_rows_in_the_delegate
 from xnnquant.training import modes
 from xnnquant.training.norm_factor import weight_edge
 
@@ -160,6 +161,7 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
 @torch.no_grad()
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
+    keep_rows_in_the_delegate(observed)
     converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     # torchao would also fold what comes from state that it does not see written, as by another method.
     varying = attributes.downstream_of_state(converted)

@@ -1,6 +1,6 @@
 """The private names of ExecuTorch that xnnquant relies on. A test fails when one moves."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 
@@ -19,6 +19,18 @@ def edge_config() -> Any:
     from executorch.exir import EdgeCompileConfig
 
     return EdgeCompileConfig(_check_ir_validity=False)
+
+
+def run_xnnpack_passes(program: Any, is_needed: Callable[[str], bool]) -> Any:
+    """Those of XNNPACK's passes on a partition whose names are needed, in their order."""
+    from executorch.backends.xnnpack._passes import XNNPACKPassManager
+
+    passes = [each for each in XNNPACKPassManager(program).passes if is_needed(each.__name__)]
+    return XNNPACKPassManager(program, passes).transform() if passes else program
+
+
+def rename_backend(delegate: Any, name: str) -> None:
+    delegate._backend_id = name
 
 
 def replace_delegate_bytes(delegate: Any, content: bytes) -> None:

@@ -20,6 +20,7 @@ from xnnquant.graph.nodes import shape, symbolic_count
 from xnnquant.graph.tracing import any_batch_size
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
+_XNNPACK = "XnnpackBackend"
 
 
 @dataclass(frozen=True)
@@ -41,22 +42,15 @@ def lower(
     etrecord: bool = False,
 ) -> Lowered:
     load_kernels()
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+    from executorch.exir import ExecutorchBackendConfig
 
     try:
-        edge = to_edge_transform_and_lower(
-            dict(methods),
-            partitioner=[XnnpackPartitioner()],
-            constant_methods=dict(constant_methods) if constant_methods else None,
-            compile_config=executorch_private.edge_config(),
-            generate_etrecord=etrecord,
-        )
+        edge = _delegated(methods, constant_methods, etrecord)
         # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.
         for partitioner in partitioners:
             edge = edge.to_backend(partitioner)
         programs = {name: edge.exported_program(name) for name in methods}
-        rename_weights(edge, [each for program in programs.values() for each in _xnnpack_delegates(program)])
+        rename_weights(edge, [each for program in programs.values() for each in _delegates(program)])
         for program in programs.values():
             state.release_state(program)
             state.keep_first_values(program)
@@ -75,8 +69,33 @@ def lower(
         ) from error
 
 
-def _xnnpack_delegates(program: ExportedProgram) -> list[Any]:
-    return [each for each in program.graph_module.modules() if getattr(each, "backend_id", "") == "XnnpackBackend"]
+def _delegated(methods: Mapping[str, ExportedProgram], constants: Mapping[str, Any] | None, etrecord: bool) -> Any:
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir import to_edge_transform_and_lower
+
+    from xnnquant.backend.partitioning import LeanPartitioner, LeanXnnpackBackend
+
+    def lowered_with(partitioner: type) -> Any:
+        return to_edge_transform_and_lower(
+            dict(methods),
+            partitioner={name: [partitioner()] for name in methods},
+            constant_methods=dict(constants) if constants else None,
+            compile_config=executorch_private.edge_config(),
+            generate_etrecord=etrecord,
+        )
+
+    try:
+        edge = lowered_with(LeanPartitioner)
+    except RuntimeError:
+        return lowered_with(XnnpackPartitioner)
+    for name in methods:
+        for delegate in _delegates(edge.exported_program(name), LeanXnnpackBackend.__name__):
+            executorch_private.rename_backend(delegate, _XNNPACK)
+    return edge
+
+
+def _delegates(program: ExportedProgram, backend: str = _XNNPACK) -> list[Any]:
+    return [each for each in program.graph_module.modules() if getattr(each, "backend_id", "") == backend]
 
 
 def _data_files(manager: Any) -> dict[str, bytes]:

@@ -54,4 +54,9 @@ def copy_call_structure(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
 def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
     """The least and, if it has one, the greatest value of an expression in `size`'s symbols."""
     bounds = size.node.shape_env.bound_sympy(expression)
-    return int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None
+    return int(bounds.lower) if bounds.lower.is_Integer else 0, int(bounds.upper) if bounds.upper.is_Integer else None
+
+
+def assume(condition: Any) -> None:
+    """Tell export a fact about a size that depends on the data. It is checked when the graph runs."""
+    torch._check(condition)

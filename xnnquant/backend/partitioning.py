@@ -1,0 +1,115 @@
+"""XNNPACK's partitioner and serializer, without the work that a graph does not need, and with cached attention.
+
+ExecuTorch traces a graph twice to find the operators that the delegate refuses, and then runs 18 passes on each
+partition, most of which trace it again. Both are skipped here through its public extension points. Importing this
+module imports ExecuTorch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
+from executorch.exir.backend.backend_details import BackendDetails
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec
+from executorch.exir.sym_util import eval_shape_upper_bound
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from xnnquant.backend import executorch_private
+from xnnquant.graph.nodes import is_tensor, rank, tensor_inputs, value
+from xnnquant.graph.torch_private import size_range
+
+_NHWC = ("convolution", "upsample", "mean", "pool", "max.", "prelu", "_to_", "batch_norm")
+# A pass runs if one of its words is in the name of an operator of the partition. One that is not listed always runs.
+_NEEDED_FOR = {
+    "RewriteFp16SiluPass": ("float16",),
+    "XNNPACKRemoveCloneOpsTransform": ("clone",),
+    "DimOrderOpsRevertPass": ("dim_order",),
+    "ConvertToUpsampleBilinear2d": ("index",),
+    "ConvertToLinearPass": ("addmm", ".mm."),
+    "PropagateCustomMetaPass": (),  # for tags of external constants, which only a user's own lowering sets
+    "ConvertToSDPAPass": (),  # the partitioner gives the delegate no whole attention
+    "ConstPropPass": (),  # the rewrites have folded the constants
+    "FuseBatchNormPass": ("batch_norm",),
+    "DecomposeBatchNorm": ("batch_norm",),
+    "FuseActivationPass": ("relu", "hardtanh"),
+    "DecomposeConcatenate": (".cat.",),
+    "RemoveGetItemPass": ("max",),
+    "InsertPadQDQPass": ("pad",),
+    "Conv1dUnsqueezePass": ("convolution 3",),
+    "PReLUReshapePass": ("prelu",),
+    "ChannelsLastTaggedReshapePass": (*_NHWC, "strided"),
+    "RemoveRedundantCopyPass": (*_NHWC, "strided"),
+}
+_OF_ATTENTION = ("bmm.default", "permute_copy.default", "add.Tensor", "mul.Tensor", "tanh.default", "_softmax.default")
+_ONLY_THE_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
+
+
+class LeanXnnpackBackend(BackendDetails):
+    """Its delegates are XNNPACK's, and get that name back before the program is written."""
+
+    @staticmethod
+    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> Any:
+        contents = " ".join({_describe(node) for node in edge_program.graph.nodes})
+
+        def is_needed(name: str) -> bool:
+            return any(word in contents for word in _NEEDED_FOR.get(name, [""]))
+
+        transformed = executorch_private.run_xnnpack_passes(edge_program, is_needed)
+        return XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
+
+
+def _describe(node: Node) -> str:
+    name = getattr(node.target, "__name__", "").removesuffix(".default")
+    if not is_tensor(node):
+        return f"{name}."
+    is_strided = rank(node) == 4 and not value(node).is_contiguous()
+    return f"{name}. {name} {rank(node)} {value(node).dtype} {'strided' * is_strided}"
+
+
+class _ForBoundedSizes:
+    """Lets an operator's config take a size that depends on the data, such as a cache's length, if it has bounds.
+
+    ExecuTorch refuses all such sizes, because one may be zero. So the config is shown the largest tensors instead.
+    """
+
+    def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
+        hidden = {source: value(source) for source in tensor_inputs(node) if _is_bounded_by_checks(value(source))}
+        try:
+            for source, fake in hidden.items():
+                source.meta["val"] = torch.empty(eval_shape_upper_bound(fake.shape), dtype=fake.dtype, device="meta")
+            return super().check_constraints(node, ep)  # type: ignore[misc]
+        finally:
+            for source, fake in hidden.items():
+                source.meta["val"] = fake
+
+
+def _is_bounded_by_checks(fake: torch.Tensor) -> bool:
+    ranges = (size_range(size, size.node.expr) for size in fake.shape if isinstance(size, torch.SymInt))
+    return has_free_unbacked_symbols(fake) and all(low > 0 and high for low, high in ranges)
+
+
+_CONFIGS = [
+    type(config.__name__, (_ForBoundedSizes, config), {}) if config.target_name in _OF_ATTENTION else config
+    for config in ALL_PARTITIONER_CONFIGS
+]
+
+
+class LeanPartitioner(XnnpackPartitioner):
+    """For one method. It fails where decomposing one operator gives another that the delegate then refuses."""
+
+    def __init__(self) -> None:
+        super().__init__(_CONFIGS)
+        self.delegation_spec = DelegationSpec(LeanXnnpackBackend.__name__, [])
+        self._takes_all: bool | None = None
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
+        kept, is_taken = super().ops_to_not_decompose(ep)
+        if self._takes_all is None:  # later calls see the same graph, further lowered
+            self._takes_all = all(is_taken(node) for node in ep.graph.nodes if node.target in kept)
+        return kept, None if self._takes_all else is_taken

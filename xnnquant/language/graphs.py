@@ -1,0 +1,68 @@
+"""The cached model as a graph, and the calls that a runner makes of it."""
+
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim
+from torch.fx import GraphModule
+
+from xnnquant.backend.targets import Call
+from xnnquant.capture.exporting import Captured, capture
+from xnnquant.capture.signature import Flat
+from xnnquant.errors import ModelError
+from xnnquant.graph.layers import LINEAR
+from xnnquant.graph.nodes import aten, calls, calls_to, operand
+from xnnquant.graph.quantized import is_quantization
+from xnnquant.language.cached import CachedModel
+from xnnquant.program.program import FORWARD
+
+_LONGEST_CHUNK = 256  # the program reserves memory for a chunk's attention to the whole context
+_DECODED = 3
+
+
+def chunk_of(context: int) -> int:
+    """The most tokens that one call takes."""
+    return min(context, _LONGEST_CHUNK)
+
+
+def inputs_at(tokens: Tensor, position: int = 0) -> Flat:
+    return [tokens.reshape(1, -1).clone(), torch.tensor([position])]
+
+
+@torch.no_grad()
+def capture_cached(model: Any, context: int) -> Captured:
+    """With the logits of every token, which calibration and scoring need."""
+    cached, example = CachedModel(model, context), inputs_at(torch.arange(3))
+    cached(*example)
+    for buffer in cached.kv_cache.buffers():
+        buffer.zero_()
+    try:
+        return capture(cached, tuple(example), ({1: Dim.DYNAMIC(max=chunk_of(context))}, None))
+    except ModelError as error:
+        raise ModelError(f"{type(model).__name__} is not supported. {str(error).splitlines()[0]}") from error
+
+
+def keep_last_logits(module: GraphModule) -> None:
+    """Let the output layer see the last token alone. It is the widest layer, and a runner reads no other row."""
+    hidden = calls_to(module, LINEAR)[-1]
+    while calls(hidden, LINEAR) or is_quantization(hidden.target):
+        hidden = operand(hidden)
+    readers = list(hidden.users)
+    with module.graph.inserting_after(hidden):
+        last = module.graph.call_function(aten.slice.Tensor, (hidden, 1, -1))
+    last.meta["val"] = hidden.meta.get("val")
+    for reader in readers:
+        reader.replace_input_with(hidden, last)
+    module.recompile()
+
+
+def runner_calls(text: Tensor, context: int) -> list[Call]:
+    """A prefill in two chunks and then decoding, at the start of the context and up to its very end."""
+    count = min(chunk_of(context), context // 2)
+    tokens, found = text.repeat(-(-count // len(text)))[:count], []
+    cuts = sorted({0, max(count - _DECODED, 0) // 2, *range(max(count - _DECODED, 0), count + 1)})
+    for offset in (0, context - count):
+        found += [Call(FORWARD, inputs_at(tokens[a:b], offset + a)) for a, b in itertools.pairwise(cuts)]
+    return found
