@@ -28,6 +28,7 @@ from xnnquant.planning import annotation, planner
 from xnnquant.planning.annotation import Placement
 from xnnquant.planning.automatic import choose_automatically
 from xnnquant.planning.decisions import decided_nodes
+from xnnquant.planning.prequantized import keep_given_grids
 from xnnquant.rewrites import rewrite
 from xnnquant.rewrites.movement import copy_permutes
 from xnnquant.rewrites.regions import inline_regions
@@ -89,6 +90,7 @@ def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data:
             body.meta[IS_BODY] = True
     if settings.selectors.is_automatic:
         choose_automatically(graph, has_data=has_data)
+    keep_given_grids(graph)
     return resolver
 
 

@@ -20,6 +20,7 @@ PARAMETER = "xnnquant.parameter"  # the user's name for a constant that was deri
 KEEP_CALL = "xnnquant.keep_call"  # set on a call that must not be folded, even if its inputs are constant
 SHARED_WEIGHT = "xnnquant.shared_weight"  # identifies a layer's weight, if another method has it too
 PINNED_WEIGHT = "xnnquant.pinned_weight"  # set on such a layer if its weight must not be rescaled
+GIVEN_GRID = "xnnquant.given_grid"  # the grid of a layer whose weight was quantized before xnnquant saw it
 TIED_TABLE = "xnnquant.tied_table"  # identifies the table of a lookup, and the weight of an output layer that equals it
 SEPARATE_BIAS = "xnnquant.separate_bias"  # set on the add that applies the bias of the layer before it
 HELPER = "xnnquant.helper"  # set on a layer that a rewrite made up, whose weight is not the user's

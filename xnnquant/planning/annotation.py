@@ -23,6 +23,7 @@ from xnnquant.observers.fake_quant import (
     PassThroughFakeQuant,
     WeightFakeQuant,
 )
+from xnnquant.planning import prequantized
 from xnnquant.planning.decisions import Decision, decided_nodes
 from xnnquant.planning.operators import Kind, is_layer, kind_of
 from xnnquant.planning.planner import fused_chain
@@ -69,7 +70,8 @@ class _Placer:
     def place(self, node: Node, decision: Decision, scheme: Scheme) -> None:
         kind, name, edges = kind_of(node), decision.name, self.placement.edges
         if kind is Kind.EMBEDDING:  # trains in float
-            edges[operand(node), node] = WeightFakeQuant(f"{name}/weight", scheme.weights)
+            given = scheme.weight_observer if decision.selector == prequantized.SELECTOR else None
+            edges[operand(node), node] = WeightFakeQuant(f"{name}/weight", scheme.weights, given() if given else None)
             return
         if kind is Kind.LAYER:
             edges[operand(node, 1), node] = self.weight(Layer(node), name, scheme)

@@ -9,6 +9,7 @@ from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import arguments, per_dimension, rank, shape
 
 _EIGHT_BITS = {"qmin": -127, "qmax": 127, "group_size": None}
+GROUP_STEP = 32  # XNNPACK's groups are multiples of it
 
 
 def fit_layer(layer: Layer, scheme: Scheme) -> tuple[Scheme | None, list[str]]:
@@ -22,12 +23,11 @@ def fit_layer(layer: Layer, scheme: Scheme) -> tuple[Scheme | None, list[str]]:
     if grid.bits == 4 and not layer.is_linear:
         scheme = scheme.with_weights(**_EIGHT_BITS)
         reasons.append("8-bit weights, because XNNPACK has 4-bit weights only for linears")
-    elif grid.group_size and width % grid.group_size:
-        scheme = scheme.with_weights(**_EIGHT_BITS)
-        reasons.append(f"8-bit weights, because the group size {grid.group_size} does not divide the width {width}")
-    elif grid.group_size and not scheme.is_dynamic:
-        scheme = dataclasses.replace(scheme, is_dynamic=True)
-        reasons.append("dynamic, because XNNPACK has groups only for dynamic layers")
+    elif grid.group_size:
+        scheme, reasons = _fit_groups(width, scheme)
+        if scheme.weights.group_size and not scheme.is_dynamic:
+            scheme = dataclasses.replace(scheme, is_dynamic=True)
+            reasons.append("dynamic, because XNNPACK has groups only for dynamic layers")
     elif grid.bits == 4 and width % 2:
         scheme = scheme.with_weights(**_EIGHT_BITS)
         reasons.append(f"8-bit weights, because XNNPACK's 4-bit kernels are wrong for an odd width ({width})")
@@ -62,8 +62,21 @@ def dynamic_obstacle(layer: Layer) -> str | None:
 
 
 def fit_embedding(width: int, scheme: Scheme) -> tuple[Scheme, list[str]]:
-    scheme, grid = scheme.with_weights(axis=0), scheme.weights
-    if grid.bits == 4 and width % (grid.group_size or 2):
-        divisor = f"the group size {grid.group_size}" if grid.group_size else "2"
-        return scheme.with_weights(**_EIGHT_BITS), [f"8-bit, because {divisor} does not divide the width {width}"]
-    return scheme, []
+    scheme = scheme.with_weights(axis=0)
+    if scheme.weights.bits == 4 and width % 2:
+        return scheme.with_weights(**_EIGHT_BITS), [f"8-bit, because 2 does not divide the width {width}"]
+    return _fit_groups(width, scheme) if scheme.weights.group_size else (scheme, [])
+
+
+def _fit_groups(width: int, scheme: Scheme) -> tuple[Scheme, list[str]]:
+    """The largest group that divides the width, and is no coarser than the one that was asked for."""
+    asked = scheme.weights.group_size or width
+    size = next((size for size in range(asked, 0, -GROUP_STEP) if width % size == 0), None)
+    if size == asked:
+        return scheme, []
+    cause = f"the group size {asked} does not divide the width {width}"
+    if size:
+        return scheme.with_weights(group_size=size), [f"groups of {size}, because {cause}"]
+    return scheme.with_weights(**_EIGHT_BITS), [
+        f"8-bit weights, because {cause}, nor does {GROUP_STEP}"
+    ]
