@@ -23,6 +23,7 @@ from xnnquant.errors import ConfigError, ModelError, warn
 from xnnquant.files import PathLike
 from xnnquant.graph.attributes import copy_graph, detach_state
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning import operators
 from xnnquant.planning.decisions import Plan
 from xnnquant.training import modes
@@ -92,6 +93,7 @@ class XNNPACKQuantizer(Quantizer):
         configs[key] = config
         return self
 
+    @takes_turns
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Rewrite the graph, in place, into the forms that the delegate runs. Its float result stays the same."""
         if not model.meta.get(pipeline.IS_BODY):
@@ -108,6 +110,7 @@ class XNNPACKQuantizer(Quantizer):
             model.meta[_REWRITTEN_BY] = _token(self)
         return model
 
+    @takes_turns
     def annotate(self, model: GraphModule) -> GraphModule:
         """Decide each operator's precision, and mark the graph for torchao's observers."""
         if model.meta.get(pipeline.IS_BODY):
@@ -128,6 +131,7 @@ class XNNPACKQuantizer(Quantizer):
     def validate(self, model: GraphModule) -> None:
         """Nothing is left to check: `annotate` marks only what the delegate runs."""
 
+    @takes_turns
     def explain(self, graph: GraphModule | ExportedProgram) -> Plan:
         """What `prepare_pt2e` would do to each layer of an exported graph, and why. It changes nothing.
 

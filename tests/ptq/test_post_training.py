@@ -103,8 +103,6 @@ def test_bad_calibration_data(samples, cause):
     [
         (lambda: classifier().train(), r"model.eval\(\)"),
         (lambda: torch.export.export(classifier().train(), images()), "training mode"),
-        (lambda: classifier().half(), r"float16.*model.float\(\)"),
-        (lambda: classifier().bfloat16(), "bfloat16"),
         (lambda: quantize(classifier(), images(), [images()]).module, "already quantized"),
         (lambda: Net(lambda _, x: x if x.sum() > 0 else -x), "could not trace"),
         (lambda: "model.pt", "Expected an nn.Module"),

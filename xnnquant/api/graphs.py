@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from xnnquant.errors import ConfigError, ModelError
 from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import tidy
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.quantizer import editable_copy
 from xnnquant.recovery import equalization
 from xnnquant.rewrites import fold_norms, normalize
@@ -16,6 +17,7 @@ from xnnquant.rewrites.regions import inline_regions
 from xnnquant.training.modes import training_nodes
 
 
+@takes_turns
 def fold_batch_norm(graph: GraphModule | ExportedProgram) -> GraphModule:
     """A copy with batch norm folded wherever that is safe, and written as a multiply and an add elsewhere."""
     module = editable_copy(graph)
@@ -29,6 +31,7 @@ def fold_batch_norm(graph: GraphModule | ExportedProgram) -> GraphModule:
     return module
 
 
+@takes_turns
 def equalize(
     graph: GraphModule | ExportedProgram, pairs: Sequence[tuple[str, str]] | None = None, *, threshold: float = 1e-4
 ) -> GraphModule:

@@ -11,11 +11,13 @@ from xnnquant.errors import FileFormatError, summary
 from xnnquant.files import PathLike
 from xnnquant.graph.attributes import runnable_copy
 from xnnquant.graph.torch_private import copy_call_structure
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.mending import mend
 from xnnquant.program.method import Method
 from xnnquant.program.state_file import output_names, read_state
 
 
+@takes_turns
 def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedModel:
     """Rebuild what `QuantizedModel.save_state` wrote.
 

@@ -15,6 +15,7 @@ from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.method import Method
 from xnnquant.program.program import FORWARD, Program
 from xnnquant.ptq.parts import WholeModel
@@ -53,6 +54,7 @@ class QuantizedParts(Deployable):
         """One report for the whole program. The first use lowers it."""
         return self._kept(build_report)
 
+    @takes_turns
     def _kept(self, make: Callable[[Program], Any]) -> Any:
         known = vars(self).setdefault("_made", {}) if isinstance(self._source, Program) else {}
         if make not in known:
@@ -64,6 +66,7 @@ def _separate(program: Program) -> dict[str, QuantizedModel]:
     return {name: QuantizedModel(program.only(name, FORWARD)) for name in program.methods}
 
 
+@takes_turns
 def quantize_submodules(
     model: nn.Module,
     names: Sequence[str],

@@ -10,8 +10,10 @@ from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import Model, capture
+from xnnquant.capture.variable_sizes import capture_with_data
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import CalibrationError, ConfigError, warn
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.program import FORWARD
 from xnnquant.ptq.calibrator import Calibrator
 from xnnquant.ptq.prepared import PreparedModel, calibrated
@@ -23,6 +25,7 @@ _NO_DATA = (
 )
 
 
+@takes_turns
 def prepare(
     model: Model,
     example_inputs: Any,
@@ -48,6 +51,7 @@ def prepare(
     return PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())
 
 
+@takes_turns
 def quantize(
     model: Model,
     example_inputs: Any,
@@ -61,21 +65,26 @@ def quantize(
 
     Args:
         calibration: An iterable of input tuples, tensors or keyword dicts, which is read once.
+        dynamic_shapes: As for `torch.export.export`. Without it, a size that varies among the samples is variable.
 
     The other arguments are those of `prepare`.
     """
     settings = checked_settings(quantizer, recovery)
     if calibration is None and (settings.recovery.smooth or settings.recovery.correct_bias):
         raise CalibrationError("Smoothing and bias correction were forced, and need data. Pass calibration samples.")
-    captured = capture(model, example_inputs, dynamic_shapes)
-    pipeline.plan(settings, [captured.graph], has_data=calibration is not None)
     if calibration is None:
+        captured = capture(model, example_inputs, dynamic_shapes)
+        pipeline.plan(settings, [captured.graph], has_data=False)
         notes = [_NO_DATA] if settings.selectors.is_automatic else []
         for note in notes:
             warn(note)
         program = PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())._convert()
         program.notes += notes
         return QuantizedModel(program)
-    kept, stream = samples.keep_some(samples.read_samples(calibration, captured.signature, captured.masks))
+    given = capture_with_data(model, example_inputs, dynamic_shapes, calibration)
+    pipeline.plan(settings, [given.captured.graph])
+    kept, stream = samples.keep_some(given.samples)
     stream = samples.with_progress(stream, "Calibrating", calibration)
-    return QuantizedModel(calibrated(captured, settings, kept, stream)._convert())
+    program = calibrated(given.captured, settings, kept, stream)._convert()
+    program.notes += given.notes
+    return QuantizedModel(program)

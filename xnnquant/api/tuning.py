@@ -10,9 +10,11 @@ from tqdm.auto import tqdm
 from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
 from xnnquant.capture import samples as data
-from xnnquant.capture.exporting import Model, capture
+from xnnquant.capture.exporting import Model
+from xnnquant.capture.variable_sizes import capture_with_data
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import CalibrationError, ConfigError, warn
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.tuning.budget import Budget
 from xnnquant.tuning.search import Search
@@ -21,6 +23,7 @@ MOST_SAMPLES = 128
 _SCORED_SAMPLES = 16
 
 
+@takes_turns
 def tune(
     model: Model,
     example_inputs: Any,
@@ -51,9 +54,8 @@ def tune(
     """
     _check_arguments(calibration, min_sqnr, evaluate, max_drop, objective, max_trials)
     settings = checked_settings(quantizer, recovery).with_selectors(global_config=None, is_automatic=True)
-    captured = capture(model, example_inputs, dynamic_shapes)
-    stream = data.read_samples(calibration, captured.signature, captured.masks)
-    samples, _ = data.keep_some(stream, MOST_SAMPLES)
+    given = capture_with_data(model, example_inputs, dynamic_shapes, calibration, MOST_SAMPLES)
+    captured, (samples, _) = given.captured, data.keep_some(given.samples, MOST_SAMPLES)
     budget = Budget(captured, samples[-_SCORED_SAMPLES:], min_sqnr, evaluate, max_drop)
     search = Search(captured, settings, samples, budget)
     options = search.options()
@@ -61,7 +63,7 @@ def tune(
         best = search.run(search.timed(options) if objective == "speed" else options, max_trials, progress)
     if best.margin < 0:
         warn(best.note)
-    best.program.notes.append(best.note)
+    best.program.notes += [*given.notes, best.note]
     return QuantizedModel(best.program)
 
 

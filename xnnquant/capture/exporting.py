@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
+from xnnquant.capture import widening
 from xnnquant.capture.fingerprint import Fingerprint, fingerprint_of
 from xnnquant.capture.samples import additive_masks
 from xnnquant.capture.signature import Flat, Signature, is_variable, split_call
@@ -96,22 +97,13 @@ def check_model(model: object) -> None:
         raise ModelError(f"Expected an nn.Module or an ExportedProgram, and got a {type(model).__name__}.")
     modules = list(model.modules()) if isinstance(model, nn.Module) else [model.graph_module]
     graphs = [module.graph for module in modules if isinstance(module, GraphModule)]
-    parameters = dict(model.named_parameters())
-    if (
-        any(
-            isinstance(module, ObserverBase | FakeQuantizeBase) or ".quantized" in type(module).__module__
-            for module in modules
-        )
-        or any(is_quantization(node.target) for graph in graphs for node in graph.nodes)
-        or any(type(parameter).__module__.startswith("torchao") for parameter in parameters.values())
-    ):
+    if is_exported(model) and any(map(widening.is_torchaos, model.parameters())):
+        raise ModelError("The graph is already quantized by torchao's quantize_. Pass the nn.Module, not its export.")
+    if any(
+        isinstance(module, ObserverBase | FakeQuantizeBase) or ".quantized" in type(module).__module__
+        for module in modules
+    ) or any(is_quantization(node.target) for graph in graphs for node in graph.nodes):
         raise ModelError("The model is already quantized, or prepared for it. Pass the original float model.")
-    for name, parameter in parameters.items():
-        if parameter.is_floating_point() and parameter.dtype != torch.float32:
-            raise ModelError(
-                f"{name!r} is {parameter.dtype}, and XNNPACK quantizes only float32 models. "
-                "Pass model.float(), with float32 inputs."
-            )
 
 
 def plain_tensors(model: nn.Module) -> list[Tensor]:
@@ -120,15 +112,19 @@ def plain_tensors(model: nn.Module) -> list[Tensor]:
 
 
 def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
-    """A deep copy, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
+    """A deep copy in float32, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
     computed = {id(tensor): tensor.detach().clone() for tensor in plain_tensors(model) if not tensor.is_leaf}
+    stand_ins = {} if is_exported(model) else widening.float32_stand_ins(model)
     try:
-        return copy.deepcopy(model, computed | (replacements or {}))
+        copied = copy.deepcopy(model, computed | stand_ins | (replacements or {}))
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied, and yours must stay unchanged. Remove what copy.deepcopy refuses. "
             f"{summary(error)}"
         ) from error
+    if stand_ins:
+        widening.remember_precisions(model, copied)
+    return copied
 
 
 def plain_layout(tensor: Tensor) -> Tensor:
@@ -158,11 +154,35 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
         graph.graph.erase_node(node)
         delattr(graph, GUARDS)
     graph.recompile()
+    if dtypes := widening.other_dtypes(graph):
+        widening.compute_in_float32(graph, dtypes)
+    return graph
+
+
+def _export_in_float32(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> GraphModule:
+    if is_exported(model) or not isinstance(model, nn.Module):
+        return export_graph(model, args, kwargs, dynamic_shapes)
+    dtypes, traced = widening.original_dtypes(model), model
+    if widening.needs_widening(model):
+        traced = copy_model(model, {id(each): each for each in model.parameters() if widening.is_plain(each)})
+    try:
+        graph = export_graph(traced, *widening.as_dtype((args, kwargs), dtypes), dynamic_shapes)
+    except ModelError:
+        if len(own := widening.other_dtypes(model)) != 1:
+            raise
+        # A forward that casts to its dtype by name runs only with weights of that dtype.
+        graph = export_graph(model, *widening.as_dtype((args, kwargs), [torch.float32], *own), dynamic_shapes)
+    if dtypes:
+        widening.compute_in_float32(graph, dtypes)
+    marks.mark_constants(graph)
+    widening.mark_quantized_layers(graph, traced)
     return graph
 
 
 def require_eval_mode(model: nn.Module) -> None:
-    if training := [name or type(model).__name__ for name, module in model.named_modules() if module.training]:
+    # A parametrization that is added after eval(), as torchao adds them, starts in training mode.
+    modules = [(name, module) for name, module in model.named_modules() if "parametrizations" not in name.split(".")]
+    if training := [name or type(model).__name__ for name, module in modules if module.training]:
         raise ModelError(
             f"The model is in training mode (at {training[0]!r}), so dropout and batch norm would act as in "
             "training. Call model.eval() first, or use prepare_qat to train it."
@@ -227,10 +247,10 @@ def capture_as_is(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], d
         kwargs = dict(sorted(kwargs.items(), key=lambda item: order.get(item[0], len(order))))
     dynamic_shapes = by_position(dynamic_shapes, model, args, kwargs)
     args, kwargs = pytree.tree_map_only(Tensor, plain_layout, (args, kwargs))
-    graph = export_graph(model, args, kwargs, dynamic_shapes)
+    graph = _export_in_float32(model, args, kwargs, dynamic_shapes)
     if any(is_tensor(node) and value(node).device.type != "cpu" for node in graph.graph.nodes):
         raise ModelError("The model or its example inputs are not on the CPU. Move them there with .cpu().")
-    signature = Signature.of(graph)
+    signature = Signature.of(graph, widening.original_dtypes(model))
     if is_exported(model) and dynamic_shapes and not any(map(is_variable, signature.inputs)):
         raise ModelError(
             "An exported program keeps the shapes it was exported with. Give dynamic_shapes to torch.export."

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
-from torch.export import Dim, ShapesCollection
+from torch.export import ShapesCollection
 
 from xnnquant.capture.exporting import Captured, Copies, Place, capture, in_mode
+from xnnquant.capture.signature import size_up_to
 from xnnquant.errors import ConfigError, ModelError, closest
 from xnnquant.graph import attributes, origins
 from xnnquant.graph.nodes import is_tensor
@@ -140,8 +141,7 @@ def _varying_sizes(calls: Sequence[Arguments]) -> ShapesCollection | None:
     for leaves in zip(*map(pytree.tree_leaves, calls), strict=False):
         if all(isinstance(leaf, Tensor) for leaf in leaves):
             sizes = enumerate(zip(*(leaf.shape for leaf in leaves), strict=False))
-            # Export counts from 2, so a limit of 2 would fix the size.
-            varying = {dim: Dim.DYNAMIC(max=max(*seen, 3)) for dim, seen in sizes if len(set(seen)) > 1}
+            varying = {dim: size_up_to(max(seen)) for dim, seen in sizes if len(set(seen)) > 1}
             shapes[leaves[0]] = varying
             varies |= bool(varying)
     return shapes if varies else None

@@ -1,5 +1,6 @@
 """Calibration data as users bring it, turned into checked samples that fit the graph."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any
@@ -10,10 +11,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 from tqdm.auto import tqdm
 
-from xnnquant.capture.signature import Flat, Signature, TensorInput, split_call
+from xnnquant.capture.signature import Flat, Signature, TensorInput, described, split_call
 from xnnquant.errors import CalibrationError, ModelError
 from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import is_float32, operator_name
+from xnnquant.graph.torch_private import pytree
 
 # The steps that read the data again keep at most this much of it.
 MOST_KEPT_SAMPLES = 32
@@ -74,13 +76,40 @@ def samples_of_call(
 def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Iterator[Flat]:
     count = 0
     for count, sample in enumerate(as_iterable(calibration), 1):
-        try:
-            args, kwargs = _without_labels(signature, *split_call(sample))
-            yield from samples_of_call(signature, args, kwargs, masks)
-        except CalibrationError as error:
-            raise CalibrationError(f"Calibration sample {count - 1}: {error}") from None
+        flat = flatten_sample(signature, sample, count - 1)
+        with _naming_sample(count - 1):
+            yield from (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
     if not count:
         raise CalibrationError(EMPTY)
+
+
+def flatten_sample(signature: Signature, sample: Any, index: int) -> Flat:
+    with _naming_sample(index):
+        return signature.flatten(*_without_labels(signature, *split_call(sample)), CalibrationError)
+
+
+@contextlib.contextmanager
+def _naming_sample(index: int) -> Iterator[None]:
+    try:
+        yield
+    except CalibrationError as error:
+        raise CalibrationError(f"Calibration sample {index}: {error}") from None
+
+
+def wrong_size(signature: Signature, flat: Flat, index: int) -> str:
+    """A sentence on the first tensor that does not fit even once its batch is cut, or nothing."""
+    batch, _ = next(_rebatched(signature, flat))
+    for leaf, given, wanted in zip(batch, flat, signature.inputs, strict=True):
+        if isinstance(wanted, TensorInput) and isinstance(leaf, Tensor) and leaf.shape != wanted.sizes:
+            return f"Calibration sample {index}, input {wanted.name!r}: expected {wanted}, got {described(given)}."
+    return ""
+
+
+def snapshot(sample: Any) -> Any:
+    """A sample that stays as it is, though its source fills the same memory again."""
+    sample = dict(sample) if isinstance(sample, Mapping) else sample
+    sample = pytree.tree_map_only(np.ndarray, np.copy, sample)
+    return pytree.tree_map_only(Tensor, lambda leaf: leaf.detach().clone(), sample)
 
 
 def _without_labels(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
+from xnnquant.capture.widening import as_dtype
 from xnnquant.errors import ModelError, XnnquantError, summary
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import value
@@ -88,6 +89,15 @@ class TensorInput:
         return fits and tensor.dtype == self.dtype and tensor.dim() == len(self.sizes)
 
 
+def described(leaf: object) -> str:
+    return f"{leaf.dtype} {list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
+
+
+def size_up_to(largest: int) -> Any:
+    """An entry of `dynamic_shapes`. Export counts from 2, so a limit of 2 would fix the size."""
+    return Dim.DYNAMIC(max=max(largest, 3))
+
+
 def is_variable(spec: object) -> bool:
     return isinstance(spec, TensorInput) and any(isinstance(size, Variable) for size in spec.sizes)
 
@@ -98,9 +108,10 @@ class Signature:
     in_spec: Any
     out_spec: Any
     inputs: tuple[Any, ...]  # for each leaf, a TensorInput, or the constant that export baked in
+    widened: frozenset[torch.dtype] = frozenset()  # the model's own dtypes, which stand for float32
 
     @staticmethod
-    def of(module: GraphModule) -> "Signature":
+    def of(module: GraphModule, widened: frozenset[torch.dtype] = frozenset()) -> "Signature":
         structure = call_structure(module.graph)
         fakes = [value(node) for node in module.graph.find_nodes(op="placeholder")]
         args, kwargs = pytree.tree_unflatten(fakes, structure.in_spec)
@@ -111,7 +122,7 @@ class Signature:
                 sizes = tuple(size if isinstance(size, int) else _variable(size) for size in fake.shape)
                 fake = TensorInput(name, fake.dtype, sizes, is_channels_last(fake))
             inputs.append(_variable(fake) if isinstance(fake, torch.SymInt) else fake)
-        return Signature(tuple(structure.orig_args), structure.in_spec, structure.out_spec, tuple(inputs))
+        return Signature(tuple(structure.orig_args), structure.in_spec, structure.out_spec, tuple(inputs), widened)
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any], error: type[XnnquantError] = ModelError) -> Flat:
         given = dict(zip(self.names, args, strict=False)) | dict(kwargs)
@@ -126,7 +137,7 @@ class Signature:
             leaves = self.in_spec.flatten_up_to(call)
         except (ValueError, TypeError) as cause:
             raise error(f"The inputs are not nested like the example inputs. {summary(cause)}") from cause
-        return [_from_numpy(leaf) for leaf in leaves]
+        return [as_dtype(leaf, self.widened) if self.widened else leaf for leaf in map(_from_numpy, leaves)]
 
     def unflatten(self, flat: Flat) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return pytree.tree_unflatten(flat, self.in_spec)
@@ -141,10 +152,9 @@ class Signature:
         for leaf, wanted in zip(flat, self.inputs, strict=True):
             if isinstance(wanted, TensorInput):
                 if not isinstance(leaf, Tensor) or not wanted.admits(leaf):
-                    got = f"{leaf.dtype} {list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
                     raise error(
-                        f"The input {wanted.name!r} has the wrong dtype or shape: expected {wanted}, got {got}. "
-                        "Match the example inputs, or pass dynamic_shapes for the sizes that vary."
+                        f"The input {wanted.name!r} has the wrong dtype or shape: expected {wanted}, got "
+                        f"{described(leaf)}. Match the example inputs, or pass dynamic_shapes for the sizes that vary."
                     )
                 # `contiguous` would keep the arbitrary strides of size-1 dimensions, which the runtime refuses.
                 leaf = wanted.empty(leaf.shape).copy_(leaf.detach())

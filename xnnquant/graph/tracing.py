@@ -1,14 +1,46 @@
-"""Settings under which a model is traced."""
+"""The settings of the process that xnnquant works under, and puts back afterwards.
+
+While torch traces, it patches `nn.Module` for the whole process. So threads take turns, for a whole call each.
+"""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import ParamSpec, TypeVar
 
 import torch
+
+_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_TURN = threading.RLock()
+
+
+@contextlib.contextmanager
+def own_turn() -> Iterator[None]:
+    """No other thread is at work in xnnquant, and new tensors are float32, as the runtime's are."""
+    with _TURN:
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(default)
+
+
+def takes_turns(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """`own_turn` for an entry point. As a decorator itself, it would put contextlib's line into warnings."""
+
+    @functools.wraps(function)
+    def in_turn(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with own_turn():
+            return function(*args, **kwargs)
+
+    return in_turn
 
 
 @contextlib.contextmanager
 def any_batch_size() -> Iterator[None]:
     """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15."""
     unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
-    with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False, **unchanged):
+    with own_turn(), torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, **unchanged):
         yield

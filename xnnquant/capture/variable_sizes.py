@@ -1,0 +1,122 @@
+"""Capture a model for its calibration data: a size that varies from sample to sample becomes variable."""
+
+import collections
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.export import ShapesCollection
+
+from xnnquant.capture import samples
+from xnnquant.capture.exporting import Captured, Model, capture, is_exported
+from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable, is_variable, size_up_to
+from xnnquant.errors import CalibrationError, ModelError, warn
+
+# A stream can be read only once, so what is read ahead is kept: this much, and more once a size has varied.
+_FIRST_BYTES, _MOST_BYTES = 16 << 20, 256 << 20
+
+_Axis = tuple[int, int]  # an input's position, and one of its dimensions
+
+
+@dataclass(frozen=True)
+class WithData:
+    captured: Captured
+    samples: Iterator[Flat]  # all of the calibration data, checked
+    notes: list[str]  # what was inferred, for the report
+
+
+def capture_with_data(
+    model: Model, example_inputs: Any, dynamic_shapes: Any, calibration: Any, most: int | None = None
+) -> WithData:
+    """Sizes are inferred only from samples that would otherwise be refused, and from at most the first `most`."""
+    captured, notes = capture(model, example_inputs, dynamic_shapes), []
+    if dynamic_shapes is None and not is_exported(model):
+        survey = _Survey(captured.signature)
+        calibration = survey.read(samples.as_iterable(calibration), most)
+        if survey.refusal and survey.varying:
+            captured = _capture_variable(model, captured, survey)
+            notes.append(_note(captured.signature))
+            warn(notes[0])
+    return WithData(captured, samples.read_samples(calibration, captured.signature, captured.masks), notes)
+
+
+class _Survey:
+    """The sizes of the samples, and the first that a graph of fixed sizes would refuse."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature, self.refusal = signature, ""
+        self.sizes: dict[_Axis, set[int]] = collections.defaultdict(set)
+
+    @property
+    def varying(self) -> dict[_Axis, int]:
+        """The largest of each size that varies."""
+        return {axis: max(seen) for axis, seen in self.sizes.items() if len(seen) > 1}
+
+    def read(self, data: Iterable[Any], most: int | None) -> Iterable[Any]:
+        """Returns the same data, from its start."""
+        if isinstance(data, list | tuple):
+            for index, sample in enumerate(data[:most]):
+                self._add(index, sample)
+            return data
+        stream, ahead, size = iter(data), collections.deque[Any](), 0
+        for index, sample in enumerate(itertools.islice(stream, most)):
+            ahead.append(samples.snapshot(sample))
+            size += self._add(index, sample)
+            if size > (_MOST_BYTES if self.varying else _FIRST_BYTES):
+                break
+        return itertools.chain((ahead.popleft() for _ in range(len(ahead))), stream)
+
+    def _add(self, index: int, sample: Any) -> int:
+        """Returns the sample's bytes."""
+        flat = samples.flatten_sample(self.signature, sample, index)
+        for position, (leaf, wanted) in enumerate(zip(flat, self.signature.inputs, strict=True)):
+            if isinstance(wanted, TensorInput) and isinstance(leaf, Tensor) and leaf.dim() == len(wanted.sizes):
+                for dim, size in enumerate(leaf.shape):
+                    self.sizes[position, dim].add(size)
+        self.refusal = self.refusal or samples.wrong_size(self.signature, flat, index)
+        return sum(getattr(leaf, "nbytes", 8) for leaf in flat)
+
+
+def _capture_variable(model: Model, fixed: Captured, survey: _Survey) -> Captured:
+    """If the model needs a fixed batch, batches of other sizes are cut to it, as they are without variable sizes."""
+    varying = survey.varying
+    if (unbatched := {axis: size for axis, size in varying.items() if axis[1]}) and unbatched != varying:
+        with contextlib.suppress(ModelError):
+            return _capture_up_to(model, fixed, varying)
+    try:
+        return _capture_up_to(model, fixed, unbatched or varying)
+    except ModelError as error:
+        raise CalibrationError(
+            f"{survey.refusal} Its sizes vary, and the model does not export with variable ones. Pad or resize the "
+            f"samples to the example's sizes. {str(error).splitlines()[0]}"
+        ) from error
+
+
+def _capture_up_to(model: Model, fixed: Captured, largest: dict[_Axis, int]) -> Captured:
+    example, shapes = list(fixed.example), ShapesCollection()
+    for position in {position for position, _ in largest}:
+        leaf = example[position]
+        limits = {dim: largest[position, dim] for dim in range(leaf.dim()) if (position, dim) in largest}
+        for dim in limits:
+            if leaf.shape[dim] == 1:  # export would take it for a fixed size
+                leaf = leaf.repeat_interleave(limits[dim], dim)
+        example[position] = leaf
+        shapes[leaf] = {dim: size_up_to(max(limit, leaf.shape[dim])) for dim, limit in limits.items()}
+    args, kwargs = fixed.signature.unflatten(example)
+    return capture(model, kwargs or args, shapes)
+
+
+def _note(signature: Signature) -> str:
+    found = [
+        f"dimension {dim} of {each.name!r} up to {size.largest}"
+        for each in filter(is_variable, signature.inputs)
+        for dim, size in enumerate(each.sizes)
+        if isinstance(size, Variable)
+    ]
+    return (
+        f"The samples vary in size, so variable sizes were inferred: {', '.join(found)}. The program takes no larger "
+        "inputs. Pass dynamic_shapes to set other limits."
+    )
