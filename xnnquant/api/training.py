@@ -10,6 +10,7 @@ from xnnquant.api.results import QuantizedModel
 from xnnquant.capture.exporting import Model
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import ModelError
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.distributed import merge_statistics
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
 from xnnquant.ptq.prepared import PreparedModel
@@ -19,6 +20,7 @@ from xnnquant.recovery.moments import InputMoments, sum_over_ranks
 from xnnquant.training.modes import freeze_shielded_norms
 
 
+@takes_turns
 def prepare_qat(
     model: Model,
     example_inputs: Any,
@@ -31,6 +33,7 @@ def prepare_qat(
     return QATModel(model, example_inputs, checked_settings(quantizer, recovery, trains=True), dynamic_shapes)
 
 
+@takes_turns
 def convert(prepared: nn.Module) -> QuantizedModel:
     """Check the observed ranges and quantize. `prepared` stays usable, to calibrate or train further."""
     found = _unwrapped(prepared)

@@ -11,9 +11,11 @@ from xnnquant.conversion.wiring import take_apart
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.nodes import operand
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.rewrites.movement import copy_permutes
 
 
+@takes_turns
 def convert_fake_quants(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
     """Replace every fake quantizer of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
 

@@ -15,6 +15,7 @@ from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, ProgramError, warn
 from xnnquant.files import PathLike, replacing
 from xnnquant.graph.attributes import state_paths
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import decided_nodes, layers_off_plan
 from xnnquant.program import verification
 from xnnquant.program.method import Method
@@ -55,6 +56,7 @@ class Program:
         gains = [gain for gain in self.gains if gain.layer in layers]
         return Program({renamed: self.methods[name]}, self.settings, calls, gains)
 
+    @takes_turns
     def build(
         self,
         *,

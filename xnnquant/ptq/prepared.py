@@ -17,6 +17,7 @@ from xnnquant.config.settings import Settings
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.method import Method
 from xnnquant.program.program import FORWARD, Program
 from xnnquant.ptq import steps
@@ -53,6 +54,7 @@ class PreparedModel(nn.Module):
         self.observed = nn.ModuleList(self._observed.values())
         self.eval()
 
+    @takes_turns
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         method = self._float[FORWARD]
         flat = method.signature.flatten(args, kwargs, CalibrationError)

@@ -19,6 +19,7 @@ from xnnquant.errors import ProgramError
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.graph import attributes
 from xnnquant.graph.quantized import is_quantization
+from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
 from xnnquant.program.program import FORWARD, Program
 from xnnquant.recovery.gains import Gain
@@ -132,6 +133,7 @@ def _cells(layer: LayerReport) -> list[str]:
     return [layer.name, layer.precision, *errors, *costs, layer.selector, layer.reason]
 
 
+@takes_turns
 def build_report(program: Program) -> Report:
     notes = [*program.notes, *[_SHARED_STATE] * program.shares_state]
     examples = [Call(name, method.source.example) for name, method in program.methods.items()]
