@@ -136,6 +136,7 @@ def plain_layout(tensor: Tensor) -> Tensor:
 @any_batch_size()
 def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> GraphModule:
     """An editable graph, without export's input guards: `Signature` checks inputs, with clearer messages."""
+    dtypes = widening.other_dtypes(model) if is_exported(model) else ()
     if not is_exported(model):
         try:
             model = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)  # type: ignore[arg-type]
@@ -154,7 +155,7 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
         graph.graph.erase_node(node)
         delattr(graph, GUARDS)
     graph.recompile()
-    if dtypes := widening.other_dtypes(graph):
+    if dtypes:
         widening.compute_in_float32(graph, dtypes)
     return graph
 
