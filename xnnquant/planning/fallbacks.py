@@ -77,6 +77,4 @@ def _fit_groups(width: int, scheme: Scheme) -> tuple[Scheme, list[str]]:
     cause = f"the group size {asked} does not divide the width {width}"
     if size:
         return scheme.with_weights(group_size=size), [f"groups of {size}, because {cause}"]
-    return scheme.with_weights(**_EIGHT_BITS), [
-        f"8-bit weights, because {cause}, nor does {GROUP_STEP}"
-    ]
+    return scheme.with_weights(**_EIGHT_BITS), [f"8-bit weights, because {cause}, nor does {GROUP_STEP}"]
