@@ -114,3 +114,13 @@ def test_what_a_recipe_cannot_hold_is_refused(tmp_path, quantizer, cause):
     with pytest.raises(ConfigError, match=cause):
         quantizer.save_recipe(tmp_path / "r.yaml")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-32"])
+def test_json_with_tabs_opens_and_its_mistakes_have_lines(tmp_path, encoding):
+    text = '\t{\r\n\t\t"version":\t1,\r\n\t\t"module_names": {\r\n\t\t\t"tête": "%s"\r\n\t\t}\r\n\t}\r\n\t'
+    (path := tmp_path / "r.json").write_bytes((text % "float").encode(encoding))
+    assert XNNPACKQuantizer.from_recipe(path).module_name_config == {"tête": None}
+    path.write_bytes((text % "flaot").encode(encoding))
+    with pytest.raises(FileFormatError, match=r"line 4.*'float'"):
+        XNNPACKQuantizer.from_recipe(path)

@@ -1,6 +1,7 @@
 """Reads YAML or JSON as plain data, with the line of each key, and within fixed limits."""
 
 import json
+import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -41,15 +42,10 @@ def read(path: PathLike) -> tuple[Any, Place]:
             content = file.read(MOST_BYTES + 1)
         if len(content) > MOST_BYTES:
             raise FileFormatError(f"{path} is larger than {MOST_BYTES >> 20} MB, the limit for a recipe.")
-        text = content.decode(json.detect_encoding(content))
-        if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML forbids
-            text = text.replace("\t", " ")
-        _check_events(text, place)
-        root = yaml.compose(text, _Loader)
-        return None if root is None else _Builder().build(root, place), place
+        return json.loads(content, cls=_Decoder, place=place), place
     except OSError as error:
         raise FileFormatError(f"Cannot read the recipe {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
+    except UnicodeError as error:
         raise FileFormatError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from error
     except yaml.YAMLError as error:
         if "nesting depth" in str(error):  # some builds of libyaml have a limit of their own, and reach it first
@@ -59,6 +55,19 @@ def read(path: PathLike) -> tuple[Any, Place]:
         raise FileFormatError(
             f"{path}{where}: invalid YAML: {problem}. Indent with spaces, and quote a name that starts with '*'."
         ) from error
+
+
+class _Decoder(json.JSONDecoder):
+    """`json.loads` turns the bytes into text. YAML's parser then reads both formats, since it alone knows lines."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def decode(self, s: str, *_: Any) -> Any:  # type: ignore[override]
+        text = textwrap.dedent(s).rstrip()
+        _check_events(text, self.place)
+        root = yaml.compose(text, _Loader)
+        return None if root is None else _Builder().build(root, self.place)
 
 
 def _check_events(text: str, place: Place) -> None:
