@@ -1,6 +1,7 @@
 """A PT2E quantizer for ExecuTorch's XNNPACK delegate."""
 
 import importlib
+import threading
 from typing import TYPE_CHECKING, Any
 
 from xnnquant.errors import (
@@ -49,6 +50,7 @@ _HOMES = {
     "tune": "xnnquant.api.tuning",
     "Recovery": "xnnquant.config.recovery",
 }
+_IMPORTING = threading.RLock()  # two threads that enter torch's cyclic imports would each find a half-made module
 
 __all__ = [
     "CalibrationError",
@@ -81,8 +83,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'xnnquant' has no attribute {name!r}")
-    importlib.import_module("xnnquant.backend.stack").check_stack()
-    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+    with _IMPORTING:
+        importlib.import_module("xnnquant.backend.stack").check_stack()
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
     return globals()[name]
 
 
