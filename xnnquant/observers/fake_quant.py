@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, FusedMovingAvgObsFakeQuantize
 
-from xnnquant.observers.grids import ActivationGrid, WeightGrid, simulate_dynamic
+from xnnquant.observers.grids import SMALLEST_SCALE, ActivationGrid, WeightGrid, simulate_dynamic
 from xnnquant.observers.histogram import Histogram
 
 _MOMENTUM = 0.01
@@ -19,7 +19,14 @@ NO_RANGE = (math.inf, -math.inf)
 class FakeQuant(FakeQuantizeBase):
     """Passes its tensor through during calibration, and fake-quantizes it during QAT."""
 
+    # What scripts read of torchao's observers and fake quantizers.
     dtype = torch.int8
+    qscheme = torch.per_tensor_affine
+    quant_min, quant_max = -128, 127
+    ch_axis = -1
+    is_dynamic = is_per_channel = reduce_range = False
+    has_customized_qrange = True
+
     converter: Callable[[GraphModule], None]  # set by the quantizer
     frozen_log_gain: Tensor
 
@@ -51,6 +58,36 @@ class FakeQuant(FakeQuantizeBase):
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         """One without a range of its own answers with the identity."""
         return torch.ones(1), torch.zeros(1, dtype=torch.int32)
+
+    @property
+    def scale(self) -> Tensor:
+        return self.calculate_qparams()[0]
+
+    @property
+    def zero_point(self) -> Tensor:
+        return self.calculate_qparams()[1]
+
+    @property
+    def bounds(self) -> Tensor:
+        """The least and the greatest value seen."""
+        return torch.tensor(NO_RANGE)
+
+    @property
+    def min_val(self) -> Tensor:
+        return self.bounds[0]
+
+    @property
+    def max_val(self) -> Tensor:
+        return self.bounds[1]
+
+    @property
+    def eps(self) -> Tensor:
+        return torch.tensor([SMALLEST_SCALE])
+
+    @property
+    def activation_post_process(self) -> "FakeQuant":
+        """torchao's fake quantizers hold an observer. Ours are both in one."""
+        return self
 
     def convert(self, module: GraphModule, node: Node) -> None:
         """torchao's hook. Scales constrain each other, so the graph's last fake quantizer converts them all."""
@@ -104,6 +141,8 @@ class ActivationFakeQuant(FakeQuant):
     ) -> None:
         super().__init__(name, trains, () if learns else None)
         self.grid, self.trains, self.clip = grid, trains, clip
+        self.quant_min, self.quant_max = grid.qmin, grid.qmax
+        self.qscheme = torch.per_tensor_symmetric if grid.symmetric else torch.per_tensor_affine
         self.method = method if isinstance(method, str) else "custom"
         self.observer: Any = None if isinstance(method, str) else method
         self.histogram = Histogram() if self.method in ("mse", "percentile") else None
@@ -209,14 +248,6 @@ class ActivationFakeQuant(FakeQuant):
         scale, zero_point = self.grid.fit(*self.shared_range())
         return scale.detach().reshape(1), zero_point.int().reshape(1)
 
-    @property
-    def scale(self) -> Tensor:
-        return self.calculate_qparams()[0]
-
-    @property
-    def zero_point(self) -> Tensor:
-        return self.calculate_qparams()[1]
-
 
 class PassThroughFakeQuant(ActivationFakeQuant):
     """The result of moving int8 data, which keeps its input's scale and so needs no rounding.
@@ -236,6 +267,8 @@ class PassThroughFakeQuant(ActivationFakeQuant):
 
 class DynamicFakeQuant(FakeQuant):
     """The input of a dynamic layer, whose range the runtime finds for each token or image."""
+
+    is_dynamic = True
 
     def __init__(self, name: str, dims: int, *, trains: bool = False) -> None:
         super().__init__(name, trains)
@@ -262,9 +295,13 @@ class WeightFakeQuant(FakeQuant):
     ) -> None:
         super().__init__(name, trains, (learned_scales,) if learned_scales else None)
         self.grid = grid
+        self.quant_min, self.quant_max = grid.qmin, grid.qmax
+        self.is_per_channel, self.ch_axis = grid.axis is not None, -1 if grid.axis is None else grid.axis
+        self.qscheme = torch.per_channel_symmetric if self.is_per_channel else torch.per_tensor_symmetric
         self.is_shared = is_shared  # integers chosen for this call alone would be stored beside the other calls'
         self.observer: Any = observer
         self.last_scale: Tensor | None = None  # only for callers of `calculate_qparams`
+        self.last_bounds: Tensor | None = None  # and of `min_val` and `max_val`
         self.chosen: tuple[Tensor, Tensor] | None = None  # integers and scales that beat plain rounding
 
     def forward(self, weight: Tensor) -> Tensor:
@@ -274,6 +311,13 @@ class WeightFakeQuant(FakeQuant):
         self.last_scale = scale.detach()
         return self.grid.simulate(weight, scale) if self.fake_quant_enabled else weight
 
+    @property
+    def bounds(self) -> Tensor:
+        """Those of each block that has a scale."""
+        if self.last_bounds is None:
+            return super().bounds
+        return self.last_bounds if self.is_per_channel else self.last_bounds[:, 0]
+
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         if self.last_scale is None:
             return super().calculate_qparams()
@@ -282,8 +326,9 @@ class WeightFakeQuant(FakeQuant):
     def scale_for(self, weight: Tensor) -> Tensor:
         if self.chosen:
             return self.chosen[1]
+        self.last_bounds = self.grid.bounds(weight)
         if self.observer is None:
-            scale = self.grid.covering_scale(weight)
+            scale = self.grid.scale_between(*self.last_bounds)
         else:
             _observing_part(self.observer)(weight.detach())
             scale = self.observer.calculate_qparams()[0].detach().float().flatten()

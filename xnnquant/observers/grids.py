@@ -92,8 +92,15 @@ class WeightGrid:
 
     def covering_scale(self, weight: Tensor) -> Tensor:
         """For each block, the least scale that clips nothing."""
+        return self.scale_between(*self.bounds(weight))
+
+    def bounds(self, weight: Tensor) -> Tensor:
+        """The least values of the blocks, and the greatest."""
         blocks = self.blocks(weight.detach())
-        scale = torch.maximum(blocks.amin(1) / self.qmin, blocks.amax(1) / self.qmax)
+        return torch.stack([blocks.amin(1), blocks.amax(1)])
+
+    def scale_between(self, low: Tensor, high: Tensor) -> Tensor:
+        scale = torch.maximum(low / self.qmin, high / self.qmax)
         # Any scale holds a block of zeros. Its neighbours' keeps the bias and the runtime's ratios in range.
         return torch.where(scale > 0, scale, scale.max())
 

@@ -178,14 +178,11 @@ class _OwnSpec(QuantizationSpec):
 
 def _spec(fake_quant: FakeQuant) -> QuantizationSpec:
     supplier: Any = _Supplier(fake_quant)
-    if isinstance(fake_quant, WeightFakeQuant):
-        grid = fake_quant.grid
-        qscheme = torch.per_tensor_symmetric if grid.axis is None else torch.per_channel_symmetric
-        return _OwnSpec(torch.int8, supplier, grid.qmin, grid.qmax, qscheme, grid.axis)
-    if isinstance(fake_quant, ActivationFakeQuant):
-        qscheme = torch.per_tensor_symmetric if fake_quant.grid.symmetric else torch.per_tensor_affine
-        return _OwnSpec(torch.int8, supplier, fake_quant.grid.qmin, fake_quant.grid.qmax, qscheme)
-    return _OwnSpec(torch.int8, supplier, -128, 127, torch.per_tensor_affine, is_dynamic=True)
+    limits, axis = (
+        (fake_quant.quant_min, fake_quant.quant_max),
+        fake_quant.ch_axis if fake_quant.is_per_channel else None,
+    )
+    return _OwnSpec(fake_quant.dtype, supplier, *limits, fake_quant.qscheme, axis, fake_quant.is_dynamic)
 
 
 class OwnAnnotation(QuantizationAnnotation):
