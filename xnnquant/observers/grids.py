@@ -97,7 +97,7 @@ class WeightGrid:
     def bounds(self, weight: Tensor) -> Tensor:
         """The least values of the blocks, and the greatest."""
         blocks = self.blocks(weight.detach())
-        return torch.stack([blocks.amin(1), blocks.amax(1)])
+        return torch.stack([blocks.amin(1), blocks.amax(1)]).float()
 
     def scale_between(self, low: Tensor, high: Tensor) -> Tensor:
         scale = torch.maximum(low / self.qmin, high / self.qmax)
