@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import xnnquant
 from tests.kit import STATIC, Net, conv, everywhere, exported, images, plugin_convert, sqnr, tokens
@@ -55,8 +54,8 @@ def test_small_values_that_matter_survive(name):
         (lambda w, x: x @ w, (2, 16, 8)),
     ],
 )
-def test_a_weight_outside_any_layer_is_reported(product, sizes):
-    model = Net(lambda m, x: product(m.experts, x), experts=nn.Parameter(torch.randn(sizes)))
+def test_a_fixed_basis_outside_any_layer_is_reported(product, sizes):
+    model = Net(lambda m, x: product(m.experts, x), experts=torch.randn(sizes))
     (row,) = everywhere(STATIC).explain(exported(model, tokens()))
     assert (row.weight, row.precision) == ("experts", "float")
     with pytest.raises(ConfigError, match="no int8 form"):

@@ -1,6 +1,7 @@
 """Writes quantize and dequantize operators in the patterns that the XNNPACK partitioner recognizes."""
 
 import operator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,7 +90,7 @@ class Emitter:
         found = [emit.untraced(None, operator.getitem, chosen, index) for index in (0, 1)]
         parameters = (block, *found, torch.int8, -128, 127) if per_token else (*found, -128, 127, torch.int8)
         integers = emit.untraced(None, QUANTIZE[unit], source, *parameters)
-        return emit.untraced(value(source), DEQUANTIZE[unit], integers, *parameters)
+        return _dequantize(emit, source, unit, integers, *parameters)
 
     def integers(self, emit: Builder, weight: Node, fake_quant: WeightFakeQuant, *, packed: bool = False) -> Node:
         scale = self.scales.weights[emit.origin]
@@ -111,15 +112,15 @@ class Emitter:
         data, scale = self.integers(emit, weight, fake_quant), self.scales.weights[layer].contiguous()
         limits = grid.qmin, grid.qmax
         if grid.axis is None:
-            return emit.untraced(value(weight), DEQUANTIZE[Unit.TENSOR], data, float(scale), 0, *limits, torch.int8)
+            return _dequantize(emit, weight, Unit.TENSOR, data, float(scale), 0, *limits, torch.int8)
         scale = scale.view(shape(weight)[0], -1) if grid.group_size else scale
         steps = emit.constant(scale, f"{_base_name(weight)}_scale")
         zeros = torch.zeros_like(scale, dtype=torch.int8 if grid.group_size else torch.int64)
         found = steps, emit.constant(zeros, f"{_base_name(weight)}_zero_point")
         if grid.group_size:
             block = [1, grid.group_size]
-            return emit.untraced(value(weight), DEQUANTIZE[Unit.BLOCK], data, block, *found, torch.int8, *limits)
-        return emit.untraced(value(weight), DEQUANTIZE[Unit.CHANNEL], data, *found, grid.axis, *limits, torch.int8)
+            return _dequantize(emit, weight, Unit.BLOCK, data, block, *found, torch.int8, *limits)
+        return _dequantize(emit, weight, Unit.CHANNEL, data, *found, grid.axis, *limits, torch.int8)
 
     def embedding(self, node: Node, fake_quant: WeightFakeQuant) -> None:
         emit, table, indices, grid = Builder(self.module, node), operand(node), operand(node, 1), fake_quant.grid
@@ -131,6 +132,12 @@ class Emitter:
         node.target, node.kwargs = embedding_operator(grid.bits), {}
         node.args = data, steps, None, grid.qmin, grid.qmax, indices
         node.meta[marks.CONSTANT] = False
+
+
+def _dequantize(emit: Builder, like: Node, unit: Unit, *args: Any) -> Node:
+    """A dequantize whose result has the shape and the dtype of `like`."""
+    keyword, dtype = "output_dtype" if unit is Unit.BLOCK else "out_dtype", value(like).dtype
+    return emit.untraced(value(like), DEQUANTIZE[unit], *args, **({} if dtype == torch.float32 else {keyword: dtype}))
 
 
 def _dynamic_input(emit: Builder, is_feature_map: bool) -> Node:

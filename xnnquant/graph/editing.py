@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from xnnquant.graph import attributes, marks, origins
+from xnnquant.graph import attributes, history, marks, origins
 from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, shape, symbolic_count, value
 from xnnquant.graph.torch_private import FakeTensorMode, pytree
 
-_INHERITED = ("nn_module_stack", "stack_trace", "from_node", "custom")
+_PLACE = ("nn_module_stack", "stack_trace", history.KEY)
+_INHERITED = (*_PLACE, "custom")
 _INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT, marks.COUNTERPART)
 _REWRITE = "xnnquant.rewrite"
 
@@ -82,6 +83,9 @@ class Builder:
         with self.module.graph.inserting_before(self.origin):
             node = self.module.graph.call_function(target, args, kwargs)
         node.meta.update(self._meta, val=result)
+        if self.origin.op == "output":  # which has no place in the model
+            computed = [source for source in node.all_input_nodes if source.op == "call_function"]
+            node.meta.update({key: each.meta[key] for each in computed for key in _PLACE if key in each.meta})
         marks.infer_constant(node)
         self._emitted.add(node)
         return node
@@ -103,7 +107,7 @@ class Builder:
 
     def scalar(self, number: float, like: Node) -> Node:
         """A constant of `like`'s rank: beside a conv, a lower rank would cost two layout transposes."""
-        return self.constant(torch.full((1,) * rank(like), number, dtype=torch.float32))
+        return self.constant(torch.full((1,) * rank(like), number, dtype=torch.float64).float())  # it may overflow
 
     def sizes(self, source: Node) -> list[int | Node]:
         """Each size of a tensor: a number, or a node that reads it at run time."""

@@ -11,6 +11,7 @@ from xnnquant.graph.nodes import (
     arguments,
     aten,
     calls,
+    inputs_among,
     is_float32,
     is_tensor,
     operand,
@@ -27,13 +28,15 @@ CONV3D = (aten.conv3d.default, aten.conv3d.padding, aten.conv_transpose3d.input)
 TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input)
 CONVOLUTIONS = (*CONV1D, *CONV2D, *TRANSPOSED)
 MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
+GATHERS = (aten.index.Tensor, aten.index_select.default)
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 CELLS = (aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)
 
 _OTHER_PRODUCTS = (
     *(*MATMULS, aten.bmm.default, aten.mv.default, aten.einsum.default, aten.tensordot.default),
-    *(aten.bilinear.default, aten.embedding_bag.default, aten.embedding_bag.padding_idx),
+    *(aten.baddbmm.default, aten.bilinear.default, aten.embedding_bag.default, aten.embedding_bag.padding_idx),
 )
+_LEAST_EXPERT_WIDTH = 16  # a row's scale and position take 8 bytes
 _WEIGHT_POSITION = {
     **dict.fromkeys((LINEAR, *CONVOLUTIONS, *CONV3D, *MATMULS, aten.convolution.default), 1),
     **dict.fromkeys((aten.addmm.default, *RECURRENT, *CELLS), 2),
@@ -54,14 +57,23 @@ def any_weight_of(node: Node) -> Node | None:
     """Also a matrix of the user's in a product that is no layer to the delegate, such as stacked experts."""
     if (weight := weight_of(node)) or not calls(node, *_OTHER_PRODUCTS) or node.meta.get(marks.KEEP_FLOAT):
         return weight
-    constants = [source for source in node.all_input_nodes if marks.is_constant(source) and is_float32(source)]
+    factors = inputs_among(node.args[calls(node, aten.addmm.default, aten.baddbmm.default) :])
+    constants = [source for source in factors if marks.is_constant(source) and is_float32(source)]
     matrices = [source for source in constants if sum(str(size) != "1" for size in shape(source)) >= 2]
     return next(filter(origins.parameter_path, matrices), None)
 
 
+def gathered_stack(node: Node) -> Node | None:
+    """The constant stack of matrices from which this call picks some by the data, as a router picks experts."""
+    if not calls(node, *GATHERS) or marks.is_constant(node) or not marks.is_constant(stack := operand(node)):
+        return None
+    picks_whole = len(node.args[1]) == 1 if isinstance(node.args[1], list) else node.args[1] == 0
+    return stack if picks_whole and rank(stack) == 3 and min(shape(stack)[1:]) >= _LEAST_EXPERT_WIDTH else None
+
+
 def own_weight_path(node: Node) -> str | None:
     """The weight's name, unless it is borrowed from a module elsewhere, as a tied weight is."""
-    weight = weight_of(node)
+    weight = any_weight_of(node) or gathered_stack(node)
     path = weight and origins.parameter_path(weight)
     return path if path and origins.is_within(path, origins.module_path(node)) else None
 

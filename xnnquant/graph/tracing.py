@@ -40,7 +40,15 @@ def takes_turns(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
 
 @contextlib.contextmanager
 def any_batch_size() -> Iterator[None]:
-    """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15."""
+    """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15.
+
+    Lowering also draws examples for its patterns, which must not move the user's random numbers on.
+    """
     unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
-    with own_turn(), torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(False, **unchanged):
+    with (
+        own_turn(),
+        torch.random.fork_rng(devices=[]),
+        torch.backends.nnpack.flags(enabled=False),
+        torch.backends.mkldnn.flags(enabled=False, **unchanged),
+    ):
         yield

@@ -1,10 +1,11 @@
 """When the delegate would refuse an int8 operator. Each check returns the reason, or None."""
 
+import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.graph import marks
-from xnnquant.graph.layers import Layer
+from xnnquant.graph.layers import LINEAR, Layer
 from xnnquant.graph.nodes import (
     arguments,
     has_fixed_sizes,
@@ -23,9 +24,14 @@ from xnnquant.rewrites.activations import clamp_bounds
 MAX_RANK = 6
 
 
+def is_half_linear(node: Node) -> bool:
+    """The one layer that the delegate quantizes in float16. The own flow has made all of a model float32."""
+    return node.target == LINEAR and all(value(each).dtype == torch.float16 for each in (node, *tensor_inputs(node)))
+
+
 def any_operator(node: Node) -> str | None:
     for tensor in filter(is_tensor, (node, *tensor_inputs(node))):
-        if not is_float32(tensor):
+        if not is_float32(tensor) and not is_half_linear(node):
             return f"it works on {value(tensor).dtype}, and only float32 is quantized"
         if rank(tensor) > MAX_RANK:
             return f"a tensor has {rank(tensor)} dimensions, and XNNPACK takes at most {MAX_RANK}"

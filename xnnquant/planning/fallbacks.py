@@ -7,6 +7,7 @@ from xnnquant.config.schemes import Scheme
 from xnnquant.graph import marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import arguments, per_dimension, rank, shape
+from xnnquant.planning.conditions import is_half_linear
 
 _EIGHT_BITS = {"qmin": -127, "qmax": 127, "group_size": None}
 GROUP_STEP = 32  # XNNPACK's groups are multiples of it
@@ -31,6 +32,9 @@ def fit_layer(layer: Layer, scheme: Scheme) -> tuple[Scheme | None, list[str]]:
     elif grid.bits == 4 and width % 2:
         scheme = scheme.with_weights(**_EIGHT_BITS)
         reasons.append(f"8-bit weights, because XNNPACK's 4-bit kernels are wrong for an odd width ({width})")
+    if is_half_linear(layer.node) and not scheme.is_dynamic:
+        scheme = dataclasses.replace(scheme, is_dynamic=True)
+        reasons.append("dynamic, because XNNPACK has no static float16 layers")
     if scheme.is_dynamic and (obstacle := dynamic_obstacle(layer)):
         return None, [f"{obstacle}; a static config quantizes it"]
     if scheme.weights.axis is None and (scheme.is_dynamic or scheme.weights.bits == 4):

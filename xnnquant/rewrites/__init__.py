@@ -6,6 +6,7 @@ finds it. So the same passes serve QAT, which leaves that arithmetic in place fo
 
 from torch.fx import GraphModule
 
+from xnnquant.graph import history
 from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import tidy
 from xnnquant.graph.marks import mark_constants
@@ -22,6 +23,7 @@ from xnnquant.rewrites import (
     no_ops,
     operands,
     pooling,
+    products,
     recurrent,
     regions,
     sizes,
@@ -48,8 +50,10 @@ def fold_norms(module: GraphModule) -> None:
 
 def rewrite(module: GraphModule, *, trainable: bool) -> None:
     """Run every pass in place. Each node's `Choice` says what it is being prepared for."""
+    exported = history.exported_shapes(module)
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
+    products.products_to_linears(module)
     adapters.merge_adapters(module)
     if not trainable:
         fold_norms(module)
@@ -75,4 +79,5 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     if not trainable:
         fold_constants(module)
     tidy(module)
+    history.settle(module, exported)
     mark_constants(module)

@@ -9,6 +9,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from xnnquant.config.selectors import choice_of
+from xnnquant.graph import history
 from xnnquant.graph.editing import Builder, editable_calls, is_editable
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, sole_user
@@ -94,4 +95,5 @@ def move_activations_before_cat(module: GraphModule) -> None:
             activated = {part: emit(node.target, part, *node.args[1:], **node.kwargs) for part in cat.all_input_nodes}
             node.prepend(cat)
             cat.update_arg(0, [activated[part] for part in arguments(cat)["tensors"]])
+            history.hand_over(node, cat)
             emit.replace(cat)

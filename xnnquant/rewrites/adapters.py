@@ -14,7 +14,7 @@ from typing import Any
 from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.config.selectors import AUTOMATIC, choice_of
-from xnnquant.graph import marks
+from xnnquant.graph import history, marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls, is_editable
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, MATMULS, Layer, is_stored_for_others, weight_of
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, rank, same_sizes, shape, sole_user, value
@@ -196,6 +196,7 @@ def _merge(emit: Builder, adapter: _Adapter) -> None:
         base.args = (layer.input, weight, bias, *base.args[3:])
     for node in adapter.trunk:  # after the arithmetic that the base now reads
         total.prepend(node)
+        history.hand_over(total, node)
     if adapter.drops:
         end, plain = adapter.branch[-1], [step for step in adapter.branch if not calls(step, *_DROPOUTS)]
         without_dropout = functools.reduce(functools.partial(_replay, emit), plain, _source(adapter.branch[0]))

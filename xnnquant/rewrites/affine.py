@@ -5,7 +5,7 @@ import math
 from torch.fx import GraphModule, Node
 
 from xnnquant.config.selectors import choice_of
-from xnnquant.graph import marks
+from xnnquant.graph import history, marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, bypass, editable_calls, is_editable
 from xnnquant.graph.layers import Layer
@@ -37,6 +37,7 @@ def fold_into(emit: Builder, layer: Layer, factor: Node | None, shift: Node | No
         bias.meta[marks.PARAMETER] = bias_path
     emit.origin.prepend(layer.node)
     layer.node.args = (layer.input, weight, bias, *layer.node.args[3:])
+    history.hand_over(emit.origin, layer.node)
     bypass(emit.origin, layer.node)
 
 
