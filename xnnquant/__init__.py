@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from xnnquant.api.tuning import tune
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
+    from xnnquant.language.quantizing import quantize_language_model
+    from xnnquant.language.result import QuantizedLanguageModel
     from xnnquant.quantizer import XNNPACKQuantizer
 
 __version__ = "0.1.0"
@@ -49,6 +51,8 @@ _HOMES = {
     "quantize_submodules": "xnnquant.api.parts",
     "tune": "xnnquant.api.tuning",
     "Recovery": "xnnquant.config.recovery",
+    "quantize_language_model": "xnnquant.language.quantizing",
+    "QuantizedLanguageModel": "xnnquant.language.result",
 }
 _IMPORTING = threading.RLock()  # two threads that enter torch's cyclic imports would each find a half-made module
 
@@ -59,6 +63,7 @@ __all__ = [
     "ModelError",
     "ProgramError",
     "QuantizationConfig",
+    "QuantizedLanguageModel",
     "QuantizedModel",
     "Recovery",
     "XNNPACKQuantizer",
@@ -74,6 +79,7 @@ __all__ = [
     "prepare",
     "prepare_qat",
     "quantize",
+    "quantize_language_model",
     "quantize_submodules",
     "sync_observers",
     "tune",

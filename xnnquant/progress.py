@@ -4,48 +4,61 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sized
 from contextvars import ContextVar
 from typing import TypeVar
 
 from tqdm import tqdm
 
-QUIET_SECONDS = 2.0  # a stage that ends sooner is not shown
+_QUIET_SECONDS = 2.0  # a stage that ends sooner leaves no line
+_TICK_SECONDS = 0.2
 _Item = TypeVar("_Item")
-_running: ContextVar[bool] = ContextVar("xnnquant.stage", default=False)
+_is_running: ContextVar[bool] = ContextVar("xnnquant.stage", default=False)
+_least_seconds: ContextVar[float] = ContextVar("xnnquant.least_seconds", default=_QUIET_SECONDS)
+
+
+@contextlib.contextmanager
+def _setting(variable: ContextVar[_Item], value: _Item) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def every_stage() -> contextlib.AbstractContextManager[None]:
+    """For a job that is long as a whole: its short stages get their line too."""
+    return _setting(_least_seconds, 0.0)
 
 
 @contextlib.contextmanager
 def stage(name: str, total: int | None = None) -> Iterator[tqdm]:
     """Yields a bar for counting steps. A stage within another is part of that one, and is not shown."""
-    is_shown, start, done = not _running.get() and sys.stderr is not None, time.monotonic(), threading.Event()
+    is_shown, start, done = not _is_running.get() and sys.stderr is not None, time.monotonic(), threading.Event()
     is_live = is_shown and sys.stderr.isatty()
-    form = "{desc}: {percentage:3.0f}% {bar:20} {elapsed}{postfix}" if total else "{desc}: {elapsed}{postfix}"
-    bar = tqdm(desc=name, total=total, bar_format=form, leave=False, delay=QUIET_SECONDS, disable=not is_live)
+    form = "{desc}: {percentage:3.0f}% |{bar:20}| {elapsed}{postfix}" if total else "{desc}: {elapsed}{postfix}"
+    bar = tqdm(None, name, total, leave=False, miniters=0, disable=not is_live, bar_format=form, delay=_TICK_SECONDS)
 
     def keep_time() -> None:  # lowering has no steps to count
-        while not done.wait(max(QUIET_SECONDS / 2, 0.1)):
+        while is_live and not done.wait(_TICK_SECONDS):
             bar.update(0)
 
-    bar.miniters, token = 0, _running.set(True)
     clock = threading.Thread(target=keep_time, daemon=True)
-    if is_live:
-        clock.start()
+    clock.start()
     try:
-        yield bar
+        with _setting(_is_running, True):
+            yield bar
     finally:
-        _running.reset(token)
         done.set()
-        if is_live:
-            clock.join()
+        clock.join()
         bar.close()
-    if is_shown and (seconds := time.monotonic() - start) >= QUIET_SECONDS:
+    if is_shown and (seconds := time.monotonic() - start) >= _least_seconds.get():
         print(f"{name}: {seconds:.0f} s", file=sys.stderr)
 
 
-def steps(items: Iterable[_Item], name: str, total: int | None = None) -> Iterator[_Item]:
-    """The items, as the steps of a stage."""
-    with stage(name, total) as bar:
-        for item in items:
-            yield item
-            bar.update()
+def length_of(data: object) -> int | None:
+    """How many steps a stage over this data has, if it says so."""
+    try:
+        return len(data) if isinstance(data, Sized) and not hasattr(data, "shape") else None
+    except TypeError:  # a DataLoader over a stream
+        return None

@@ -1,9 +1,16 @@
-"""From the arguments of a public function to the `Settings` of its run."""
+"""From the arguments of a public function to what its run needs."""
 
+from collections.abc import Iterable
+from typing import Any
+
+from xnnquant.capture.exporting import Captured
+from xnnquant.capture.samples import read_samples
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.selectors import Selectors
 from xnnquant.config.settings import Settings
-from xnnquant.errors import ConfigError, warn
+from xnnquant.errors import CalibrationError, ConfigError, warn
+from xnnquant.program.scored import Scored
+from xnnquant.ptq.calibrator import blaming_the_sample
 from xnnquant.quantizer import XNNPACKQuantizer, settings_of
 
 
@@ -25,3 +32,15 @@ def checked_settings(quantizer: object, recovery: object, *, trains: bool = Fals
                 f"Use torchao's {'prepare_qat_pt2e' if trains else 'prepare_pt2e'} if that matters."
             )
     return settings_of(quantizer, recovery or Recovery())
+
+
+def scored_on(method: Captured, validation: Iterable[Any] | None) -> Scored | None:
+    if validation is None:
+        return None
+    try:
+        with blaming_the_sample(method.graph, earlier_calls=0):
+            return Scored.of(method, read_samples(validation, method.signature, method.masks))
+    except CalibrationError as error:
+        raise CalibrationError(
+            str(error).replace("Calibration", "Validation").replace("calibration", "validation")
+        ) from None

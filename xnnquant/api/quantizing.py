@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from xnnquant import pipeline
-from xnnquant.api.options import checked_settings
+from xnnquant import pipeline, progress
+from xnnquant.api.options import checked_settings, scored_on
 from xnnquant.api.results import QuantizedModel
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import Model, capture
@@ -60,12 +60,14 @@ def quantize(
     quantizer: XNNPACKQuantizer | None = None,
     dynamic_shapes: Any = None,
     recovery: Recovery | None = None,
+    validation: Iterable[Any] | None = None,
 ) -> QuantizedModel:
     """Prepare, calibrate and convert, with every accuracy technique that the data shows to help.
 
     Args:
         calibration: An iterable of input tuples, tensors or keyword dicts, which is read once.
         dynamic_shapes: As for `torch.export.export`. Without it, a size that varies among the samples is variable.
+        validation: Samples in the same form that only the report sees. Without any, a few of the others are held out.
 
     The other arguments are those of `prepare`.
     """
@@ -78,13 +80,14 @@ def quantize(
         notes = [_NO_DATA] if settings.selectors.is_automatic else []
         for note in notes:
             warn(note)
+        scored = scored_on(captured, validation)
         program = PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())._convert()
-        program.notes += notes
-        return QuantizedModel(program)
-    given = capture_with_data(model, example_inputs, dynamic_shapes, calibration)
-    pipeline.plan(settings, [given.captured.graph])
-    kept, stream = samples.keep_some(given.samples)
-    stream = samples.with_progress(stream, "Calibrating", calibration)
-    program = calibrated(given.captured, settings, kept, stream)._convert()
-    program.notes += given.notes
+    else:
+        given = capture_with_data(model, example_inputs, dynamic_shapes, calibration)
+        pipeline.plan(settings, [given.captured.graph])
+        scored, notes = scored_on(given.captured, validation), given.notes
+        kept, stream = samples.keep_some(given.samples)
+        program = calibrated(given.captured, settings, kept, stream, progress.length_of(calibration))._convert()
+    program.notes += notes
+    program.scored = scored or program.scored
     return QuantizedModel(program)

@@ -1,5 +1,6 @@
 """What the own flow returns."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,7 @@ from xnnquant.program.program import FORWARD, Program
 from xnnquant.program.state_file import write_state
 from xnnquant.quantizer import quantizer_of
 from xnnquant.report.report import Report, build_report
+from xnnquant.tuning.advice import tried_advice
 
 
 class Deployable:
@@ -66,12 +68,15 @@ class Deployable:
 
         External constants go beside it, as `model.ptd` for `model.pte`. Both files are written, or neither.
         """
+        write_together(self._files(path, options))
+
+    def _files(self, path: PathLike, options: Mapping[str, Any]) -> dict[PathLike, bytes]:
         lowered = self._program.build(**options)
         suffixes = [f".{tag}.ptd" if len(lowered.data_files) > 1 else ".ptd" for tag in lowered.data_files]
         beside = [Path(path).with_suffix(suffix) for suffix in suffixes]
         if Path(path) in beside:
             raise FileFormatError(f"{path} is the name that the program's constants get. End it in .pte.")
-        write_together({**dict(zip(beside, lowered.data_files.values(), strict=True)), path: lowered.program})
+        return {**dict(zip(beside, lowered.data_files.values(), strict=True)), path: lowered.program}
 
 
 class QuantizedModel(Deployable):
@@ -113,8 +118,9 @@ class QuantizedModel(Deployable):
 
     @functools.cached_property
     def report(self) -> Report:
-        """Each layer's precision, error, size and time, and what the program holds. The first use lowers it."""
-        return build_report(self._program)
+        """The outputs' accuracy, each layer's error and cost, and advice. The first use lowers the program."""
+        report = build_report(self._program)
+        return dataclasses.replace(report, suggestions=tried_advice(self._program, report))
 
     @functools.cached_property
     def weights(self) -> Mapping[str, QuantizedWeight]:

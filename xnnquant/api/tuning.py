@@ -1,13 +1,13 @@
-"""`tune`: the smallest or fastest program within an accuracy budget."""
+"""`tune`: the smallest or fastest program within an accuracy budget, or the most accurate within a size."""
 
 import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from torch import nn
-from tqdm.auto import tqdm
 
-from xnnquant.api.options import checked_settings
+from xnnquant import progress
+from xnnquant.api.options import checked_settings, scored_on
 from xnnquant.api.results import QuantizedModel
 from xnnquant.capture import samples as data
 from xnnquant.capture.exporting import Model
@@ -18,8 +18,8 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.tuning.budget import Budget
 from xnnquant.tuning.search import Search
+from xnnquant.tuning.size_budget import check_max_bytes
 
-MOST_SAMPLES = 128
 _SCORED_SAMPLES = 16
 
 
@@ -37,6 +37,8 @@ def tune(
     quantizer: XNNPACKQuantizer | None = None,
     dynamic_shapes: Any = None,
     recovery: Recovery | None = None,
+    max_bytes: int | None = None,
+    validation: Iterable[Any] | None = None,
 ) -> QuantizedModel:
     """Choose each layer's precision among 4-bit, static int8, dynamic int8 and float.
 
@@ -49,18 +51,30 @@ def tune(
         objective: "size" for the smallest program, or "speed" for the fastest on this machine.
         max_trials: How many candidates may be quantized and scored.
         quantizer: Selectors that the search must keep. It decides all other layers, whatever the global config.
+        max_bytes: Find the most accurate program of at most this size. An accuracy budget is then only checked.
 
     The other arguments are those of `quantize`.
     """
+    if (evaluate is None) != (max_drop is None) or (min_sqnr is None and evaluate is None and max_bytes is None):
+        raise ConfigError("tune needs a budget: pass min_sqnr, max_bytes, or both evaluate and max_drop.")
     _check_arguments(calibration, min_sqnr, evaluate, max_drop, objective, max_trials)
+    check_max_bytes(max_bytes)
+    if max_bytes is not None and objective == "speed":
+        raise ConfigError("max_bytes asks for the most accurate program that fits. Leave objective='speed' out.")
     settings = checked_settings(quantizer, recovery).with_selectors(global_config=None, is_automatic=True)
-    given = capture_with_data(model, example_inputs, dynamic_shapes, calibration, MOST_SAMPLES)
-    captured, (samples, _) = given.captured, data.keep_some(given.samples, MOST_SAMPLES)
+    given = capture_with_data(model, example_inputs, dynamic_shapes, calibration, data.MOST_KEPT_SAMPLES)
+    captured, (samples, _) = given.captured, data.keep_some(given.samples)
     budget = Budget(captured, samples[-_SCORED_SAMPLES:], min_sqnr, evaluate, max_drop)
     search = Search(captured, settings, samples, budget)
-    options = search.options()
-    with tqdm(desc="Tuning", total=max_trials, unit="trial", leave=False, delay=1) as progress:
-        best = search.run(search.timed(options) if objective == "speed" else options, max_trials, progress)
+    scored = scored_on(captured, validation)
+    with progress.stage("Ranking the layers"):
+        options = search.options()
+    with progress.stage("Tuning", None if max_bytes else max_trials) as bar:
+        if max_bytes is not None:
+            best = search.fit(options, max_bytes)
+        else:
+            best = search.run(search.timed(options) if objective == "speed" else options, max_trials, bar)
+    best.program.scored = scored or best.program.scored
     if best.margin < 0:
         warn(best.note)
     best.program.notes += [*given.notes, best.note]
@@ -72,8 +86,6 @@ def _check_arguments(
 ) -> None:
     if calibration is None:
         raise CalibrationError("tune needs calibration data to rank the layers. Pass a few dozen real samples.")
-    if (evaluate is None) != (max_drop is None) or (min_sqnr is None and evaluate is None):
-        raise ConfigError("tune needs a budget: pass min_sqnr, or both evaluate and max_drop.")
     if evaluate is not None and not callable(evaluate):
         raise ConfigError(f"evaluate={evaluate!r} must be a function that takes a model and returns a score.")
     for name, limit in (("min_sqnr", min_sqnr), ("max_drop", max_drop)):

@@ -3,8 +3,10 @@
 import dataclasses
 import math
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from graphlib import CycleError
 from pathlib import Path
 from typing import Any
 
@@ -59,7 +61,9 @@ def lower(
         config = state.config_for_state(backend_config or ExecutorchBackendConfig(), programs.values())
         if any(map(_has_outgrown_view, programs.values())):
             config = dataclasses.replace(config, remove_view_copy=False)
-        manager = edge.to_executorch(config)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mutation on a buffer")  # it loses no first value that matters
+            manager = edge.to_executorch(config)
         content = share_segments(bytes(manager.buffer))
         return Lowered(content, order, outside, _data_files(manager), manager.get_etrecord() if etrecord else None)
     except Exception as error:
@@ -86,7 +90,7 @@ def _delegated(methods: Mapping[str, ExportedProgram], constants: Mapping[str, A
 
     try:
         edge = lowered_with(LeanPartitioner)
-    except RuntimeError:
+    except (RuntimeError, CycleError):
         return lowered_with(XnnpackPartitioner)
     for name in methods:
         for delegate in _delegates(edge.exported_program(name), LeanXnnpackBackend.__name__):

@@ -5,7 +5,9 @@ partition, most of which trace it again. Both are skipped here through its publi
 module imports ExecuTorch.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
+from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.passes.infra.partitioner import Partition
 
 from xnnquant.backend import executorch_private
 from xnnquant.graph.nodes import is_tensor, rank, tensor_inputs, value
@@ -106,10 +109,32 @@ class LeanPartitioner(XnnpackPartitioner):
     def __init__(self) -> None:
         super().__init__(_CONFIGS)
         self.delegation_spec = DelegationSpec(LeanXnnpackBackend.__name__, [])
-        self._takes_all: bool | None = None
+        self._kept: tuple[list[Any], bool] | None = None
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
-        kept, is_taken = super().ops_to_not_decompose(ep)
-        if self._takes_all is None:  # later calls see the same graph, further lowered
-            self._takes_all = all(is_taken(node) for node in ep.graph.nodes if node.target in kept)
-        return kept, None if self._takes_all else is_taken
+        """Asking for each call costs a trace, and is needed only if the delegate takes some calls of an operator."""
+        wanted, is_taken = super().ops_to_not_decompose(ep)
+        if self._kept is None:  # later calls see the same graph, further lowered
+            verdicts = {(node.target, is_taken(node)) for node in ep.graph.nodes if node.target in wanted}
+            refused = [target for target, verdict in verdicts if not verdict]
+            is_mixed = any((target, True) in verdicts for target in refused)
+            self._kept = [target for target in wanted if is_mixed or target not in refused], is_mixed
+        return self._kept[0], is_taken if self._kept[1] else None
+
+    def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
+        """ExecuTorch merges greedily, and leaves partitions apart that have no other operator between them."""
+        partitions = super().generate_partitions(ep)
+        places = {node: index for index, partition in enumerate(partitions) for node in partition.nodes}
+        sources: dict[Node | int, list[Node | int]] = defaultdict(list)
+        for node in ep.graph.nodes:
+            unit = places.get(node, node)
+            computed = (places.get(source, source) for source in node.all_input_nodes if source.op != "placeholder")
+            sources[unit] += [source for source in computed if source != unit]
+        turns: dict[Node | int, int] = {}  # how often the work has come back from outside a delegate
+        merged: dict[int, Partition] = {}
+        for unit in TopologicalSorter(sources).static_order():
+            is_inside = isinstance(unit, int)
+            turns[unit] = max((turns[s] + (is_inside and isinstance(s, Node)) for s in sources[unit]), default=0)
+            if isinstance(unit, int):
+                merged.setdefault(turns[unit], Partition(partitions[unit].id)).nodes.update(partitions[unit].nodes)
+        return list(merged.values())

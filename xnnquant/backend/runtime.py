@@ -30,6 +30,10 @@ class LoadedMethod:
         self.program = Runtime.get().load_program(program, **phone_settings(), **options)
         self._method = self.program.load_method(name)
 
+    def constant(self, name: str) -> list[Any]:
+        """What another method of its program returns, one that takes nothing. Empty if there is no such method."""
+        return list(self.program.load_method(name).execute([])) if name in self.program.method_names else []
+
     def __call__(self, inputs: list[Any]) -> list[Any]:
         try:
             return list(self._method.execute(inputs))

@@ -2,14 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
-from tqdm.auto import tqdm
 
 from xnnquant.capture.signature import Flat, Signature, TensorInput, described, split_call
 from xnnquant.errors import CalibrationError, ModelError
@@ -18,10 +17,8 @@ from xnnquant.graph.nodes import is_float32, operator_name
 from xnnquant.graph.torch_private import pytree
 
 # The steps that read the data again keep at most this much of it.
-MOST_KEPT_SAMPLES = 32
+MOST_KEPT_SAMPLES = 128
 _MOST_KEPT_BYTES = 256 << 20
-_PROGRESS_AFTER_SECONDS = 3
-
 EMPTY = "The calibration data is empty. Pass a few dozen real samples; a generator can be read only once."
 
 
@@ -167,11 +164,3 @@ def keep_some(samples: Iterator[Flat], most: int = MOST_KEPT_SAMPLES) -> tuple[l
         if size > _MOST_KEPT_BYTES:
             break
     return kept, itertools.chain(kept, samples)
-
-
-def with_progress(items: Iterable[Any], action: str, source: object = None) -> Iterator[Any]:
-    try:
-        total = len(source) if isinstance(source, Sized) and not isinstance(source, Tensor | Mapping) else None
-    except TypeError:  # a DataLoader over a stream
-        total = None
-    yield from tqdm(items, action, total, leave=False, delay=_PROGRESS_AFTER_SECONDS)

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,15 @@ from typing import Any
 
 from xnnquant import __version__
 from xnnquant.errors import XnnquantError, XnnquantWarning
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 1 << 10, "mi": 1 << 20, "gi": 1 << 30}
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d[\d_]*\.?\d*|\.\d+)\s*([kmg]i?|)b?", text.strip().lower())
+    if not match or not (size := round(float(match[1]) * _UNITS[match[2]])):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size. Write one such as 90MB, 1.5GB or 500kB")
+    return size
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,8 +34,12 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = command("quantize", "quantize an exported model, verify it on the runtime, and write a .pte")
     explain = command("explain", "print what quantize would do to each layer; needs no data")
+    llm = command("llm", "quantize a language model, verify it, and write model.pte and tokenizer.json")
+    generate = command("generate", "print the reply of a language model that the llm command wrote")
+    llm.add_argument("model", help="a Hugging Face name, or a folder")
     for each in (quantize, explain):
         each.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
+    for each in (quantize, explain, llm):
         each.add_argument(
             "--recipe", type=Path, metavar="FILE", help="YAML or JSON selectors; by default xnnquant chooses"
         )
@@ -34,18 +48,30 @@ def _parser() -> argparse.ArgumentParser:
         "--calibration",
         type=Path,
         metavar="FILE",
-        help=".npz, .safetensors or .pt, with one array for each input, named as in forward, and samples along axis 0",
+        help=".npz, .npy, .safetensors or .pt, with one array for each input, and samples along axis 0",
     )
+    quantize.add_argument("--validation", type=Path, metavar="FILE", help="more such samples, only for the report")
     quantize.add_argument("--min-sqnr", type=float, metavar="DB", help="search for the smallest program this accurate")
-    quantize.add_argument(
-        "--verify-on",
-        action="append",
-        default=[],
-        metavar="CPU",
-        help="also verify on this Arm processor under qemu, such as cortex-a76; may be repeated",
+    quantize.add_argument("--save-recipe", type=Path, metavar="FILE", help="write the selectors that were chosen")
+    llm.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="the folder to write")
+    llm.add_argument(
+        "--calibration", type=Path, metavar="TEXT", help="a text file; by default the model writes its own"
     )
-    quantize.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
-    quantize.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
+    for each in (quantize, llm):
+        each.add_argument("--max-size", type=_size, metavar="SIZE", help="the most accurate program that fits, as 90MB")
+        each.add_argument(
+            "--verify-on",
+            action="append",
+            default=[],
+            metavar="CPU",
+            help="also verify on this Arm processor under qemu, such as cortex-a76; may be repeated",
+        )
+        each.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
+        each.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
+    generate.add_argument("folder", type=Path, help="with model.pte and tokenizer.json")
+    generate.add_argument("prompt", help="a user's turn, or text to continue for a model without a chat template")
+    generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="by default 256")
     inspect = command("inspect", "print a program's delegates, the operators outside them, and the libraries to link")
     inspect.add_argument("program", type=Path, help="a .pte file")
     return parser

@@ -1,16 +1,19 @@
 """What each command does. Each returns the text to print."""
 
+import functools
 import warnings
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from xnnquant import pipeline
+from xnnquant import pipeline, progress
 from xnnquant.api import quantizing, tuning
 from xnnquant.api.options import checked_settings
+from xnnquant.api.results import QuantizedModel
 from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import arm_targets
 from xnnquant.capture.exporting import capture
@@ -18,6 +21,10 @@ from xnnquant.capture.signature import Signature
 from xnnquant.cli.data_files import read_calibration
 from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
 from xnnquant.graph.torch_private import pytree
+from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
+from xnnquant.language.loading import DEFAULT_CONTEXT, import_transformers
+from xnnquant.language.quantizing import quantize_language_model
+from xnnquant.language.result import QuantizedLanguageModel, check_folder
 from xnnquant.planning.decisions import Plan
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.tuning.search import MISSED
@@ -43,37 +50,74 @@ def _example(model: ExportedProgram, signature: Signature, path: Path) -> dict[s
     return signature.by_name(pytree.tree_leaves(model.example_inputs))
 
 
-def _check_outputs(arguments: Namespace) -> None:
-    """Before minutes of work, and so that a slip cannot overwrite an input."""
-    taken = {path.resolve() for path in (arguments.model, arguments.calibration, arguments.recipe) if path}
-    for path in filter(None, (arguments.output, arguments.report, arguments.json)):
-        if path.is_dir() or not path.resolve().parent.is_dir():
+def _check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None], folder: Path | None = None) -> None:
+    """Before minutes of work, and so that a slip cannot overwrite an input. The command will make `folder`."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        parent = path.resolve().parent
+        if path.is_dir() or not (parent.is_dir() or (folder and parent == folder.resolve())):
             raise FileFormatError(f"Cannot write {path}. Name a file in a folder that exists.")
         if path.resolve() in taken:
             raise FileFormatError(f"{path} is named twice, and would be overwritten. Give each file its own name.")
         taken.add(path.resolve())
 
 
-def quantize(arguments: Namespace) -> str:
-    _check_outputs(arguments)
-    arm_targets(arguments.verify_on)  # a missing tool is named before minutes of work
-    quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
-    signature = Signature.of(model.module())
-    example = _example(model, signature, arguments.model)
-    samples = arguments.calibration and read_calibration(arguments.calibration, signature, example)
-    if arguments.min_sqnr is None:
-        result = quantizing.quantize(model, example, samples, quantizer=quantizer)
-    else:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", f".*{MISSED}", XnnquantWarning)
-            try:
-                result = tuning.tune(model, example, samples, min_sqnr=arguments.min_sqnr, quantizer=quantizer)
-            except XnnquantWarning as miss:
-                raise XnnquantError(f"{miss} Nothing was written. Lower --min-sqnr.") from None
+def _deliver(result: QuantizedModel | QuantizedLanguageModel, arguments: Namespace) -> str:
     result.save(arguments.output, verify_on=arguments.verify_on)
     result.report.to_html(arguments.report)
     result.report.to_json(arguments.json)
     return f"{result.report}\n\nWrote {arguments.output}"
+
+
+def quantize(arguments: Namespace) -> str:
+    _check_outputs(
+        (arguments.model, arguments.calibration, arguments.validation, arguments.recipe),
+        (arguments.output, arguments.report, arguments.json, arguments.save_recipe),
+    )
+    arm_targets(arguments.verify_on)  # a missing tool is named before minutes of work
+    quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
+    signature = Signature.of(model.module())
+    example = _example(model, signature, arguments.model)
+    samples, validation = (
+        path and read_calibration(path, signature, example) for path in (arguments.calibration, arguments.validation)
+    )
+    if arguments.min_sqnr is None and arguments.max_size is None:
+        result = quantizing.quantize(model, example, samples, quantizer=quantizer, validation=validation)
+    else:
+        budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", f".*{MISSED}", XnnquantWarning)
+            try:
+                result = tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
+            except XnnquantWarning as miss:
+                raise XnnquantError(f"{miss} Nothing was written. Lower --min-sqnr.") from None
+    text = _deliver(result, arguments)
+    if arguments.save_recipe:
+        result.quantizer.save_recipe(arguments.save_recipe)
+    return text
+
+
+def llm(arguments: Namespace) -> str:
+    check_folder(arguments.output)
+    files = arguments.output / PROGRAM_FILE, arguments.output / TOKENIZER_FILE, arguments.report, arguments.json
+    _check_outputs((arguments.calibration, arguments.recipe), files, arguments.output)
+    arm_targets(arguments.verify_on)
+    import_transformers().logging.disable_progress_bar()
+    result = quantize_language_model(
+        arguments.model,
+        calibration=arguments.calibration,
+        context=DEFAULT_CONTEXT if arguments.context is None else arguments.context,
+        max_bytes=arguments.max_size,
+        quantizer=_quantizer(arguments.recipe),
+    )
+    with progress.every_stage():
+        return _deliver(result, arguments)
+
+
+def generate(arguments: Namespace) -> str:
+    show = functools.partial(print, end="", flush=True)
+    Generator.of_folder(arguments.folder).generate(arguments.prompt, arguments.max_new_tokens, show)
+    return ""
 
 
 def explain(arguments: Namespace) -> str:

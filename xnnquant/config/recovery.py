@@ -16,6 +16,7 @@ class Recovery:
         correct_bias: Cancel the mean error of weight rounding, and absorb high biases.
         optimize_rounding: Search for clipping, and compensate rounding errors. Automatic for 4-bit weights.
         check_ranges: Return to float an operator whose range wipes out an operand, and warn of a poor result.
+        rotate: Rotate a transformer's residual stream, where that is exact. Automatic for 4-bit weights per channel.
     """
 
     equalize: bool | None = None
@@ -23,6 +24,7 @@ class Recovery:
     correct_bias: bool | None = None
     optimize_rounding: bool | None = None
     check_ranges: bool | None = None
+    rotate: bool | None = None
 
     def __post_init__(self) -> None:
         for name, switch in dataclasses.asdict(self).items():

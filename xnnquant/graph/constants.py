@@ -52,14 +52,15 @@ def set_argument(module: GraphModule, node: Node, index: int, tensor: Tensor, pa
 def fold_constants(module: GraphModule) -> None:
     """Store each constant that the rest of the graph reads, under the name of the parameter it came from."""
     marks.mark_constants(module)
-    folded = [(node, evaluate(module, node), parameter_path(node)) for node in _worth_storing(module)]
     readers = []
-    for node, tensor, path in folded:
-        reader = Builder(module, node).constant(tensor.clone(memory_format=torch.contiguous_format), "_folded")
+    for node, path in [(node, parameter_path(node)) for node in _worth_storing(module)]:
+        tensor = evaluate(module, node).clone(memory_format=torch.contiguous_format)
+        reader, sources = Builder(module, node).constant(tensor, "_folded"), node.all_input_nodes
         reader.meta[marks.PARAMETER] = path
         bypass(node, reader)
         readers.append(reader)
-    if not folded:
+        _release(module, sources)
+    if not readers:
         return
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)
@@ -69,6 +70,20 @@ def fold_constants(module: GraphModule) -> None:
             reader.target = attributes.unused_path(module, path)
             attributes.store(module, reader.target, tensor)
     attributes.drop_unused(module)
+
+
+def _release(module: GraphModule, sources: list[Node]) -> None:
+    """Free the weights that nothing reads any more, or folding would hold all of them twice."""
+    for source in sources:
+        if source.users:
+            continue
+        if source.op == "call_function" and (inputs := source.all_input_nodes):
+            source.args, source.kwargs = (), {}
+            _release(module, inputs)
+        elif source.op == "get_attr":
+            readers = module.graph.find_nodes(op="get_attr", target=source.target, sort=False)
+            if not any(reader.users for reader in readers):
+                attributes.store(module, source.target, torch.empty(0))
 
 
 def _worth_storing(module: GraphModule) -> list[Node]:

@@ -47,9 +47,9 @@ class Histogram(nn.Module):
     def _edges(self) -> Tensor:
         return torch.linspace(-1, 1, BINS + 1, dtype=torch.float64, device=self.limit.device) * self.limit
 
-    def percentile_range(self, bounds: Tensor) -> Tensor:
+    def percentile_range(self, bounds: Tensor, tail: float = _TAIL) -> Tensor:
         cumulative = self.counts.cumsum(0).double() / self.counts.sum()
-        first, last = torch.searchsorted(cumulative, cumulative.new_tensor([_TAIL, 1 - _TAIL]))
+        first, last = torch.searchsorted(cumulative, cumulative.new_tensor([tail, 1 - tail]))
         estimate = self._edges()[torch.stack([first, last + 1])].float().clamp(bounds[0], bounds[1])
         # In a tensor that is nearly all zeros, the tail is the signal.
         return estimate if estimate.abs().max() > 4 * self.limit / BINS else bounds

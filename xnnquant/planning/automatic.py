@@ -17,9 +17,15 @@ from xnnquant.graph.nodes import aten, calls, operator_name, tensor_inputs
 _STRETCH_BREAKERS = ("layer_norm", "rms_norm", "softmax", "attention", "matmul", "bmm", "einsum", "pow", "sqrt")
 
 
+def dynamic_choice() -> Choice:
+    return Choice(read_config(get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)), AUTOMATIC)
+
+
 def choose_automatically(module: GraphModule, *, has_data: bool) -> None:
-    static = Choice(read_config(get_symmetric_quantization_config(is_per_channel=True)), AUTOMATIC)
-    dynamic = Choice(read_config(get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)), AUTOMATIC)
+    static, dynamic = (
+        Choice(read_config(get_symmetric_quantization_config(is_per_channel=True)), AUTOMATIC),
+        dynamic_choice(),
+    )
     stretches = _convolutional_stretches(module) if has_data else set()
     for node in module.graph.nodes:
         if node.op == "call_function" and not choice_of(node).selector:

@@ -1,11 +1,13 @@
 """`Program`: converted methods with the weights and state that they share, and the way to a verified `.pte`."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import GraphModule
 
+from xnnquant import progress
 from xnnquant.backend.lowering import Lowered, lower
 from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.state import require_sharing
@@ -19,6 +21,7 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import decided_nodes, layers_off_plan
 from xnnquant.program import verification
 from xnnquant.program.method import Method
+from xnnquant.program.scored import Scored
 from xnnquant.recovery.gains import Gain
 
 FORWARD = "forward"  # the method of a program that has only one
@@ -34,6 +37,9 @@ class Program:
     gains: list[Gain]
     notes: list[str] = field(default_factory=list)
     is_restored: bool = False  # from a saved state, so its float graphs may have other weights
+    samples: Sequence[Flat] = ()  # the first that one method was fitted to, for trying advice
+    scored: Scored | None = None
+    constants: Mapping[str, Any] = field(default_factory=dict)  # methods that return a constant
     plain: Lowered | None = field(default=None, init=False)  # as lowered without options, once that has been done
     _verified_on: set[str] = field(default_factory=set, init=False)
 
@@ -76,22 +82,24 @@ class Program:
         if HOST in targets:
             HOST.start()  # it imports torch while this process lowers
         known = self.plain if is_plain else None
-        lowered = known or lower(
-            {
-                name: method.export(with_history=etrecord is not None, shares_state=len(self.methods) > 1)
-                for name, method in self.methods.items()
-            },
-            partitioners=partitioners,
-            constant_methods=constant_methods,
-            backend_config=backend_config,
-            etrecord=etrecord is not None,
-        )
+        with progress.stage("Lowering") if not known else contextlib.nullcontext():
+            lowered = known or lower(
+                {
+                    name: method.export(with_history=etrecord is not None, shares_state=len(self.methods) > 1)
+                    for name, method in self.methods.items()
+                },
+                partitioners=partitioners,
+                constant_methods={**self.constants, **(constant_methods or {})},
+                backend_config=backend_config,
+                etrecord=etrecord is not None,
+            )
         if is_plain:
             self.plain = lowered
         if not known or self.settings.strict:
             self._hold_to_plan(lowered)
         if targets:
-            verification.verify(lowered, self.methods, self.calls, targets)
+            with progress.stage("Verifying"):
+                verification.verify(lowered, self.methods, self.calls, targets)
             done.update(target.name for target in targets)
         if etrecord is not None:
             with replacing(etrecord) as scratch:

@@ -23,17 +23,35 @@ Graphs = Mapping[str, GraphModule]
 State = Mapping[str, Tensor]  # the buffers' values before a call; without any, they carry over from the last call
 Listener = Callable[[Call, State], None]
 
+MOST_REPLAYED = 32
 _RECORDED, _RECORDED_WITH_STATE = 4, 12  # calls of each method, for verification and the report
 
 
 class Calibrator:
-    def __init__(self, replay: Callable[[Listener], None], counts: Mapping[str, int]) -> None:
-        """`replay` shows the first samples to a listener, in order, and `counts` says how many each method gets."""
-        self._replay, self._counts = replay, counts
+    def __init__(
+        self,
+        replay: Callable[[Listener], None],
+        counts: Mapping[str, int],
+        samples: Sequence[Flat] = (),
+        held_out: Sequence[Flat] = (),
+    ) -> None:
+        """
+        Args:
+            replay: Shows the first samples to a listener, in order.
+            counts: How many of those each method gets.
+            samples: For one method whose calls do not depend on each other, samples to run in any order.
+            held_out: More of them, which only judge what was fitted to the others.
+        """
+        self._replay, self._counts, self.samples, self.held_out = replay, counts, samples, held_out
 
     @staticmethod
-    def of_samples(samples: Sequence[Flat] = ()) -> "Calibrator":
-        return Calibrator(_Samples(samples), {FORWARD: len(samples)})
+    def of_samples(samples: Sequence[Flat] = (), most: int = MOST_REPLAYED) -> "Calibrator":
+        """For calls that may depend on those before."""
+        return Calibrator(_Samples(samples[:most]), {FORWARD: len(samples[:most])})
+
+    @staticmethod
+    def of_independent(samples: Sequence[Flat], held_out: Sequence[Flat], most: int = MOST_REPLAYED) -> "Calibrator":
+        return Calibrator(_Samples(samples[:most]), {FORWARD: len(samples[:most])}, samples, held_out)
 
     def channel_statistics(self, graphs: Graphs, requests: Mapping[str, Iterable[Request]]) -> dict[str, Statistics]:
         """From one pass over the first samples. A layer that several methods share sees the data of all."""
@@ -50,7 +68,10 @@ class Calibrator:
 
         if any(wanted.values()):
             self._replay(listen)
-        found = {name: Statistics(channels=recorder.result()) for name, recorder in recorders.items()}
+        found = {
+            name: Statistics(recorder.result(), samples=self.samples, held_out=self.held_out)
+            for name, recorder in recorders.items()
+        }
         _pool_channels(graphs, found)
         return found
 
@@ -64,9 +85,9 @@ class Calibrator:
 
     @staticmethod
     def streamed_moments(observed: Graphs, rounded: RoundingCache) -> dict[str, Statistics]:
-        found = {name: Statistics(rounded=rounded) for name in observed}
+        found = {name: Statistics(layers=quantized_layers(graph), rounded=rounded) for name, graph in observed.items()}
         for name, graph in observed.items():
-            for each in quantized_layers(graph):
+            for each in found[name].layers:
                 if each.layer and (seen := moments.find_moments(graph, each.layer)) and seen.is_usable:
                     found[name].moments[each.node] = seen
         _pool_moments(observed, found)

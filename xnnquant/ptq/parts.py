@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from xnnquant import progress
 from xnnquant.backend.targets import Call
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import copy_model
@@ -16,9 +17,9 @@ from xnnquant.capture.parts import Arguments, Example, Part, capture_parts, chan
 from xnnquant.capture.signature import split_call
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph.torch_private import pytree
-from xnnquant.ptq.calibrator import Calibrator, Listener, State, carried_over
+from xnnquant.ptq.calibrator import MOST_REPLAYED, Calibrator, Listener, State, carried_over
 
-_MOST_KEPT_CALLS = 4 * samples.MOST_KEPT_SAMPLES  # a decoder is called many times for each sample
+_MOST_KEPT_CALLS = 4 * MOST_REPLAYED  # a decoder is called many times for each sample
 
 
 class WholeModel:
@@ -27,9 +28,9 @@ class WholeModel:
     def __init__(
         self, model: nn.Module, parts: Sequence[Part], calibration: Iterable[Any], dynamic_shapes: Mapping[str, Any]
     ) -> None:
-        self.model, self.parts, self._calibration = copy_model(model), parts, calibration
+        self.model, self.parts = copy_model(model), parts
         self._stream = iter(samples.as_iterable(calibration))
-        self._first = list(itertools.islice(self._stream, samples.MOST_KEPT_SAMPLES))
+        self._first = list(itertools.islice(self._stream, MOST_REPLAYED))
         if not self._first:
             raise CalibrationError(samples.EMPTY)
         calls, self._counts, changed = self._first_calls()
@@ -82,7 +83,8 @@ class WholeModel:
     def run_all(self, hear: Callable[[Part, Arguments, nn.Module], None]) -> None:
         """`hear` also gets the running model, whose own code may have reset the parts' state. This ends the data."""
         everything = itertools.chain(self._first, self._stream)
-        self._run(samples.with_progress(everything, "Calibrating", self._calibration), hear)
+        with progress.stage("Calibrating"):
+            self._run(everything, hear)
 
     def calls_of(self, part: Part, arguments: Arguments) -> Iterator[Call]:
         captured = self.captured[part.name]

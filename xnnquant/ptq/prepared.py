@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 from torch.fx import GraphModule
+from torchao.quantization.pt2e import ObserverBase
 
-from xnnquant import pipeline
+from xnnquant import pipeline, progress
 from xnnquant.backend.targets import Call
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import Captured
@@ -16,13 +17,18 @@ from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import attributes
+from xnnquant.graph.nodes import aten, calls_to
 from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import takes_turns
+from xnnquant.observers.fake_quant import ActivationFakeQuant
 from xnnquant.program.method import Method
 from xnnquant.program.program import FORWARD, Program
-from xnnquant.ptq import steps
-from xnnquant.ptq.calibrator import Calibrator, CallLog, State, blaming_the_sample
+from xnnquant.program.scored import Scored
+from xnnquant.ptq import held_out, steps
+from xnnquant.ptq.calibrator import MOST_REPLAYED, Calibrator, CallLog, Graphs, State, blaming_the_sample
+from xnnquant.ptq.constant_inputs import InputWatch
 from xnnquant.recovery import smoothing
+from xnnquant.recovery.gains import Gain
 from xnnquant.recovery.technique import RoundingCache
 from xnnquant.report.layer_error import output_sqnr
 from xnnquant.report.review import warn_of_a_poor_result
@@ -34,13 +40,25 @@ class PreparedModel(nn.Module):
     """Call it on real samples, as you would the model, and then pass it to `convert`."""
 
     def __init__(
-        self, methods: Mapping[str, Captured], settings: Settings, calibrator: Calibrator, *, absorbs: bool = False
+        self,
+        methods: Mapping[str, Captured],
+        settings: Settings,
+        calibrator: Calibrator,
+        *,
+        absorbs: bool = False,
+        gains: Sequence[Gain] | None = None,
     ) -> None:
-        """The `methods` have been through `pipeline.plan`, and are used up."""
+        """The `methods` have been through `pipeline.plan`, and are used up.
+
+        With `gains`, they have been through the techniques for float graphs too.
+        """
         super().__init__()
         early = settings if absorbs else settings.with_recovery(correct_bias=False)
-        planned = {name: method.graph for name, method in methods.items()}
-        graphs, self._gains = steps.recover_float_graphs(planned, early.recovery, calibrator)
+        graphs: Graphs = {name: method.graph for name, method in methods.items()}
+        if gains is None:
+            graphs, gains = steps.recover_float_graphs(graphs, early.recovery, calibrator)
+        self._gains = list(gains)
+        self._calibrator, self._watches = calibrator, {name: InputWatch(method) for name, method in methods.items()}
         self._settings, self._log = settings, CallLog(graphs)
         # Observing edits a graph, and verification and the report need the float one.
         self._float = {
@@ -48,9 +66,11 @@ class PreparedModel(nn.Module):
             for name, graph in graphs.items()
         }
         self._observed: dict[str, GraphModule] = {}
+        self._scored: Scored | None = None
         for name, graph in graphs.items():
             self._observed[name] = pipeline.observe(settings, graph)
-            steps.stream_statistics(self._observed[name], settings.recovery)
+            if not calibrator.samples:
+                steps.stream_statistics(self._observed[name], settings.recovery)
         self.observed = nn.ModuleList(self._observed.values())
         self.eval()
 
@@ -65,37 +85,63 @@ class PreparedModel(nn.Module):
         attributes.load_state(graph, state)
         with blaming_the_sample(graph, earlier_calls=0 if state else self._log.count):
             outputs = self._float[call.method].signature.call(graph, call.inputs)
-        self._log.add(call)
+        self._note(call)
         return outputs
+
+    def _note(self, call: Call) -> None:
+        self._log.add(call)
+        self._watches[call.method].add(call.inputs)
+
+    def _learn_from(self, sample: Flat) -> None:
+        """Without static ranges, the samples that the calibrator holds are all that is needed."""
+        has_ranges = any(isinstance(each, ObserverBase | ActivationFakeQuant) for each in self.observed.modules())
+        if has_ranges or not self._calibrator.samples or not self._log.count:
+            self._calibrate(Call(FORWARD, sample), {})
+        else:
+            self._note(Call(FORWARD, sample))
 
     def _convert(self, rounded: RoundingCache | None = None) -> Program:
         graphs = {name: attributes.copy_graph(graph) for name, graph in self._observed.items()}  # this stays usable
         for name, graph in graphs.items():
             attributes.load_state(graph, attributes.state_of(self._float[name].graph))  # calibration has changed it
-        gains = steps.recover_weights(graphs, self._settings.recovery, {} if rounded is None else rounded)
+        gains = steps.recover_weights(
+            graphs, self._settings.recovery, self._calibrator, {} if rounded is None else rounded
+        )
         methods = {name: Method(pipeline.convert(graph), self._float[name]) for name, graph in graphs.items()}
         program = Program(methods, self._settings, list(self._log.calls), self._gains + gains)
+        program.samples, program.scored = self._calibrator.samples[:MOST_REPLAYED], self._scored
+        for watch in self._watches.values():
+            watch.warn()
         warn_of_a_poor_result(program)
         return program
 
 
-def calibrated(planned: Captured, settings: Settings, kept: Sequence[Flat], stream: Iterable[Flat]) -> PreparedModel:
-    """`stream` starts with `kept`. Biases that were absorbed for those must suit all the others too."""
-    calls, calibrator = (Call(FORWARD, sample) for sample in stream), Calibrator.of_samples(kept)
-    first, later = list(itertools.islice(calls, len(kept))), list(itertools.islice(calls, 1))
-    spare = planned.copy() if later else None
-
-    def prepared(method: Captured, *, absorbs: bool) -> PreparedModel:
-        model = PreparedModel({FORWARD: method}, settings, calibrator, absorbs=absorbs)
-        for call in first:
-            model._calibrate(call, {})
-        return model
-
-    models = [prepared(planned, absorbs=True)]
+def calibrated(
+    planned: Captured, settings: Settings, kept: Sequence[Flat], stream: Iterable[Flat], total: int | None = None
+) -> PreparedModel:
+    """`stream` starts with `kept`, and has `total` samples. Without state, some kept ones are held out."""
+    has_state = bool(attributes.state_paths(planned.graph))
+    fitted, unseen = (list(kept), []) if has_state else held_out.split(kept)
+    calibrator = Calibrator.of_samples(kept) if has_state else Calibrator.of_independent(fitted, unseen)
+    with blaming_the_sample(planned.graph, earlier_calls=0):
+        scored = Scored.of(planned, unseen) if unseen else None
+    spare = planned.copy() if calls_to(planned.graph, aten.relu.default) else None
+    models = [PreparedModel({FORWARD: planned}, settings, calibrator, absorbs=True)]
     if spare and any(smoothing.ABSORPTION in gain.technique for gain in models[0]._gains):
-        models.append(prepared(spare, absorbs=False))  # the stream cannot be read again, so both see it
-    for call in itertools.chain(later, calls):
-        outputs = [pytree.tree_leaves(model._calibrate(call, {})) for model in models]
-        if len(models) > 1 and output_sqnr(outputs[1], outputs[0]) < _UNCHANGED_DB:
-            del models[0]
-    return models[0]
+        # Biases that were absorbed for the first samples must suit all the others. The stream is read once, by both.
+        models.append(PreparedModel({FORWARD: spare}, settings, calibrator))
+    del spare
+    running = [attributes.runnable_copy(model._float[FORWARD].graph) for model in models]
+    samples = itertools.chain(fitted, unseen, itertools.islice(stream, len(kept), None))
+    with progress.stage("Calibrating", total) as bar:
+        for index, sample in enumerate(samples):
+            for model in () if len(fitted) <= index < len(kept) else models:
+                model._learn_from(sample)
+            if len(models) > 1 and (has_state or index >= min(len(fitted), MOST_REPLAYED)):
+                absorbed, exact = (pytree.tree_leaves(planned.signature.call(graph, sample)) for graph in running)
+                if output_sqnr(exact, absorbed) < _UNCHANGED_DB:
+                    del models[0]
+            bar.update()
+    model, model._scored = models[0], scored
+    model._gains += steps.recover_ranges(model._observed, settings.recovery, calibrator)
+    return model

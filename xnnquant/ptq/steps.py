@@ -1,29 +1,45 @@
 """The recovery techniques, and the order in which they run. A new one needs only its place in these lists."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch.fx import GraphModule
 
+from xnnquant import progress
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import tidy
-from xnnquant.ptq.calibrator import Calibrator, Graphs
-from xnnquant.recovery import bias_correction, equalization, outliers, rounding, shared_weights, smoothing, tied_tables
+from xnnquant.ptq import blockwise
+from xnnquant.ptq.calibrator import Calibrator, Graphs, blaming_the_sample
+from xnnquant.recovery import (
+    bias_correction,
+    equalization,
+    outliers,
+    precision,
+    ranges,
+    rotation,
+    rounding,
+    shared_weights,
+    smoothing,
+    tied_tables,
+)
 from xnnquant.recovery.gains import Gain
 from xnnquant.recovery.moments import remove_moments
 from xnnquant.recovery.quantized_layers import quantized_layers
 from xnnquant.recovery.technique import Request, RoundingCache, Statistics, Technique
 
 # These change the float graph, and so come before any range is observed. Each list gets one pass over the data.
-BEFORE_CALIBRATION: list[list[Technique]] = [[equalization], [outliers, smoothing]]
+BEFORE_CALIBRATION: list[list[Technique]] = [[rotation, equalization], [outliers, smoothing], [precision]]
+ON_RANGES: list[Technique] = [ranges]
 AFTER_CALIBRATION: list[Technique] = [rounding, bias_correction]
 
 _TRIES_AT_SHARING = 3
 
 
 @torch.no_grad()
+@progress.stage("Rescaling channels")
 def recover_float_graphs(graphs: Graphs, recovery: Recovery, calibrator: Calibrator) -> tuple[Graphs, list[Gain]]:
     """The graphs are used up.
 
@@ -50,20 +66,49 @@ def recover_float_graphs(graphs: Graphs, recovery: Recovery, calibrator: Calibra
     return edited, gains
 
 
+@torch.no_grad()
+@progress.stage("Choosing ranges")
+def recover_ranges(calibrated: Graphs, recovery: Recovery, calibrator: Calibrator) -> list[Gain]:
+    """It changes the fake quantizers, so calibration cannot go on afterwards."""
+    return _apply(
+        ON_RANGES, calibrated, calibrator.channel_statistics(calibrated, dict.fromkeys(calibrated, ())), recovery
+    )
+
+
 def stream_statistics(observed: GraphModule, recovery: Recovery) -> None:
     Calibrator.stream_moments(observed, _requests(AFTER_CALIBRATION, observed, recovery))
 
 
 @torch.no_grad()
-def recover_weights(calibrated: Graphs, recovery: Recovery, rounded: RoundingCache) -> list[Gain]:
+def recover_weights(
+    calibrated: Graphs, recovery: Recovery, calibrator: Calibrator, rounded: RoundingCache
+) -> list[Gain]:
     """Edits copies of calibrated graphs. They share their fake quantizers with the originals, so those are replaced."""
     for graph in calibrated.values():
         for each in quantized_layers(graph):
             setattr(graph, str(each.site.target), copy.deepcopy(each.fake_quant))
-    gains = _apply(AFTER_CALIBRATION, calibrated, Calibrator.streamed_moments(calibrated, rounded), recovery)
+    gains = []
+    with progress.stage("Rounding weights", sum(len(quantized_layers(graph)) for graph in calibrated.values())) as bar:
+        for turn in _turns(calibrated, recovery, calibrator, rounded):
+            gains += _apply(AFTER_CALIBRATION, calibrated, turn, recovery)
+            bar.update(sum(len(statistics.layers) for statistics in turn.values()))
     for graph in calibrated.values():
         remove_moments(graph)
     return gains
+
+
+def _turns(
+    calibrated: Graphs, recovery: Recovery, calibrator: Calibrator, rounded: RoundingCache
+) -> Iterator[Mapping[str, Statistics]]:
+    """Layer by layer where the samples can be run again, and otherwise all at once, from what calibration streamed."""
+    if not calibrator.samples:
+        yield Calibrator.streamed_moments(calibrated, rounded)
+        return
+    ((name, graph),) = calibrated.items()
+    requests = _requests(AFTER_CALIBRATION, graph, recovery)
+    with blaming_the_sample(graph, earlier_calls=0):
+        for statistics in blockwise.turns(graph, requests, calibrator.samples, calibrator.held_out):
+            yield {name: dataclasses.replace(statistics, rounded=rounded)}
 
 
 def _requests(techniques: Iterable[Technique], graph: GraphModule, recovery: Recovery) -> list[Request]:

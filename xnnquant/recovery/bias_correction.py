@@ -1,4 +1,7 @@
-"""Cancel the mean error of weight rounding: E[(Q(W) - W) x] = (Q(W) - W) E[x], which the bias can take back."""
+"""Cancel the mean error of weight rounding: E[(Q(W) - W) x] = (Q(W) - W) E[x], which the bias can take back.
+
+Where it is known, the mean error that the layer inherits from those before it goes too.
+"""
 
 import torch
 from torch import Tensor
@@ -9,7 +12,8 @@ from xnnquant.graph.layers import Layer
 from xnnquant.recovery.channels import add_to_bias
 from xnnquant.recovery.gains import Gain, decibels
 from xnnquant.recovery.moments import InputMoments
-from xnnquant.recovery.quantized_layers import QuantizedLayer, quantized_layers
+from xnnquant.recovery.quantized_layers import quantized_layers
+from xnnquant.recovery.simulation import rounding_of
 from xnnquant.recovery.technique import Moments, Statistics
 
 _LEAST_GAIN_DB = 0.1
@@ -23,22 +27,23 @@ def wants(module: GraphModule, recovery: Recovery) -> list[Moments]:
 
 def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
     gains = []
-    for each in quantized_layers(module) if recovery.correct_bias is not False else ():
+    for each in statistics.layers if recovery.correct_bias is not False else ():
         if (layer := each.layer) and (moments := statistics.moments.get(each.node)):
-            drift, scatter = _drift_and_scatter(layer, _rounding_error(each), moments)
+            error, inherited = (
+                rounding_of(each.fake_quant)(each.weight).sub_(each.weight),
+                statistics.inherited.get(each.node),
+            )
+            unseen = inherited.held_out_errors(error).transpose(0, 1).flatten(1) if inherited else torch.zeros(0)
+            drift, scatter = _drift_and_scatter(layer, error, moments)
+            drift = drift - inherited.mean if inherited else drift
             removed = float(drift.square().sum())
-            gain = decibels(scatter + removed, scatter)
-            is_real = moments.count >= 8 and removed > 2 * scatter / moments.count and gain > _LEAST_GAIN_DB
-            if recovery.correct_bias or is_real:
+            gain, is_real = decibels(scatter + removed, scatter), removed > 2 * scatter / moments.count
+            if len(unseen):
+                gain = decibels(unseen.square().sum(), (unseen - drift).square().sum())
+            if recovery.correct_bias or (is_real and moments.count >= 8 and gain > _LEAST_GAIN_DB):
                 add_to_bias(module, layer, -drift)
                 gains.append(Gain("bias correction", each.name, gain))
     return gains
-
-
-def _rounding_error(quantized: QuantizedLayer) -> Tensor:
-    weight, fake_quant = quantized.weight, quantized.fake_quant
-    scale = fake_quant.scale_for(weight)
-    return fake_quant.grid.dequantize(fake_quant.integers(weight, scale), scale).sub_(weight)
 
 
 def _drift_and_scatter(layer: Layer, error: Tensor, moments: InputMoments) -> tuple[Tensor, float]:

@@ -28,6 +28,7 @@ from xnnquant.graph.nodes import (
     tensor_inputs,
 )
 from xnnquant.planning.planner import layer_name
+from xnnquant.rewrites.activations import clamp_bounds
 
 _POINTWISE = {"relu", "leaky_relu", "prelu", "dropout", "feature_dropout", "clone", "alias", "detach", "neg"}
 _GATES = {"sigmoid", "silu", "gelu", "tanh", "hardtanh", "hardsigmoid", "hardswish"}
@@ -49,6 +50,7 @@ class ChannelGroup:
     consumers: list[Layer] = field(default_factory=list)
     tensors: dict[Node, Layout] = field(default_factory=dict)
     obstacle: str | None = None
+    ceiling: float = math.inf  # of a ReLU6 among its tensors, which commutes with a scale only below that
 
     @property
     def producing_layers(self) -> list[Layer]:
@@ -68,7 +70,7 @@ class ChannelGroup:
         return vector.repeat_interleave(self.tensors[layer.input].repeat)
 
 
-def find_groups(module: GraphModule) -> list[ChannelGroup]:
+def find_groups(module: GraphModule, *, through_ceilings: bool = False) -> list[ChannelGroup]:
     """One group around each layer's input. Those with an `obstacle` cannot be rescaled."""
     groups: list[ChannelGroup] = []
     seen: set[tuple[Node, int]] = set()
@@ -78,6 +80,8 @@ def find_groups(module: GraphModule) -> list[ChannelGroup]:
             group = _flood(*_narrowest(layer.input, Layout(layer.channel_dim)))
             seen.update((tensor, layout.dim) for tensor, layout in group.tensors.items())
             seen.add((layer.input, layer.channel_dim))
+            if group.ceiling < math.inf and not through_ceilings:
+                group.obstacle = group.obstacle or "a ReLU6 between them does not commute with a scale"
             groups += [group] if group.consumers else []
     return groups
 
@@ -117,6 +121,7 @@ def _flood(start: Node, layout: Layout) -> ChannelGroup:
         if tensor in group.tensors:
             continue
         group.tensors[tensor] = found
+        group.ceiling = min(group.ceiling, _ceiling(tensor) or math.inf)
         if _is_producer(tensor):
             group.producers.append(tensor)
             if found != _produced_layout(tensor):
@@ -186,6 +191,12 @@ def _carried_inputs(node: Node) -> list[Node]:
     return sources[:1] if is_linear else []
 
 
+def _ceiling(node: Node) -> float | None:
+    """The upper limit of a clamp that starts at zero, and is no hardsigmoid's."""
+    low, high = (clamp_bounds(node) if calls(node, aten.hardtanh.default) else None) or (1, 0)
+    return high if low == 0 and high > 1 and not any(calls(user, aten.mul.Tensor) for user in node.users) else None
+
+
 def _is_gate(node: Node) -> bool:
     while calls(node, aten.reshape.default):
         node = operand(node)
@@ -195,7 +206,7 @@ def _is_gate(node: Node) -> bool:
 def _reach(node: Node) -> set[int] | None:
     """The dimensions, counted from the end, that a scale-preserving operator works across. None for any other."""
     name = operator_name(node.target)
-    if name in _POINTWISE or name in ("add", "sub", "mul"):
+    if name in _POINTWISE or name in ("add", "sub", "mul") or _ceiling(node):
         return set()
     if node.meta.get(marks.HELPER) or "pool" in name or name.startswith("upsample"):
         return set(range(-int(name[-2]), 0)) if name[-2].isdigit() else None

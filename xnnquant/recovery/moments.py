@@ -1,4 +1,4 @@
-"""Moments of a layer's input, streamed during calibration for bias correction and rounding."""
+"""Moments of a layer's input, for bias correction and rounding."""
 
 import copy
 import math
@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph.attributes import unused_path
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import shape
+from xnnquant.recovery.row_limit import RowLimit
 from xnnquant.recovery.windows import Window
 
 _MOST_GRAM_ROWS = 16384
@@ -29,7 +30,7 @@ class InputMoments(nn.Module):
 
     def __init__(self, channels: int, dim: int, window: Window | None) -> None:
         super().__init__()
-        self.dim, self.window = dim, window
+        self.dim, self.window, self._limit = dim, window, RowLimit()
         self.register_buffer("extents", torch.zeros(-dim - 1, dtype=torch.float64))  # summed over all rows
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
         self.register_buffer("total", torch.zeros(channels, dtype=torch.float64))
@@ -37,17 +38,36 @@ class InputMoments(nn.Module):
         self.register_buffer("gram", None)
         self.register_buffer("gram_count", torch.zeros((), dtype=torch.float64))
 
+    @staticmethod
+    def of(layer: Layer) -> "InputMoments":
+        sizes = shape(layer.weight)
+        channels = sizes[0] if layer.is_transposed else sizes[1] * layer.groups
+        return InputMoments(channels, layer.channel_dim, Window.of(layer))
+
+    def keep_gram(self, layer: Layer) -> None:
+        if self.window and self.gram is None:
+            self.gram = torch.zeros(layer.groups, *[math.prod(shape(layer.weight)[1:])] * 2, dtype=torch.float32)
+
+    def row_factors(self, tensor: Tensor) -> Tensor | float:
+        return self._limit.factors(tensor) if self.dim == -1 else 1.0
+
     def forward(self, tensor: Tensor) -> None:
+        self.add(tensor * self.row_factors(tensor) if self.dim == -1 else tensor)
+
+    def add(self, tensor: Tensor) -> Tensor | None:
+        """Returns the patches that went into the Gram matrix, if any did."""
         columns = tensor.movedim(self.dim, -1)[None]
         others, rows = tuple(range(columns.dim() - 1)), columns[..., 0].numel()
         self.extents += rows * torch.tensor(tensor.shape[tensor.dim() + self.dim + 1 :])
         self.count += rows
         self.total += columns.sum(others)
         self.squares += columns.square().sum(others)
-        if self.window and self.gram is not None and self.gram_count < _MOST_GRAM_ROWS:
-            patches = self.window.patches(tensor)
-            self.gram.baddbmm_(patches.mT, patches)
-            self.gram_count += patches.shape[1]
+        if not self.window or self.gram is None or self.gram_count >= _MOST_GRAM_ROWS:
+            return None
+        patches = self.window.patches(tensor)
+        self.gram.baddbmm_(patches.mT, patches)
+        self.gram_count += patches.shape[1]
+        return patches
 
     @property
     def is_usable(self) -> bool:
@@ -69,15 +89,13 @@ class InputMoments(nn.Module):
 
 def record_moments(module: GraphModule, layer: Layer, *, with_gram: bool) -> None:
     """Layers that read the same tensor in the same way share their moments."""
-    moments, sizes = find_moments(module, layer), shape(layer.weight)
-    if moments is None:
-        channels = sizes[0] if layer.is_transposed else sizes[1] * layer.groups
-        moments, name = InputMoments(channels, layer.channel_dim, Window.of(layer)), unused_path(module, "moments")
+    if (moments := find_moments(module, layer)) is None:
+        moments, name = InputMoments.of(layer), unused_path(module, "moments")
         module.add_module(name, moments)
         with module.graph.inserting_before(layer.node):
             module.graph.call_module(name, (layer.input,))
-    if with_gram and moments.window and moments.gram is None:
-        moments.gram = torch.zeros(layer.groups, *[math.prod(sizes[1:])] * 2)
+    if with_gram:
+        moments.keep_gram(layer)
 
 
 def _moments_at(module: GraphModule, node: Node) -> InputMoments | None:

@@ -3,6 +3,7 @@
 Errors in different channels are taken as independent, so each noise is a vector of powers.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from xnnquant.recovery.statistics import ByTensor, ChannelStatistics
 _QUIETEST = 1 / 8
 # Clipping always errs the same way, so it adds up over neighbouring positions where rounding cancels.
 _CLIPPING_WEIGHT = 8
+_CLEARANCE = 1.25
 
 
 def activation_error(statistics: ChannelStatistics, scheme: Scheme) -> Tensor:
@@ -112,7 +114,12 @@ class GroupNoise:
             for found in seen
         ]
         magnitude = torch.stack([self.per_channel(found.magnitude).amax(1) for found in seen]).amax(0)
-        return relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
+        scale = relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
+        if self.group.ceiling == math.inf:
+            return scale
+        # A channel that comes near the ceiling stays as it is, and the others stay clear of it.
+        least = magnitude * _CLEARANCE / self.group.ceiling
+        return torch.where(least < 1, (scale / scale[magnitude.argmax()]).maximum(least), 1.0)
 
     def noise(self, strength: float, shift: Tensor | None) -> float:
         """Scales that fit a sample closely clip what comes later, so each half is judged by the other's."""

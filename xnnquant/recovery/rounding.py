@@ -1,8 +1,10 @@
-"""Better integers than the nearest: a search for clipping, then error compensation as in GPTQ (Frantar et al. 2023).
+"""Better integers than the nearest: a search for clipping, and then error compensation.
 
-The scales are fixed first, in the form that the program stores, so the result lies on the deployed grid.
+Where a layer inherits an error from those before it, its weights first move to cancel what its inputs predict of that.
+The scales are fixed before the integers, in the form that the program stores, so the result lies on the deployed grid.
 """
 
+import functools
 import math
 import zlib
 
@@ -14,13 +16,14 @@ from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
 from xnnquant.graph.layers import LINEAR
 from xnnquant.observers.grids import WeightGrid
+from xnnquant.recovery.compensation import Compensation
 from xnnquant.recovery.gains import Gain, decibels
 from xnnquant.recovery.moments import InputMoments
 from xnnquant.recovery.quantized_layers import QuantizedLayer, quantized_layers
-from xnnquant.recovery.technique import Moments, RoundingCache, Statistics
+from xnnquant.recovery.technique import Inherited, Moments, Statistics
 
-_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72, 0.64, 0.55)
-_BLOCK = 128
+_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72, 0.64, 0.55, 0.45)
+_MOST_AT_ONCE = 1 << 23  # weights; the work takes several times their memory
 _WIDEST_CHEAP, _AMPLE_ROWS_PER_INPUT = 2048, 4
 _WIDEST_PATCH = 2304  # compensation takes time cubic in the width, and a wider conv has few positions to learn from
 
@@ -35,11 +38,30 @@ def wants(module: GraphModule, recovery: Recovery) -> list[Moments]:
 
 
 def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+    @functools.lru_cache(maxsize=1)
+    def compensation_for(moments: InputMoments) -> Compensation | None:
+        found = None if moments.gram is None else Compensation(moments.gram, float(moments.gram_count))
+        return found if found and found.is_usable else None
+
     gains = []
-    for each in quantized_layers(module):
+    for each in statistics.layers:
         moments = statistics.moments.get(each.node)
-        if _is_wanted(each, recovery, float(moments.gram_count) if moments else 0):
-            gains += _choose_integers(each, None if each.fake_quant.is_shared else moments, statistics.rounded)
+        if not _is_wanted(each, recovery, float(moments.gram_count) if moments else 0):
+            continue
+        moments, inherited = (
+            (None, None) if each.fake_quant.is_shared else (moments, statistics.inherited.get(each.node))
+        )
+        weight, grid = each.weight, each.fake_quant.grid
+        key = each.node.meta.get(marks.SHARED_WEIGHT, each.name), grid, zlib.crc32(weight.contiguous().numpy().data)
+        found = statistics.rounded.get(key)
+        if found is None:
+            found = _choose_integers(each, moments, compensation_for(moments) if moments else None, inherited)
+        if inherited is None:  # or it depends on the other layers
+            statistics.rounded[key] = found
+        if (gain := found[2]) > 0:
+            each.fake_quant.chosen = found[:2]
+            has_gram = moments is not None and moments.gram is not None
+            gains.append(Gain("error-compensating rounding" if has_gram else "clipping search", each.name, gain))
     return gains
 
 
@@ -52,35 +74,50 @@ def _is_wanted(quantized: QuantizedLayer, recovery: Recovery, rows: float = math
     return wanted and quantized.fake_quant.observer is None and not grid.power_of_two
 
 
-def _choose_integers(quantized: QuantizedLayer, moments: InputMoments | None, cache: RoundingCache) -> list[Gain]:
-    weight, layer, grid = quantized.weight, quantized.layer, quantized.fake_quant.grid
-    gram = moments.gram if moments else None
-    importance = layer.scaled(torch.ones_like(weight), inputs=moments.power) if layer and moments else None
-    key = (
-        quantized.node.meta.get(marks.SHARED_WEIGHT, quantized.name),
-        grid,
-        zlib.crc32(weight.contiguous().numpy().data),
-    )
-    if key not in cache:
-        scale = search_clipping(weight, grid, importance)
-        if moments and gram is not None:
-            cache[key] = compensate(weight, grid, scale, gram, float(moments.gram_count)), scale
-        else:
-            cache[key] = grid.quantize(weight, scale), scale
+def _choose_integers(
+    quantized: QuantizedLayer,
+    moments: InputMoments | None,
+    compensation: Compensation | None,
+    inherited: Inherited | None,
+) -> tuple[Tensor, Tensor, float]:
+    """Integers and scales, and the decibels that they gain over plain rounding: on held-out rows, if there are any."""
+    whole, layer, grid = quantized.weight, quantized.layer, quantized.fake_quant.grid
+    has_free_rows = grid.axis == 0 and (layer is None or layer.is_linear)
+    count = max(_MOST_AT_ONCE // whole[0].numel(), 1) if has_free_rows else len(whole)
+    integers, scales, noises = [], [], torch.zeros(2, dtype=torch.float64)
+    for start in range(0, len(whole), count):
+        weight, outputs = whole[start : start + count], slice(start, start + count)
+        importance = layer.scaled(torch.ones_like(weight), inputs=moments.power) if layer and moments else None
+        wanted = weight + _cure(compensation, inherited, outputs, weight) if compensation and inherited else weight
+        scales.append(search_clipping(wanted, grid, importance))
+        integers.append(
+            compensation.round(wanted, grid, scales[-1]) if compensation else grid.quantize(wanted, scales[-1])
+        )
+        for index, rounded in enumerate((grid.simulate(weight), grid.dequantize(integers[-1], scales[-1]))):
+            error = rounded.sub_(weight)
+            if inherited and inherited.held_out_patches.numel():
+                noises[index] += inherited.held_out_errors(error, outputs).square().sum()
+            elif moments and moments.gram is not None:
+                noises[index] += _fitted_noise(error, moments.gram)
+            else:
+                noises[index] += (error.square_() if importance is None else error.square_() * importance).sum()
+    return torch.cat(integers), torch.cat(scales), decibels(*noises)
 
-    def noise(rounded: Tensor) -> float:
-        error = rounded - weight
-        if gram is not None:
-            error = error.reshape(len(gram), -1, gram.shape[1])
-            error = error[:, :: -(-error.shape[1] // 512)]
-            return float(((error @ gram) * error).sum())
-        return float((error.square_() if importance is None else error.square_() * importance).sum())
 
-    gain = decibels(noise(grid.simulate(weight)), noise(grid.dequantize(*cache[key])))
-    if not gain > 0:
-        return []
-    quantized.fake_quant.chosen = cache[key]
-    return [Gain("clipping search" if gram is None else "error-compensating rounding", quantized.name, gain)]
+def _cure(compensation: Compensation, inherited: Inherited, outputs: slice, weight: Tensor) -> Tensor | float:
+    """The change of the weights that cancels the inherited error, as far as held-out rows bear it out."""
+    if inherited.cross is None or not inherited.held_out_patches.numel():
+        return 0.0
+    change = compensation.least_squares(inherited.cross[..., outputs])
+    effect = inherited.held_out_patches @ change.mT
+    share = (effect * inherited.held_out_lack[..., outputs]).sum() / effect.square().sum()
+    return change.reshape(weight.shape) * share.nan_to_num(0).clamp(0, 1)
+
+
+def _fitted_noise(error: Tensor, gram: Tensor) -> Tensor:
+    error = error.reshape(len(gram), -1, gram.shape[1])
+    error = error[:, :: -(-error.shape[1] // 512)]
+    return ((error @ gram) * error).sum()
 
 
 def search_clipping(weight: Tensor, grid: WeightGrid, importance: Tensor | None = None) -> Tensor:
@@ -96,36 +133,3 @@ def search_clipping(weight: Tensor, grid: WeightGrid, importance: Tensor | None 
         error = (errors if weighing is None else errors.mul_(weighing)).sum(1)
         best, least = torch.where(error < least, scale, best), least.minimum(error)
     return torch.where(least.isfinite(), best, grid.deployable(covering))
-
-
-def compensate(weight: Tensor, grid: WeightGrid, scale: Tensor, gram: Tensor, rows_seen: float) -> Tensor:
-    """Round one input column at a time, and push its error onto the columns that its input predicts.
-
-    `gram` is [groups, width, width], with a matrix for each group of a conv.
-    """
-    groups, width, _ = gram.shape
-    order = gram.diagonal(0, 1, 2).sum(0).argsort(descending=True, stable=True)
-    hessian = gram[:, order][:, :, order].double()
-    diagonal = hessian.diagonal(0, 1, 2)
-    floor = 0.01 * diagonal.median(1, keepdim=True).values + 1e-8 * diagonal.amax(1, keepdim=True) + 1e-30
-    # With few rows for its width the Gram matrix is mostly chance, so lean further towards plain rounding.
-    diagonal.mul_(1 + min(1.0, width / rows_seen / 4)).add_(floor)
-    factor, failed = torch.linalg.cholesky_ex(hessian.flip(1, 2))
-    if failed.any():
-        return grid.quantize(weight, scale)
-    # The upper Cholesky factor of the inverse, without forming the inverse.
-    spread = torch.linalg.solve_triangular(factor.flip(1, 2).float(), torch.eye(width), upper=True).mT
-    steps = grid.unblock(scale[:, None].expand_as(grid.blocks(weight)), weight)
-    columns, steps = (tensor.reshape(groups, -1, width).mT[:, order].contiguous() for tensor in (weight, steps))
-    integers = torch.empty_like(columns)
-    for start in range(0, width, _BLOCK):
-        stop = min(start + _BLOCK, width)
-        errors = torch.empty_like(columns[:, start:stop])
-        for done, index in enumerate(range(start, stop)):
-            here = slice(index, index + 1)
-            column = torch.baddbmm(columns[:, here], spread[:, here, start:index], errors[:, :done], alpha=-1)
-            integers[:, here] = (column / steps[:, here]).round_().clamp_(grid.qmin, grid.qmax)
-            column.addcmul_(integers[:, here], steps[:, here], value=-1)
-            errors[:, done : done + 1] = column.div_(spread[:, here, here])
-        columns[:, stop:].baddbmm_(spread[:, stop:, start:stop], errors, alpha=-1)
-    return integers[:, order.argsort()].mT.reshape(weight.shape).contiguous().to(torch.int8)

@@ -5,6 +5,7 @@ the least rounding noise is kept. It is folded into the producer where that is e
 added to the graph only for a large gain.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -40,8 +41,8 @@ ABSORPTION = " with bias absorption"  # the one step here that is exact only for
 
 def wants(module: GraphModule, recovery: Recovery) -> Iterator[Channels]:
     for layer in layers(module) if recovery.smooth is not False else ():
-        if scheme_of(layer.node):
-            yield Channels(layer.input, layer.channel_dim)
+        if scheme := scheme_of(layer.node):
+            yield Channels(layer.input, layer.channel_dim, is_per_token=scheme.is_dynamic and layer.is_linear)
         if runs_static(layer.node):
             yield Channels(fused_chain(layer.node)[-1], layer.channel_dim)
 
@@ -50,8 +51,8 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
     if recovery.smooth is False or not statistics.channels:
         return []
     smoother, folded = _Smoother(module, statistics.channels, recovery), set()
-    for group in find_groups(module):
-        if not group.obstacle:
+    for group in find_groups(module, through_ceilings=True):
+        if not group.obstacle and (group.ceiling == math.inf or _is_one_clamp(group)):
             folded.update(group.producers)
             if not group.is_between_layers or recovery.equalize is not False or recovery.smooth:
                 smoother.fold(group)
@@ -202,6 +203,11 @@ class _Smoother:
         strength, shift = options[noises.index(min(noises))]
         gain, sqnr = decibels(noises[0], min(noises)), decibels(model.signal, noises[0])
         return _Rescaling(model.scale_for(strength, shift), shift, gain, sqnr)
+
+
+def _is_one_clamp(group: ChannelGroup) -> bool:
+    """Whether the layers read the very tensor that has the ceiling, so that their statistics show who reaches it."""
+    return len(group.producers) == 1 and len(group.tensors) == 2
 
 
 def _has_borders(layer: Layer) -> bool:

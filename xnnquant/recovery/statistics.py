@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph.running import watch
+from xnnquant.recovery.row_limit import RowLimit
 
 # How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
 _ROWS, _VALUES = 512, 1 << 18
@@ -52,13 +53,15 @@ class ChannelStatistics:
 
 
 class _Collector:
-    def __init__(self, dim: int, sample_count: int) -> None:
+    def __init__(self, dim: int, sample_count: int, *, is_per_token: bool) -> None:
+        self.limit = RowLimit() if is_per_token else None
         self.dim, self.sample_count, self.calls = dim, sample_count, 0
         self.extremes: dict[int, tuple[Tensor, Tensor]] = {}
         self.rows: list[tuple[int, Tensor]] = []
 
     def add(self, tensor: Tensor, generator: torch.Generator) -> None:
         columns = tensor.movedim(self.dim, -1).reshape(-1, tensor.shape[self.dim])
+        columns = columns * self.limit.factors(columns) if self.limit else columns
         parts = columns.chunk(2) if self.sample_count == 1 else [columns]
         quota = -(-max(_ROWS, _VALUES // columns.shape[1]) // (self.sample_count * len(parts)))
         for part in parts:
@@ -77,10 +80,11 @@ class _Collector:
 class Recorder:
     """Gathers the statistics of some tensors, each along a channel dimension, over runs of their graph."""
 
-    def __init__(self, wanted: Iterable[tuple[Node, int]], sample_count: int) -> None:
+    def __init__(self, wanted: Iterable[tuple[Node, int, bool]], sample_count: int) -> None:
         self._collectors: dict[str, dict[tuple[Node, int], _Collector]] = {}
-        for node, dim in wanted:
-            self._collectors.setdefault(node.name, {})[node, dim] = _Collector(dim, sample_count)
+        for node, dim, is_per_token in sorted(wanted, key=lambda request: not request[2]):  # true extremes win
+            collector = _Collector(dim, sample_count, is_per_token=is_per_token)
+            self._collectors.setdefault(node.name, {})[node, dim] = collector
         self._generator = torch.Generator().manual_seed(0)
 
     def run(self, module: GraphModule, inputs: Sequence[Any]) -> None:

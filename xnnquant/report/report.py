@@ -6,13 +6,15 @@ import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from xnnquant import progress
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import ProgramSummary, summarize
-from xnnquant.backend.targets import Call
+from xnnquant.backend.targets import HOST, Call
 from xnnquant.config.selectors import FLOAT
 from xnnquant.conversion.weights import weight_at
 from xnnquant.errors import ProgramError
@@ -25,15 +27,16 @@ from xnnquant.program.program import FORWARD, Program
 from xnnquant.recovery.gains import Gain
 from xnnquant.recovery.shared_weights import digest
 from xnnquant.report import page
+from xnnquant.report.language import LanguageReport
 from xnnquant.report.layer_error import LayerError, measure_layers
+from xnnquant.report.outputs import OutputReport, score_outputs
 
 JSON_VERSION = 1
-_SUGGESTIONS = 3
 _SHARED_STATE = (
     "The methods keep their state in one place. The app must load them all before its first call, on one set of "
     "memory arenas: in C++, give the Module share_memory_arenas=true."
 )
-_ADVICE = "To upgrade or exclude the worst layers, take quantizer = result.quantizer, and quantize again after:"
+_ADVICE = "Each of these was tried on its own. Take quantizer = result.quantizer, and quantize again after:"
 
 
 @dataclass(frozen=True)
@@ -70,12 +73,14 @@ class Report:
     """Print it, show it in a notebook, or export it with `to_json` and `to_html`.
 
     Attributes:
+        outputs: How close each output is to float, worst first.
+        language: For a language model, the figures that stand in place of those.
         layers: The rows, worst first by each layer's own SQNR.
         program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
         milliseconds: The measured time inside and outside the delegates.
         recovery: Each `technique` that was applied, its `layer`, and the `decibels` that it gained.
         notes: Anything else to know.
-        suggestions: Lines of code that would upgrade or exclude the worst layers.
+        suggestions: Lines of code that were tried and gained at least 1 dB, each with its gain and its cost.
     """
 
     layers: list[LayerReport]
@@ -84,12 +89,19 @@ class Report:
     recovery: list[Gain]
     notes: list[str]
     suggestions: list[str]
+    outputs: list[OutputReport] = dataclasses.field(default_factory=list)
+    language: LanguageReport | None = None
+
+    @property
+    def headline(self) -> str:
+        """What the text and the page open with."""
+        return str(self.language) if self.language else "\n".join(map(str, self.outputs))
 
     def __repr__(self) -> str:
         headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
         skip = int(len({layer.method for layer in self.layers}) < 2)
         rows = [[layer.method, *_cells(layer)][skip:] for layer in self.layers]
-        parts = [format_table(rows, ("method", *headers)[skip:]), self._recovery_text()]
+        parts = [self.headline, format_table(rows, ("method", *headers)[skip:]), self._recovery_text()]
         parts += ["\n".join(self.notes), str(self.program or "")]
         if self.suggestions:
             parts.append("\n".join([_ADVICE, *(f"  {s}" for s in self.suggestions)]))
@@ -107,11 +119,14 @@ class Report:
 
     def to_json(self, path: PathLike | None = None) -> str:
         """The report as JSON, which is also written to `path` if one is given."""
-        return _written(json.dumps({"version": JSON_VERSION, **dataclasses.asdict(self)}, indent=1), path)
+        return _written(json.dumps(self._as_data(), indent=1), path)
 
     def to_html(self, path: PathLike | None = None) -> str:
         """One self-contained page, which is also written to `path` if one is given."""
-        return _written(page.render(dataclasses.asdict(self)), path)
+        return _written(page.render(self._as_data() | {"headline": self.headline}), path)
+
+    def _as_data(self) -> dict[str, Any]:
+        return {"version": JSON_VERSION, "outputs": None, "language": None} | dataclasses.asdict(self)
 
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())
@@ -134,23 +149,25 @@ def _cells(layer: LayerReport) -> list[str]:
 
 
 @takes_turns
-def build_report(program: Program) -> Report:
+def build_report(program: Program, *, compares_outputs: bool = True) -> Report:
     notes = [*program.notes, *[_SHARED_STATE] * program.shares_state]
     examples = [Call(name, method.source.example) for name, method in program.methods.items()]
+    events, outputs = {}, []
     try:
         content = program.build().program
-        events = {method: profile(content, inputs, method=method) for method, inputs in examples}
+        with progress.stage("Measuring"):
+            events = {method: profile(content, inputs, method=method) for method, inputs in examples}
+            if compares_outputs and not program.is_restored:
+                outputs = score_outputs(program, lambda calls: HOST.run(content, calls, expected_seconds=len(calls)))
     except ProgramError as error:
-        events = {}
         notes.append(str(error))
     calls = program.calls or examples
-    errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
+    with progress.stage("Comparing the layers"):
+        errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
     rows = sorted(_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
-    layers = {each.name for graph in program.graphs.values() for _, each in decided_nodes(graph) if each.weight}
     summary = summarize(program.plain.program) if program.plain else None
     times = _time_by_place([event for timed in events.values() for event in timed])
-    suggestions = _suggestions([row for row in rows if row.name in layers])
-    return Report(rows, summary, times, list(program.gains), notes, suggestions)
+    return Report(rows, summary, times, list(program.gains), notes, [], outputs)
 
 
 def _rows(
@@ -205,16 +222,3 @@ def _bytes(module: GraphModule, node: Node, decision: Decision, counted: set[obj
     size = sum(tensor.nbytes for key, tensor in tensors.items() if key not in counted)
     counted.update(tensors)
     return size + (weight.nbytes if weight else 0)
-
-
-def _suggestions(rows: Sequence[LayerReport]) -> list[str]:
-    quantized = [row for row in rows if row.own_sqnr is not None and not row.precision.startswith(FLOAT)]
-    lines: dict[str, str] = {}
-    for row in quantized[:_SUGGESTIONS]:
-        name, config = row.name.partition("#")[0], "None"
-        if row.operator == "linear" and row.precision != "dynamic int8":
-            config = "get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)"
-        elif "int4" in row.precision or "per tensor" in row.precision:
-            config = "get_symmetric_quantization_config(is_per_channel=True)"
-        lines.setdefault(name, f"quantizer.set_module_name({name!r}, {config})")
-    return list(lines.values())

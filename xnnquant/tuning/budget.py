@@ -71,4 +71,4 @@ class Budget:
         if self.evaluate:
             drop = self.baseline - self._score(start())
             found.append((self.max_drop - drop + 1e-9, f"a drop of {drop:.4g}, for a budget of {self.max_drop:g}"))
-        return min(margin for margin, _ in found), " and ".join(text for _, text in found)
+        return min((margin for margin, _ in found), default=0), " and ".join(text for _, text in found)

@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from xnnquant import pipeline
 from xnnquant.capture.exporting import Captured
-from xnnquant.capture.samples import MOST_KEPT_SAMPLES
 from xnnquant.capture.signature import Flat
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
@@ -23,12 +22,12 @@ from xnnquant.ptq.prepared import calibrated
 from xnnquant.ptq.steps import recover_float_graphs
 from xnnquant.recovery.technique import RoundingCache
 from xnnquant.report.report import build_report
-from xnnquant.tuning import tradeoffs
+from xnnquant.tuning import size_budget, tradeoffs
 from xnnquant.tuning.budget import Budget, simulation
 from xnnquant.tuning.tradeoffs import Config, Option
 
 MISSED = "could not meet the budget"
-_NO_RECOVERY = Recovery(False, False, False, False, False)
+_NO_RECOVERY = Recovery(False, False, False, False, False, False)
 
 
 @dataclass
@@ -52,9 +51,7 @@ class Search:
         graph = self.captured.copy().graph  # each trial plans the exported graph anew
         pipeline.plan(self.settings, [graph])
         recovery = self.settings.with_recovery(correct_bias=False).recovery
-        graphs, _ = recover_float_graphs(
-            {FORWARD: graph}, recovery, Calibrator.of_samples(self.samples[:MOST_KEPT_SAMPLES])
-        )
+        graphs, _ = recover_float_graphs({FORWARD: graph}, recovery, Calibrator.of_samples(self.samples))
         self.selectors = tradeoffs.selectors_for_parents(graphs[FORWARD])
         return tradeoffs.measure_options(graphs[FORWARD], self.samples)
 
@@ -66,7 +63,21 @@ class Search:
         )
         pipeline.plan(settings, [captured.graph], reviews=False)
         with quietly():  # a poor candidate is the search's business
-            return calibrated(captured, settings, samples[:MOST_KEPT_SAMPLES], samples)._convert(self.cache)
+            return calibrated(captured, settings, samples, samples)._convert(self.cache)
+
+    def fit(self, options: dict[str, list[Option]], max_bytes: float) -> Trial:
+        @functools.lru_cache(maxsize=1)
+        def built(configs: tuple[tuple[str, Config], ...]) -> Program:
+            return self.build(dict(configs), self.samples, self.settings.recovery)
+
+        def spending(spare: float) -> Program:
+            return built(tuple(size_budget.spend(options, spare).items()))
+
+        program = size_budget.within_size(max_bytes, max_bytes - size_budget.size_of(spending(0)), spending)
+        margin, accuracy = self.budget.judge(functools.partial(program.load, FORWARD))
+        size = f"{size_budget.size_of(program):,} bytes, for a budget of {max_bytes:,.0f}"
+        note = f"{size}, and {accuracy}." if accuracy else f"{size}."
+        return Trial(program, margin, f"tune chose {note}" if margin >= 0 else f"tune {MISSED}. The best has {note}")
 
     def timed(self, options: dict[str, list[Option]]) -> dict[str, list[Option]]:
         """The options costed in milliseconds, from one profiled program for each precision."""

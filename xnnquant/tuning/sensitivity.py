@@ -1,80 +1,89 @@
-"""How much noise each layer would add to the model's output at each precision, without lowering anything.
-
-A small error e at a layer changes the output by J e. The gradient g of a random projection of the
-output has E[g g^T] = J^T J, so one backward pass weighs the errors of all layers at once.
-"""
+"""How much noise each layer would add to the model's output at each precision, without lowering anything."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
+from xnnquant.capture.signature import Flat
 from xnnquant.config.schemes import Scheme
-from xnnquant.graph.attributes import copy_graph, state_paths
+from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, operand
-from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.grids import simulate_dynamic
+from xnnquant.recovery.gradients import Projection, at_random, backward
+from xnnquant.recovery.rounding import search_clipping
 
 _PASSES = 8
-
-
-def output_noise(
-    graph: GraphModule, samples: Sequence[Sequence[Any]], options: Mapping[str, Sequence[Scheme]]
-) -> dict[str, list[float]]:
-    """For each named node and each of its schemes, the noise as a share of the output's power."""
-    graph, generator = copy_graph(graph), torch.Generator().manual_seed(0)
-    totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(()))
-    nodes = [node for node in graph.graph.nodes if node.name in options]
-    for index in range(_PASSES):
-        values, gradients = _backward(graph, samples[index % len(samples)], nodes, generator)
-        for node, gradient in zip(nodes, gradients, strict=True):
-            errors = (_error(node, values, scheme) for scheme in options[node.name])
-            noises = [torch.zeros(()) if gradient is None else (gradient * error).square().sum() for error in errors]
-            totals[node.name] = totals[node.name] + torch.stack(noises).nan_to_num(0) / _PASSES
-    return {name: total.tolist() for name, total in totals.items()}
-
-
-def _backward(
-    graph: GraphModule, sample: Sequence[Any], nodes: list[Node], generator: torch.Generator
-) -> tuple[dict[Node, Any], Sequence[Tensor | None]]:
-    wanted = set(nodes)
-
-    class Tracker(Interpreter):
-        def run_node(self, node: Node) -> Any:
-            result = super().run_node(node)
-            if node.op == "get_attr" and isinstance(result, Tensor):
-                return result.detach().clone() if node.target in mutated else result.detach()
-            return result.requires_grad_() if node in wanted and not result.requires_grad else result
-
-    mutated = state_paths(graph)
-    tracker = Tracker(graph, garbage_collect_values=False)
-    with torch.enable_grad():
-        results = pytree.tree_leaves(
-            tracker.run(*pytree.tree_map_only(Tensor, Tensor.clone, list(sample)), enable_io_processing=False)
-        )
-        outputs = [result for result in results if isinstance(result, Tensor) and result.requires_grad]
-        if not outputs:  # only indices come out, so weigh each layer's error by its own size
-            return tracker.env, [torch.ones(()) / tracker.env[node].detach().norm() for node in nodes]
-        directions = [
-            torch.randn(out.shape, generator=generator) / out.detach().nan_to_num(0, 0, 0).norm() for out in outputs
-        ]
-        return tracker.env, torch.autograd.grad(
-            outputs, [tracker.env[node] for node in nodes], directions, allow_unused=True
-        )
+_SAMPLED_ROWS = 256
 
 
 @torch.no_grad()
-def _error(node: Node, values: Mapping[Node, Any], scheme: Scheme) -> Tensor:
-    exact = values[node]
+def output_noise(
+    graph: GraphModule, samples: Sequence[Flat], options: Mapping[Node, Sequence[Scheme]], passes: int = _PASSES
+) -> dict[Node, list[float]]:
+    """For each layer and each of its schemes, the noise as a share of the output's power."""
+    totals = {node: torch.zeros(len(schemes)) for node, schemes in options.items()}
+    for found in _passes(graph, [samples[index % len(samples)] for index in range(passes)], options, at_random):
+        for node, schemes in options.items():
+            noises = [(found[node][1] * _error(graph, node, found, scheme)).square().sum() for scheme in schemes]
+            totals[node] += torch.stack(noises).nan_to_num(0) / passes
+    return {node: total.tolist() for node, total in totals.items()}
+
+
+@torch.no_grad()
+def weight_noise(
+    graph: GraphModule, samples: Sequence[Flat], options: Mapping[Node, Sequence[Scheme]], projection: Projection
+) -> dict[Node, list[float]]:
+    """The same for the weights of linears and tables alone, at a cost that suits a large model.
+
+    A weight's importance is taken as the product of its row's and its column's, and a sample of rows stands for all.
+    """
+    rows: dict[Node, Any] = defaultdict(float)
+    columns: dict[Node, Any] = defaultdict(float)
+    for found in _passes(graph, samples, options, projection):
+        for node in options:
+            gradient, tensor = (each.square().flatten(0, -2) for each in (found[node][1], found[_input(node)][0]))
+            rows[node] += tensor.sum(1) @ gradient
+            columns[node] += gradient.sum(1) @ tensor
+    noises = {}
+    for node, schemes in options.items():
+        is_table = Layer.of(node) is None
+        weight = evaluate(graph, operand(node, int(not is_table)))
+        weight = weight[:: -(-len(weight) // _SAMPLED_ROWS)]
+        importance = columns[node] / columns[node].sum().clamp(min=1e-30)
+        errors = [
+            (grid.simulate(weight, search_clipping(weight, grid)) - weight).square().mean(0) @ importance
+            for grid in (scheme.weights for scheme in schemes)
+        ]
+        reach = rows[node].sum() / (weight.square().sum(1).mean() if is_table else 1)
+        noises[node] = [float(error * reach / len(samples)) for error in errors]
+    return noises
+
+
+def _input(node: Node) -> Node:
+    """A table's error is in its own result."""
+    return layer.input if (layer := Layer.of(node)) else node
+
+
+def _passes(
+    graph: GraphModule, samples: Sequence[Flat], nodes: Iterable[Node], projection: Projection
+) -> Iterator[dict[Node, tuple[Tensor, Tensor]]]:
+    generator, wanted = torch.Generator().manual_seed(0), dict.fromkeys([*nodes, *map(_input, nodes)])
+    return (backward(graph, sample, wanted, generator, projection) for sample in samples)
+
+
+def _error(graph: GraphModule, node: Node, found: Mapping[Node, tuple[Tensor, Tensor]], scheme: Scheme) -> Tensor:
+    exact = found[node][0]
     if node.target == aten.embedding.default:
         rows = exact.reshape(-1, exact.shape[-1])
         return (scheme.weights.simulate(rows) - rows).view_as(exact)
-    layer, source = Layer(node), values[operand(node)]
-    weight, bias = scheme.weights.simulate(values[layer.weight]), values[layer.bias] if layer.bias else None
+    layer = Layer(node)
+    source, bias = found[layer.input][0], layer.bias and evaluate(graph, layer.bias)
+    weight = scheme.weights.simulate(evaluate(graph, layer.weight))
     if scheme.is_dynamic:
         return layer.apply(simulate_dynamic(source, -layer.channel_dim), weight, bias) - exact
     result = layer.apply(scheme.inputs.grid.simulate(source, *source.aminmax()), weight, bias)

@@ -13,7 +13,8 @@ from torchao.quantization.pt2e.quantizer import QuantizationConfig
 from xnnquant.capture.signature import Flat
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import Scheme, read_config
-from xnnquant.graph import origins
+from xnnquant.config.selectors import AUTOMATIC
+from xnnquant.graph import marks, origins
 from xnnquant.graph.layers import Layer, own_weight_path, weight_of
 from xnnquant.graph.nodes import shape
 from xnnquant.planning import fallbacks
@@ -44,7 +45,7 @@ class Step:
     noise: float
 
 
-def _fitted(node: Node, config: QuantizationConfig) -> Scheme | None:
+def fitted(node: Node, config: QuantizationConfig) -> Scheme | None:
     """The scheme, if this layer can have the config without falling back to another precision."""
     asked = read_config(config)
     if kind_of(node) is Kind.EMBEDDING:
@@ -54,7 +55,7 @@ def _fitted(node: Node, config: QuantizationConfig) -> Scheme | None:
     return scheme if scheme and scheme.weights.bits == asked.weights.bits else None
 
 
-def _bytes(node: Node, scheme: Scheme | None) -> float:
+def weight_bytes(node: Node, scheme: Scheme | None) -> float:
     sizes = shape(weight_of(node))  # type: ignore[arg-type]
     count = math.prod(sizes)
     if scheme is None:
@@ -63,27 +64,31 @@ def _bytes(node: Node, scheme: Scheme | None) -> float:
     return count * grid.bits / 8 + (2 * count / grid.group_size if grid.group_size else 4 * sizes[0])
 
 
+def is_tunable(node: Node) -> bool:
+    """Whether this is a quantized layer that has a name to select it by."""
+    decision = node.meta[marks.DECISION]
+    has_name = bool(decision.weight) and ":" not in decision.name
+    return kind_of(node) in (Kind.LAYER, Kind.EMBEDDING) and has_name and decision.scheme is not None
+
+
 def measure_options(graph: GraphModule, samples: Sequence[Flat]) -> dict[str, list[Option]]:
     """Each tunable layer's precisions, costed in bytes. All calls of one layer move together."""
     calls = defaultdict(list)
     for node, decision in decided_nodes(graph):
-        is_tunable = kind_of(node) in (Kind.LAYER, Kind.EMBEDDING) and decision.selector == "automatic"
-        if is_tunable and decision.weight and decision.scheme and ":" not in decision.name:
+        if is_tunable(node) and decision.selector == AUTOMATIC:
             calls[decision.name.partition("#")[0]].append((node, decision.scheme))
     configs = {}
     for name, nodes in calls.items():
-        usable = [config for config in CONFIGS if all(_fitted(node, config) for node, _ in nodes)]
+        usable = [config for config in CONFIGS if all(fitted(node, config) for node, _ in nodes)]
         # At equal size, a conv in a static stretch is much faster static.
         configs[name] = usable if nodes[0][1].is_dynamic or Layer.of(nodes[0][0]) is None else [STATIC]
-    schemes = {node.name: [_fitted(node, c) for c in configs[name]] for name in calls for node, _ in calls[name]}
+    schemes = {node: [fitted(node, c) for c in configs[name]] for name in calls for node, _ in calls[name]}
     noises = output_noise(graph, samples, schemes)  # type: ignore[arg-type]
     options = {}
     for name, nodes in calls.items():
         first = nodes[0][0]
-        options[name] = [Option(None, _bytes(first, None), 0.0)] + [
-            Option(
-                config, _bytes(first, schemes[first.name][index]), sum(noises[node.name][index] for node, _ in nodes)
-            )
+        options[name] = [Option(None, weight_bytes(first, None), 0.0)] + [
+            Option(config, weight_bytes(first, schemes[first][index]), sum(noises[node][index] for node, _ in nodes))
             for index, config in enumerate(configs[name])
         ]
     return options

@@ -1,0 +1,37 @@
+"""What a language model's report leads with."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class LanguageReport:
+    """A language model on the runtime, against the float model, on text that nothing was fitted to.
+
+    Attributes:
+        kl: The mean KL divergence of its next-token distribution from the float model's, in nats.
+        agreement: The share of tokens at which both rank the same one first.
+        perplexity, float_perplexity: Of that text.
+        tokens: How many tokens those figures rest on.
+        bytes, cache_bytes: The file's size, and the memory of the keys and values of a full `context`.
+        prefill_speed, decoding_speed: Tokens per second on this machine, near the start of the context.
+    """
+
+    kl: float
+    agreement: float
+    perplexity: float
+    float_perplexity: float
+    tokens: int
+    bytes: int
+    cache_bytes: int
+    context: int
+    prefill_speed: float
+    decoding_speed: float
+
+    def __str__(self) -> str:
+        return (
+            f"KL {self.kl:.3f}, top-1 agreement {self.agreement:.1%}, perplexity {self.perplexity:.2f} against "
+            f"{self.float_perplexity:.2f} in float, on {self.tokens} held-out tokens\n"
+            f"Size: {self.bytes / 1e6:.2f} MB, and {self.cache_bytes / 1e6:.2f} MB of memory for the cache of "
+            f"{self.context} tokens\n"
+            f"Speed here: {self.prefill_speed:.0f} tokens/s in prefill, {self.decoding_speed:.0f} in decoding"
+        )

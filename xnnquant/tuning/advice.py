@@ -1,0 +1,87 @@
+"""The report's advice: for the layers that cause the most noise, a better precision, tried by quantizing again."""
+
+from collections import Counter
+
+from torch.fx import Node
+
+from xnnquant import pipeline, progress
+from xnnquant.config.schemes import read_config
+from xnnquant.config.selectors import Choice, name_label
+from xnnquant.errors import quietly
+from xnnquant.graph import marks
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.tracing import takes_turns
+from xnnquant.planning.decisions import decided_nodes, scheme_of
+from xnnquant.program.program import FORWARD, Program
+from xnnquant.program.simulation import simulate
+from xnnquant.ptq.prepared import calibrated
+from xnnquant.report.outputs import score_outputs
+from xnnquant.report.report import Report
+from xnnquant.tuning import tradeoffs
+from xnnquant.tuning.sensitivity import output_noise
+
+LEAST_GAIN_DB = 1.0
+_LEAST_SHARE = 0.2  # removing less of the noise cannot gain that much
+_MOST_LAYERS = 3
+_SPELLINGS = {
+    tradeoffs.DYNAMIC: "get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)",
+    tradeoffs.STATIC: "get_symmetric_quantization_config(is_per_channel=True)",
+    None: "None",
+}
+
+
+@takes_turns
+@progress.stage("Trying advice")
+def tried_advice(program: Program, report: Report) -> list[str]:
+    if not program.samples or (before := _worst_sqnr(program)) is None:
+        return []
+    graph, calls = program.float_graphs[FORWARD], dict[str, list[Node]]()
+    for node, decision in decided_nodes(graph):
+        if tradeoffs.is_tunable(node):
+            calls.setdefault(decision.name.partition("#")[0], []).append(node)
+    schemes = {node: [node.meta[marks.DECISION].scheme] for nodes in calls.values() for node in nodes}
+    noises = output_noise(graph, program.samples, schemes, passes=2) if schemes else {}
+    shares = Counter({name: sum(noises[node][0] for node in nodes) for name, nodes in calls.items()})
+    selectors, lines = tradeoffs.selectors_for_parents(graph), []
+    for name, noise in shares.most_common(_MOST_LAYERS):
+        for config in _better_configs(calls[name][0]) if noise >= _LEAST_SHARE * shares.total() else ():
+            if (gain := (_worst_sqnr(_again(program, name, config)) or before) - before) >= LEAST_GAIN_DB:
+                line = f"quantizer.set_module_name({selectors.get(name, name)!r}, {_SPELLINGS[config]})"
+                lines.append((gain, f"{line}  # {gain:+.1f} dB, {_cost(name, calls[name][0], config, report)}"))
+                break
+    return [line for _, line in sorted(lines, reverse=True)]
+
+
+def _better_configs(node: Node) -> list[tradeoffs.Config]:
+    """The cheaper first."""
+    scheme, layer = scheme_of(node), Layer.of(node)
+    if scheme and (not layer or layer.is_linear) and scheme != read_config(tradeoffs.DYNAMIC):
+        return [tradeoffs.DYNAMIC, None]
+    return [tradeoffs.STATIC, None] if scheme and scheme.weights.axis is None else [None]
+
+
+def _worst_sqnr(program: Program) -> float | None:
+    outputs = score_outputs(program, lambda calls: simulate(program.graphs, calls))
+    return outputs[0].sqnr if outputs else None
+
+
+def _again(program: Program, name: str, config: tradeoffs.Config) -> Program:
+    """From the float graph whose channels are rescaled already."""
+    method = program.methods[FORWARD].source.copy()
+    for node, decision in decided_nodes(method.graph):
+        if decision.name.partition("#")[0] == name:
+            node.meta[marks.CHOICE] = Choice(config and read_config(config), name_label(name), is_direct=True)
+    settings = program.settings.with_recovery(equalize=False, smooth=False, rotate=False)
+    pipeline.decide(settings, method.graph)
+    with quietly():
+        changed = calibrated(method, settings, program.samples, program.samples)._convert()
+    changed.calls, changed.scored = program.calls, program.scored
+    return changed
+
+
+def _cost(name: str, node: Node, config: tradeoffs.Config, report: Report) -> str:
+    added = tradeoffs.weight_bytes(node, config and tradeoffs.fitted(node, config))
+    added -= tradeoffs.weight_bytes(node, scheme_of(node))
+    own = sum(row.milliseconds or 0 for row in report.layers if row.name.partition("#")[0] == name)
+    total = sum(report.milliseconds.values())
+    return f"{added:+,.0f} bytes" + (f", and more time in a layer that now takes {own / total:.0%}" if own else "")
