@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnquant.backend import executorch_private, state
+from xnnquant.backend.casts import use_plain_casts
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.segments import share_segments
 from xnnquant.backend.weight_names import rename_weights
@@ -56,6 +57,7 @@ def lower(
         for program in programs.values():
             state.release_state(program)
             state.keep_first_values(program)
+            use_plain_casts(program)
         order = {name: _layer_order(program.graph_module) for name, program in programs.items()}
         outside = {name: _layers_outside(program) for name, program in programs.items()}
         config = state.config_for_state(backend_config or ExecutorchBackendConfig(), programs.values())
