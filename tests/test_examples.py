@@ -37,6 +37,16 @@ def test_resnet18(run_example, tmp_path):
     assert (tmp_path / "resnet18.pte").exists()
 
 
+def test_camera(run_example, tmp_path):
+    timm = pytest.importorskip("timm")
+    small = {"layers": [1, 0, 0, 0], "channels": [8, 8, 8, 8], "stem_width": 8, "num_classes": 4}
+    timm.models._hub.save_for_hf(timm.create_model("resnet18", **small), tmp_path, model_args=small)
+    printed = run_example("camera.py", "--model", f"local-dir:{tmp_path}")
+    assert int(re.search(r"(\d+) of 16 frames", printed)[1]) >= 14
+    outside = summarize((tmp_path / "camera.pte").read_bytes()).operators_outside
+    assert list(outside) == ["aten::_to_copy"]
+
+
 def test_language_model(run_example, tmp_path):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
 
-from tests.kit import DYNAMIC, STATIC, Net, chain, conv, deploy, everywhere, exported, images, norm, tokens
+import xnnquant
+from tests.kit import DYNAMIC, STATIC, Net, chain, conv, deploy, everywhere, exported, images, norm, sqnr, tokens
 from xnnquant.graph.nodes import operator_name
 
 
@@ -163,3 +164,10 @@ def test_pooling_and_upsampling_keep_their_result(pool, chosen):
 @pytest.mark.parametrize(("window", "left"), [(5, {"conv2d": 2}), (6, {"conv2d": 1, "avg_pool2d": 1})])
 def test_only_a_small_average_pool_becomes_a_conv(window, left):
     assert rewritten(chain(conv(), nn.AvgPool2d(window, 1)), images()) == left
+
+
+@pytest.mark.parametrize("size", [Dim.DYNAMIC(max=16), 2 * Dim("half", min=2, max=8)])
+def test_a_pixel_unshuffle_at_variable_sizes(size):
+    model, (small,), (large,) = chain(nn.PixelUnshuffle(2), nn.ReLU(), conv(16)), images(size=8), images(size=12)
+    result = xnnquant.quantize(model, small, [small, large], dynamic_shapes=({2: size, 3: size},))
+    assert sqnr(model(large), result.module(large)) > 30

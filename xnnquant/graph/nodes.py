@@ -49,7 +49,10 @@ def value(node: Node) -> Any:
 
 
 def shape(node: Node) -> tuple[Any, ...]:
-    return tuple(value(node).shape)
+    """Export may leave a size symbolic that has only one value, such as the channels after a pixel unshuffle."""
+    return tuple(
+        size if isinstance(size, int) or size.node.expr.free_symbols else int(size) for size in value(node).shape
+    )
 
 
 def rank(node: Node) -> int:

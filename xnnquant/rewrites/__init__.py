@@ -17,6 +17,7 @@ from xnnquant.rewrites import (
     attention,
     batch_norm,
     duplicates,
+    frames,
     in_place,
     layer_forms,
     movement,
@@ -28,6 +29,7 @@ from xnnquant.rewrites import (
     regions,
     sizes,
     softmax,
+    unshuffle,
     upsampling,
 )
 
@@ -53,6 +55,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     exported = history.exported_shapes(module)
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
+    unshuffle.fix_channels(module)
     products.products_to_linears(module)
     adapters.merge_adapters(module)
     if not trainable:
@@ -63,6 +66,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     recurrent.unroll_recurrent_layers(module)
     attention.expand_attention(module)
     attention.use_batched_matmul(module)
+    frames.read_frames_in_place(module)
     activations.unify_activations(module)
     pooling.unify_pooling(module)
     upsampling.expand_nearest_upsampling(module)

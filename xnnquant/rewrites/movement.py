@@ -22,12 +22,12 @@ from xnnquant.graph.nodes import (
     value,
 )
 
-_RESHAPES = (
+RESHAPES = (
     *(aten.reshape.default, aten.view_as.default, aten.reshape_as.default, aten.view_copy.default),
     *(aten.flatten.using_ints, aten.unflatten.int, aten.ravel.default, aten.unsqueeze.default),
     *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze_copy.dim, aten.unsqueeze_copy.default),
 )
-_PERMUTES = (
+PERMUTES = (
     *(aten.permute.default, aten.permute_copy.default, aten.transpose.int, aten.t.default, aten.mT.default),
     *(aten.swapaxes.default, aten.swapdims.default, aten.numpy_T.default, aten.adjoint.default, aten.mH.default),
     *(aten.movedim.int, aten.movedim.intlist, aten.moveaxis.int, aten.moveaxis.intlist),
@@ -47,8 +47,8 @@ def unify_movement(module: GraphModule) -> None:
         (_SLICES, _to_slice),
         ((*_CATS, *_STACKS), _to_cat),
         ([aten.pad.default], _to_constant_pad),
-        (_PERMUTES, _to_permute),
-        (_RESHAPES, _to_reshape),
+        (PERMUTES, _to_permute),
+        (RESHAPES, _to_reshape),
     ):
         for node in editable_calls(module, *targets):
             if is_float32(node) and not marks.is_constant(node) and not _is_only_work(node):
