@@ -11,7 +11,19 @@ from torchao.quantization.pt2e.quantizer import QuantizationAnnotation, Quantiza
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 import xnnquant
-from tests.kit import DYNAMIC, STATIC, Net, everywhere, exported, mlp, precisions, sqnr, tokens
+from tests.kit import (
+    DYNAMIC,
+    STATIC,
+    Net,
+    everywhere,
+    exported,
+    mlp,
+    operators,
+    plugin_convert,
+    precisions,
+    sqnr,
+    tokens,
+)
 from xnnquant import XNNPACKQuantizer, XnnquantWarning, quantize
 from xnnquant.ptq import steps
 from xnnquant.recovery.gains import Gain
@@ -46,6 +58,28 @@ def test_the_own_flow_calls_a_subclasss_annotate():
     assert precisions(result.module)["fc"] == "dynamic int8"
     assert sqnr(model(*inputs), result(*inputs)) > 30
     assert isinstance(result.quantizer, QuantizesTanh)
+
+
+class SwapsTanh(XNNPACKQuantizer):
+    def transform_for_annotation(self, model):
+        (node,) = model.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default)
+        node.target = torch.ops.aten.relu.default
+        return super().transform_for_annotation(model)
+
+    def prepare_obs_or_fq_callback(self, model, observers):
+        model.meta["seen"] = len(observers)
+
+
+@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
+def test_without_recovery_both_flows_give_one_result(chosen):
+    model, inputs = Net(lambda m, x: m.b(m.a(x).tanh()), a=nn.Linear(16, 8), b=nn.Linear(8, 8)), tokens()
+    quantizer, plain = SwapsTanh().set_global(chosen), xnnquant.Recovery(False, False, False, False)
+    own = quantize(model, inputs, [inputs], quantizer=quantizer, recovery=plain).module
+    plugin = plugin_convert(model, inputs, quantizer)
+    assert own.meta["seen"] == plugin.meta["seen"]
+    assert torch.ops.aten.relu.default in operators(own)
+    assert operators(own) == operators(plugin)
+    assert torch.equal(own(*inputs), plugin(*inputs))
 
 
 def test_qat_says_that_it_does_not():

@@ -39,6 +39,7 @@ from xnnquant.training.norm_factor import weight_edge
 # Keys of `GraphModule.meta`.
 IS_BODY = "xnnquant.is_body"  # of a loop or a branch, on which torchao calls the quantizer too
 OWN_SETTINGS = "xnnquant.settings"  # while the own flow calls a subclass's `annotate`
+OWN_TRANSFORM = "xnnquant.transform"  # and what is left to do while it calls its `transform_for_annotation`
 
 
 def plan(
@@ -68,12 +69,35 @@ def select_and_rewrite(
     before_rewrites: Callable[[GraphModule], None] = lambda _: None,
 ) -> None:
     """Selecting comes first, so that a filter sees the exported nodes, and a rewrite knows what it is for."""
-    resolvers = [select(settings, graph, trainable=trainable, has_data=has_data) for graph in graphs]
-    if reviews:
-        _review(resolvers, must_match=settings.strict or not settings.is_plugin)
-    for graph in graphs:
+    resolvers: list[Resolver] = []
+
+    def our_part(graph: GraphModule) -> None:
+        resolvers.append(select(settings, graph, trainable=trainable, has_data=has_data))
         before_rewrites(graph)
         rewrite(graph, trainable=trainable)
+
+    marks.mark_methods(graphs)
+    for graph in graphs:
+        if settings.subclass and not trainable:
+            _transform_through(settings.subclass, graph, our_part)
+        else:
+            our_part(graph)
+    if reviews:
+        _review(resolvers, must_match=settings.strict or not settings.is_plugin)
+
+
+def _transform_through(subclass: Quantizer, graph: GraphModule, our_part: Callable[[GraphModule], None]) -> None:
+    """As in the plugin flow, our part comes where the subclass calls `super()`, or else after its own."""
+    graph.meta[OWN_TRANSFORM] = our_part
+    if subclass.transform_for_annotation(graph) is not graph:
+        warn(
+            f"{type(subclass).__name__}.transform_for_annotation returns another module, which this flow does not "
+            "use. Edit the graph in place, and return it."
+        )
+    if graph.meta.pop(OWN_TRANSFORM, None):
+        our_part(graph)
+    marks.mark_constants(graph)
+    graph.recompile()
 
 
 def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data: bool = True) -> Resolver:
@@ -139,6 +163,10 @@ def annotate(settings: Settings, graph: GraphModule, placement: Placement | None
 
 
 class _AlreadyAnnotated(Quantizer):
+    def __init__(self, subclass: Quantizer | None) -> None:
+        if subclass:
+            self.prepare_obs_or_fq_callback = subclass.prepare_obs_or_fq_callback
+
     def annotate(self, model: GraphModule) -> GraphModule:
         return model
 
@@ -157,7 +185,7 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
         settings.subclass.validate(graph)
     else:
         annotate(settings, graph, placement)
-    return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated()))
+    return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated(None if placement else settings.subclass)))
 
 
 @torch.no_grad()

@@ -96,7 +96,9 @@ class XNNPACKQuantizer(Quantizer):
     @takes_turns
     def transform_for_annotation(self, model: GraphModule) -> GraphModule:
         """Rewrite the graph, in place, into the forms that the delegate runs. Its float result stays the same."""
-        if not model.meta.get(pipeline.IS_BODY):
+        if in_own_flow := model.meta.pop(pipeline.OWN_TRANSFORM, None):
+            in_own_flow(model)
+        elif not model.meta.get(pipeline.IS_BODY):
             trainable = _trains(self, model)
 
             def leave_the_callers_state_alone(graph: GraphModule) -> None:

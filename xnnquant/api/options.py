@@ -13,6 +13,8 @@ from xnnquant.program.scored import Scored
 from xnnquant.ptq.calibrator import blaming_the_sample
 from xnnquant.quantizer import XNNPACKQuantizer, settings_of
 
+_HOOKS = ("transform_for_annotation", "annotate", "validate", "prepare_obs_or_fq_callback")
+
 
 def checked_settings(quantizer: object, recovery: object, *, trains: bool = False) -> Settings:
     if quantizer is not None and not isinstance(quantizer, XNNPACKQuantizer):
@@ -25,11 +27,11 @@ def checked_settings(quantizer: object, recovery: object, *, trains: bool = Fals
         raise ConfigError(f"recovery={recovery!r} is not a Recovery. Pass one such as Recovery(smooth=False).")
     if quantizer is None:
         return Settings(Selectors(is_automatic=True), recovery=recovery or Recovery())
-    for hook in ("transform_for_annotation", "annotate") if trains else ("transform_for_annotation",):
+    for hook in _HOOKS if trains else ():
         if getattr(type(quantizer), hook) is not getattr(XNNPACKQuantizer, hook):
             warn(
                 f"{type(quantizer).__name__} overrides {hook}, which this flow does not call. "
-                f"Use torchao's {'prepare_qat_pt2e' if trains else 'prepare_pt2e'} if that matters."
+                "Use torchao's prepare_qat_pt2e if that matters."
             )
     return settings_of(quantizer, recovery or Recovery())
 

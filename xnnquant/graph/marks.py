@@ -1,11 +1,13 @@
 """What xnnquant records in `node.meta`, and which nodes are constant."""
 
 import operator
+from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph.attributes import state_paths
+from xnnquant.graph.attributes import fetch, state_paths
 from xnnquant.graph.nodes import is_tensor, written_inputs
 
 CHOICE = "xnnquant.choice"  # what the selectors ask for
@@ -20,6 +22,7 @@ PARAMETER = "xnnquant.parameter"  # the user's name for a constant that was deri
 KEEP_CALL = "xnnquant.keep_call"  # set on a call that must not be folded, even if its inputs are constant
 SHARED_WEIGHT = "xnnquant.shared_weight"  # identifies a layer's weight, if another method has it too
 PINNED_WEIGHT = "xnnquant.pinned_weight"  # set on such a layer if its weight must not be rescaled
+METHODS = "xnnquant.methods"  # on a stored tensor: which of a program's methods read it
 GIVEN_GRID = "xnnquant.given_grid"  # the grid of a layer whose weight was quantized before xnnquant saw it
 TIED_TABLE = "xnnquant.tied_table"  # identifies the table of a lookup, and the weight of an output layer that equals it
 SEPARATE_BIAS = "xnnquant.separate_bias"  # set on the add that applies the bias of the layer before it
@@ -56,3 +59,12 @@ def mark_constants(module: GraphModule) -> None:
             node.meta[CONSTANT] = is_tensor(node) and node.target not in mutated
         else:
             infer_constant(node)
+
+
+def mark_methods(graphs: Iterable[GraphModule]) -> None:
+    methods: dict[int, set[int]] = defaultdict(set)
+    for index, graph in enumerate(graphs):
+        for node in graph.graph.find_nodes(op="get_attr"):
+            if node.users:
+                node.meta[METHODS] = methods[id(fetch(graph, node.target))]
+                node.meta[METHODS].add(index)
