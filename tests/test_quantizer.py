@@ -156,6 +156,13 @@ def test_a_narrowed_activation_range_warns_and_runs():
     [
         (nn.Linear(16, 8), tokens(), config(is_dynamic=True), D, "per-channel weights"),
         (nn.Linear(16, 8), tokens(), GROUPED, D, "does not divide the width 16"),
+        (
+            nn.Linear(192, 8),
+            tokens(192),
+            config(True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=128),
+            "dynamic int4, groups of 96",
+            "does not divide the width 192",
+        ),
         (nn.ConvTranspose2d(4, 4, 2, groups=2), images(), STATIC, "static int8, per tensor", "grouped transposed"),
         (conv(), images(), config(True, weight_qmin=-8, weight_qmax=7), S, "only for linears"),
         (conv(groups=4), images(), FOUR_BIT, F, "depthwise"),

@@ -11,6 +11,8 @@ from torchao.utils import unwrap_tensor_subclass
 import xnnquant
 from tests.kit import (
     DYNAMIC,
+    GROUPED,
+    STATIC,
     Net,
     assert_same_state,
     chain,
@@ -19,6 +21,7 @@ from tests.kit import (
     images,
     mlp,
     norm,
+    plugin_convert,
     precisions,
     sqnr,
     tokens,
@@ -93,3 +96,19 @@ def test_a_grid_that_xnnpack_lacks_becomes_eight_bit(config):
     result = xnnquant.quantize(model, IDS, [IDS], quantizer=everywhere(None).set_module_name("0", DYNAMIC))
     assert precisions(result.module)["2"] == "dynamic int8"
     assert sqnr(model(IDS), result.module(IDS)) > 35
+
+
+@pytest.mark.parametrize("chosen", [GROUPED, STATIC])
+def test_the_plugin_flow_keeps_float16_and_quantizes_its_linears(chosen):
+    model, x = mlp(32, 32, 8).half(), tokens(32)[0].half()
+    converted = plugin_convert(model, (x,), everywhere(chosen))
+    assert all(found.startswith("dynamic") for name, found in precisions(converted).items() if name in ("0", "2"))
+    assert converted(x).dtype == torch.float16
+    assert sqnr(model(x), converted(x)) > 17
+
+
+def test_the_plugin_flow_leaves_torchaos_layers_to_torchao():
+    model = partly_quantized(torchao.IntxWeightOnlyConfig(*FOUR_BITS), nn.Embedding)
+    converted = plugin_convert(model, (IDS,), everywhere(DYNAMIC))
+    assert precisions(converted)["2"] == "dynamic int8"
+    assert sqnr(model(IDS), converted(IDS)) > 35

@@ -39,6 +39,9 @@ LINEAR_SPELLINGS = {
     "rows": rows_as_gpt2,
     "scaled input": lambda m, x: 0.5 * x @ m.down.weight.T @ m.up.weight.T + m.base(x),
     "multiplied out": lambda m, x: m.base(x) + F.linear(x, m.up.weight @ m.down.weight) * 2,
+    "einsums": lambda m, x: m.base(x) + torch.einsum("btd,rd,or->bto", x, m.down.weight, m.up.weight),
+    "on the left": lambda m, x: m.base(x) + 2 * (m.up.weight @ (m.down.weight @ x.mT)).mT,
+    "all on the left": lambda m, x: (m.base.weight @ x.mT + m.up.weight @ (m.down.weight @ x.mT)).mT,
     "bias apart": lambda m, x: x @ m.base.weight.T + m.base.bias - m.up(m.down(x)),
     "two, with vectors": lambda m, x: torch.add(as_peft(m, x), m.up(m.down(x) * m.k[:2]) * m.k, alpha=3),
 }
@@ -47,7 +50,7 @@ LINEAR_SPELLINGS = {
 @pytest.mark.parametrize("name", LINEAR_SPELLINGS)
 def test_a_linear_takes_its_adapter(name):
     counts = rewritten(adapted(LINEAR_SPELLINGS[name], bias=True, k=torch.randn(8)), tokens(), DYNAMIC)
-    del counts["reshape"]
+    del counts["reshape"], counts["permute"]
     assert counts == {"linear": 1}
 
 
@@ -81,6 +84,18 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_what_is_no_adapter_or_would_be_stored_twice_stays(name):
     assert rewritten(adapted(LEFT_ALONE[name], k=torch.randn(6, 1)), tokens(), DYNAMIC)["linear"] >= 3
+
+
+def test_a_branch_along_another_dimension_stays():
+    model = adapted(lambda m, x: m.base(x) + m.up(m.down(x.mT)).mT, base=nn.Linear(16, 16), up=nn.Linear(2, 16))
+    assert rewritten(model, (torch.randn(16, 16),), DYNAMIC)["linear"] == 3
+
+
+@pytest.mark.parametrize(("second", "layers"), [(as_peft, 1), (lambda m, x: m.base(x), 3)])
+def test_methods_merge_only_if_they_can_then_share_the_weight(second, layers):
+    first = adapted(as_peft)
+    model = Net(lambda m, x: m.a(x) * m.b(x), a=first, b=Net(second, **dict(first.named_children())))
+    assert len(xnnquant.quantize_submodules(model, ["a", "b"], [tokens()]).parts["a"].weights) == layers
 
 
 def test_a_conv_with_another_window_stays():

@@ -171,3 +171,8 @@ def test_a_pixel_unshuffle_at_variable_sizes(size):
     model, (small,), (large,) = chain(nn.PixelUnshuffle(2), nn.ReLU(), conv(16)), images(size=8), images(size=12)
     result = xnnquant.quantize(model, small, [small, large], dynamic_shapes=({2: size, 3: size},))
     assert sqnr(model(large), result.module(large)) > 30
+
+
+@pytest.mark.parametrize("number", [3.4028235e38, -1e39])
+def test_a_scalar_beyond_float32_rounds_as_in_torch(number):
+    rewritten(Net(lambda m, x: m.fc(x) + (x * number).sign() + x / number, fc=nn.Linear(16, 16)), tokens())

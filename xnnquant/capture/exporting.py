@@ -167,12 +167,14 @@ def _export_in_float32(model: Model, args: tuple[Any, ...], kwargs: dict[str, An
     if widening.needs_widening(model):
         traced = copy_model(model, {id(each): each for each in model.parameters() if widening.is_plain(each)})
     try:
-        graph = export_graph(traced, *widening.as_dtype((args, kwargs), dtypes), dynamic_shapes)
+        args, kwargs = widening.as_dtype((args, kwargs), dtypes)
+        graph = export_graph(traced, args, kwargs, dynamic_shapes)
     except ModelError:
         if len(own := widening.other_dtypes(model)) != 1:
             raise
         # A forward that casts to its dtype by name runs only with weights of that dtype.
-        graph = export_graph(model, *widening.as_dtype((args, kwargs), [torch.float32], *own), dynamic_shapes)
+        args, kwargs = widening.as_dtype((args, kwargs), [torch.float32], *own)
+        graph = export_graph(model, args, kwargs, dynamic_shapes)
     if dtypes:
         widening.compute_in_float32(graph, dtypes)
     marks.mark_constants(graph)

@@ -82,7 +82,8 @@ def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Ite
 
 def flatten_sample(signature: Signature, sample: Any, index: int) -> Flat:
     with _naming_sample(index):
-        return signature.flatten(*_without_labels(signature, *split_call(sample)), CalibrationError)
+        args, kwargs = _without_labels(signature, *split_call(sample))
+        return signature.flatten(args, kwargs, CalibrationError)
 
 
 @contextlib.contextmanager

@@ -115,7 +115,7 @@ def mark_quantized_layers(graph: GraphModule, model: nn.Module) -> None:
 def compute_in_float32(graph: GraphModule, dtypes: Collection[torch.dtype]) -> None:
     """Replace these dtypes throughout a private graph: in its inputs, its tensors and its casts."""
     for node in graph.graph.nodes:
-        node.args, node.kwargs = map_aggregate(  # type: ignore[misc]
+        node.args, node.kwargs = map_aggregate(
             (node.args, node.kwargs),
             lambda item: torch.float32 if isinstance(item, torch.dtype) and item in dtypes else item,
         )

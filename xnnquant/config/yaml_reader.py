@@ -63,7 +63,7 @@ class _Decoder(json.JSONDecoder):
     def __init__(self, place: Place) -> None:
         self.place = place
 
-    def decode(self, s: str, *_: Any) -> Any:  # type: ignore[override]
+    def decode(self, s: str, *_: Any) -> Any:
         text = textwrap.dedent(s).rstrip()
         _check_events(text, self.place)
         root = yaml.compose(text, _Loader)

@@ -11,7 +11,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
-_Arguments, _Result = ParamSpec("_Arguments"), TypeVar("_Result")
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _TURN = threading.RLock()
 
 

@@ -52,7 +52,7 @@ ROWS = (
         Kind.LAYER,
         (layers.LINEAR,),
         (nn.Linear, F.linear),
-        "Also addmm, mm and matmul with a constant 2-D weight. The only layer with 4-bit weights.",
+        "Also a matmul or einsum with a weight. The only layer with 4-bit weights.",
         conditions.layer,
     ),
     Row(

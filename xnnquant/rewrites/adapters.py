@@ -18,6 +18,7 @@ from xnnquant.graph import history, marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls, is_editable
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, MATMULS, Layer, is_stored_for_others, weight_of
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, rank, same_sizes, shape, sole_user, value
+from xnnquant.rewrites.movement import PERMUTES, permutation
 from xnnquant.rewrites.no_ops import CASTS
 
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
@@ -33,7 +34,8 @@ _LOOKUP = aten.embedding.default
 class _Adapter:
     total: Node  # the sum
     trunk: list[Node]  # from the base layer to one operand of the sum
-    branch: list[Node]  # from the base layer's input to the other
+    branch: list[Node]  # from the tensor that both read to the other
+    lead: list[Node]  # from that tensor to the base layer's input
 
     @property
     def base(self) -> Node:
@@ -51,7 +53,12 @@ class _Adapter:
 def merge_adapters(module: GraphModule) -> None:
     for total in editable_calls(module, *_SUMS):
         for adapter in _candidates(total):
-            if _is_one_layer(adapter) and _is_wanted(adapter) and not is_stored_for_others(module, adapter.base):
+            if (
+                _is_one_layer(adapter)
+                and _moves_agree(adapter)
+                and _is_wanted(adapter)
+                and not _would_store_twice(module, adapter)
+            ):
                 _merge(Builder(module, total), adapter)
                 break
     module.graph.eliminate_dead_code()
@@ -61,8 +68,8 @@ def _candidates(total: Node) -> Iterator[_Adapter]:
     for kept, other in _summands(total):
         if is_float32(other) and same_sizes(shape(other), shape(total)):
             for trunk in _trunks(kept):
-                if branch := _branch(other, trunk[0]):
-                    yield _Adapter(total, trunk, branch)
+                if found := _branch_and_lead(other, trunk[0]):
+                    yield _Adapter(total, trunk, *found)
 
 
 def _summands(total: Node) -> Iterator[tuple[Node, Any]]:
@@ -76,41 +83,47 @@ def _summands(total: Node) -> Iterator[tuple[Node, Any]]:
             yield kept, other
 
 
-def _trunks(node: Node, depth: int = 4) -> Iterator[list[Node]]:
+def _trunks(node: Node, depth: int = 5) -> Iterator[list[Node]]:
     """The paths by which a layer's result reaches `node` and nothing else. A bias or a skip may be added on the way."""
     if not sole_user(node) or not is_editable(node) or marks.is_constant(node):
         return
     if _is_layer(node):
         yield [node]
-    elif depth and (calls(node, *_SUMS) or _keeps_rows(node)):
+    elif depth and (calls(node, *_SUMS) or _is_move(node)):
         sources = (
             [kept for kept, other in _summands(node) if kept is not other] if node.target in _SUMS else [operand(node)]
         )
         yield from ([*trunk, node] for source in sources for trunk in _trunks(source, depth - 1))
 
 
-def _branch(end: Node, base: Node) -> list[Node]:
-    """The linear steps from the base layer's input to `end`, or none if there is any other step."""
+def _branch_and_lead(end: Node, base: Node) -> tuple[list[Node], list[Node]] | None:
+    """None if there is a step on the way to `end` that is not linear."""
     starts = [_source(base)]
-    while _keeps_rows(starts[-1]):
+    while _is_move(starts[-1]):
         starts.append(operand(starts[-1]))
     steps: list[Node] = []
     while end not in starts:
-        if not (_is_layer(end) or _keeps_rows(end) or calls(end, *_DROPOUTS) or _is_scaling(end)):
-            return []
+        if not (_is_layer(end) or _is_move(end) or calls(end, *_DROPOUTS) or _is_scaling(end)):
+            return None
         steps.insert(0, end)
         end = _source(end)
-    is_reshaped = any(calls(step, *_RESHAPES) for step in (*starts[: starts.index(end)], *steps))
-    return [] if is_reshaped and calls(base, *CONVOLUTIONS) else steps
+    return steps, starts[: starts.index(end)][::-1]
 
 
 def _is_layer(node: Node) -> bool:
     return bool(Layer.of(node) or (calls(node, _LOOKUP) and weight_of(node))) and is_float32(node)
 
 
-def _keeps_rows(node: Node) -> bool:
-    is_move = calls(node, *_COPIES, *_RESHAPES) and is_float32(node) and is_float32(node.args[0])
-    return is_move and same_sizes(shape(node)[-1:], shape(operand(node))[-1:])
+def _is_move(node: Node) -> bool:
+    """A copy or reshape that keeps the rows, or a swap of rows and columns, as a weight on the left needs."""
+    is_copy = calls(node, *_COPIES, *_RESHAPES) and is_float32(node) and is_float32(node.args[0])
+    return (is_copy and same_sizes(shape(node)[-1:], shape(operand(node))[-1:])) or _is_swap(node)
+
+
+def _is_swap(node: Node) -> bool:
+    if not calls(node, *PERMUTES) or not is_float32(node) or rank(node) < 2:
+        return False
+    return permutation(node) == [*range(rank(node) - 2), rank(node) - 1, rank(node) - 2]
 
 
 def _is_scaling(node: Node) -> bool:
@@ -140,8 +153,29 @@ def _is_one_layer(adapter: _Adapter) -> bool:
                 return False
     if not calls(base, *CONVOLUTIONS):
         return layers[0].target == base.target and all(calls(layer, LINEAR) for layer in layers[1:])
-    is_reshaped = any(calls(step, *_RESHAPES) for step in adapter.trunk)
-    return not is_reshaped and all(calls(layer, *CONVOLUTIONS) for layer in layers) and _has_window_of(base, layers)
+    return all(calls(layer, *CONVOLUTIONS) for layer in layers) and _has_window_of(base, layers)
+
+
+def _moves_agree(adapter: _Adapter) -> bool:
+    """Whether both sides of the sum take each row of the input to the same place. A conv has no rows to move."""
+    steps = [*adapter.lead, *adapter.trunk, *adapter.branch]
+    reshapes, swaps = any(calls(step, *_RESHAPES) for step in steps), any(map(_is_swap, steps))
+    if calls(adapter.base, *CONVOLUTIONS):
+        return not reshapes and not swaps
+    if not swaps:
+        return True
+
+    def is_swapped(path: Sequence[Node]) -> bool:
+        return sum(map(_is_swap, path)) % 2 == 1
+
+    factors = [each for step in filter(_is_scaling, steps) for each in step.all_input_nodes if marks.is_constant(each)]
+    befores = [adapter.branch[: adapter.branch.index(layer)] for layer in adapter.layers]
+    return (
+        not reshapes
+        and all(value(factor).numel() == 1 for factor in factors)
+        and all(is_swapped(before) == is_swapped(adapter.lead) for before in befores)
+        and is_swapped(adapter.branch) == is_swapped(adapter.lead + adapter.trunk)
+    )
 
 
 def _is_product(weight: Node | None) -> bool:
@@ -171,6 +205,18 @@ def _is_wanted(adapter: _Adapter) -> bool:
         return False
     scheme, choices = choice_of(adapter.base).scheme, map(choice_of, adapter.layers)
     return scheme is not None and all(choice.scheme == scheme or choice.selector == AUTOMATIC for choice in choices)
+
+
+def _would_store_twice(module: GraphModule, adapter: _Adapter) -> bool:
+    """Methods that all have this adapter end with equal weights, which the program stores once."""
+    base, first = (_methods_of(weight_of(layer)) for layer in (adapter.base, adapter.layers[0]))
+    return is_stored_for_others(module, adapter.base) or not base <= first
+
+
+def _methods_of(weight: Node | None) -> set[int]:
+    while weight and weight.all_input_nodes:
+        weight = weight.all_input_nodes[0]
+    return weight.meta.get(marks.METHODS, set()) if weight else set()
 
 
 def _merge(emit: Builder, adapter: _Adapter) -> None:

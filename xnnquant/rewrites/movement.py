@@ -123,13 +123,17 @@ def _merges_with(source: Node, target: object) -> bool:
     return is_private and not is_channels_last(value(operand(source)))
 
 
-def _to_permute(emit: Builder, node: Node) -> None:
-    source = operand(node)
+def permutation(node: Node) -> list[int]:
+    """The order of dimensions that any of `PERMUTES` gives."""
     # Each dimension of the probe has a size of its own, so the result's sizes spell the order.
-    probe = torch.empty(list(range(2, rank(source) + 2)), device="meta")
-    order = [size - 2 for size in node.target(probe, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
+    probe = torch.empty(list(range(2, rank(node) + 2)), device="meta")
+    return [size - 2 for size in node.target(probe, *node.args[1:], **node.kwargs).shape]  # type: ignore[operator]
+
+
+def _to_permute(emit: Builder, node: Node) -> None:
+    source, order = operand(node), permutation(node)
     if _merges_with(source, aten.permute.default) and operand(source).op == "call_function":
-        source, order = operand(source), [source.args[1][dim] % len(order) for dim in order]  # type: ignore[index, operator]
+        source, order = operand(source), [permutation(source)[dim] for dim in order]
     moved = [dim for dim in order if str(shape(source)[dim]) != "1"]
     if moved == sorted(moved) and can_reshape_to(shape(node)):
         emit.replace(emit.reshape(source, shape(node)))
