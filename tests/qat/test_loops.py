@@ -182,7 +182,11 @@ class Reversal(torch.autograd.Function):
         return -gradient
 
 
-def test_a_custom_gradient_that_tracing_loses_is_named():
-    prepared = prepare_qat(Net(lambda m, x: Reversal.apply(m.a(x)) + 1, a=nn.Linear(16, 8)).train(), tokens())
-    with pytest.warns(XnnquantWarning, match="custom gradients of Reversal"):
-        prepared(*tokens())
+def test_a_custom_gradient_is_kept():
+    layer, inputs, gradients = nn.Linear(16, 8), tokens(), []
+    for forward in (lambda m, x: Reversal.apply(m.a(x)) + 1, lambda m, x: m.a(x) + 1):
+        prepared = prepare_qat(Net(forward, a=layer).train(), inputs, everywhere(QAT))
+        prepared(*inputs).sum().backward()
+        gradients.append(prepared.a.weight.grad)
+    assert gradients[0].any()
+    torch.testing.assert_close(gradients[0], -gradients[1])

@@ -262,10 +262,11 @@ def test_a_model_with_the_older_weight_norm_trains():
     assert sqnr(prepared.eval()(*inputs), convert(prepared).module(*inputs)) > 35
 
 
-def test_embeddings_train_in_float_and_deploy_in_int8():
+def test_embeddings_train_as_they_are_deployed():
     model, inputs = chain(nn.Embedding(20, 16)), (torch.randint(20, (2, 5)),)
     prepared = prepare_qat(model, inputs)
-    assert torch.equal(prepared(*inputs), model(*inputs))
+    assert not torch.equal(prepared(*inputs), model(*inputs))
+    torch.testing.assert_close(prepared(*inputs), convert(prepared).module(*inputs))
     assert convert(prepared).weights["0.weight"].data.dtype == torch.int8
 
 

@@ -1,5 +1,6 @@
 """`prepare_qat`, and what a loop does to a prepared model: freezing, syncing and converting it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,9 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.distributed import merge_statistics
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
 from xnnquant.ptq.prepared import PreparedModel
-from xnnquant.qat.model import QATModel
+from xnnquant.qat.model import prepare, training_of
+from xnnquant.qat.state import QuantizationState
+from xnnquant.qat.torch_private import compiled_module
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.recovery.moments import InputMoments, sum_over_ranks
 from xnnquant.training.modes import freeze_shielded_norms
@@ -28,16 +31,27 @@ def prepare_qat(
     *,
     dynamic_shapes: Any = None,
     recovery: Recovery | None = None,
+    calibration: Iterable[Any] | None = None,
 ) -> nn.Module:
-    """A copy of the model that fake-quantizes while it trains. The arguments are those of `prepare`."""
-    return QATModel(model, example_inputs, checked_settings(quantizer, recovery, trains=True), dynamic_shapes)
+    """A copy of the model, of the same class, that fake-quantizes while it trains.
+
+    Args:
+        calibration: Samples, as for `quantize`. Training then starts from the result of `quantize`, and keeps its
+            ranges, its weights' steps and the batch norms' statistics.
+
+    The other arguments are those of `prepare`.
+    """
+    settings = checked_settings(quantizer, recovery, trains=True)
+    return prepare(model, example_inputs, settings, dynamic_shapes, calibration=calibration).model
 
 
 @takes_turns
 def convert(prepared: nn.Module) -> QuantizedModel:
     """Check the observed ranges and quantize. `prepared` stays usable, to calibrate or train further."""
     found = _unwrapped(prepared)
-    if not isinstance(found, PreparedModel | QATModel):
+    if training := training_of(found):
+        return QuantizedModel(training.convert())
+    if not isinstance(found, PreparedModel):
         raise ModelError(
             f"Expected what xnnquant.prepare or prepare_qat returned, and got a {type(prepared).__name__}. "
             "A graph from prepare_pt2e goes to torchao's convert_pt2e."
@@ -46,13 +60,15 @@ def convert(prepared: nn.Module) -> QuantizedModel:
 
 
 def _unwrapped(prepared: object) -> object:
-    is_wrapper = isinstance(prepared, nn.parallel.DistributedDataParallel | nn.DataParallel)
-    return prepared.module if is_wrapper else prepared  # type: ignore[attr-defined]
+    inner = compiled_module(prepared)
+    if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        inner = inner.module
+    return prepared if inner is prepared else _unwrapped(inner)
 
 
 def _prepared_parts(prepared: object) -> list[nn.Module]:
     modules = list(prepared.modules()) if isinstance(prepared, nn.Module) else []
-    if not any(isinstance(module, FakeQuant | PreparedModel | QATModel) for module in modules):
+    if not any(isinstance(module, FakeQuant | PreparedModel | QuantizationState) for module in modules):
         raise ModelError(f"This {type(prepared).__name__} has no observers of xnnquant's. Pass the prepared model.")
     return modules
 
@@ -67,8 +83,8 @@ def freeze_observers(prepared: nn.Module) -> None:
 def freeze_batch_norm(prepared: nn.Module) -> None:
     """Let every batch norm use its running statistics from now on, in training too."""
     for module in _prepared_parts(prepared):
-        if isinstance(module, QATModel):
-            module._freeze_norms()
+        if isinstance(module, QuantizationState):
+            module.freeze_norms()
         elif isinstance(module, GraphModule):
             freeze_shielded_norms(module)
 

@@ -12,9 +12,7 @@ from xnnquant.graph.nodes import is_tensor, written_inputs
 
 CHOICE = "xnnquant.choice"  # what the selectors ask for
 OPERATOR = "xnnquant.operator"  # the exported operator that a rewritten node came from
-COUNTERPART = (
-    "xnnquant.counterpart"  # in QAT, the position of this operator in the deployed graph, and its name in this one
-)
+COUNTERPART = "xnnquant.counterpart"  # in QAT, the position of the model's call that this node came from
 KEEP_FLOAT = "xnnquant.keep_float"  # why a rewrite or a measurement wants this operator in float
 DECISION = "xnnquant.decision"  # what the planner made of it
 CONSTANT = "xnnquant.constant"  # whether the value is independent of the model's inputs

@@ -1,5 +1,6 @@
 """The modules that torchao inserts into a graph, one for each tensor that will be quantized."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,13 @@ from xnnquant.observers.histogram import Histogram
 
 _MOMENTUM = 0.01
 NO_RANGE = (math.inf, -math.inf)
+
+# Is given the part of a call that reads and updates state, and returns its result, or one from an earlier call.
+Remember = Callable[[Callable[[], Any]], Any]
+
+
+def _afresh(find: Callable[[], Any]) -> Any:
+    return find()
 
 
 class FakeQuant(FakeQuantizeBase):
@@ -146,6 +154,7 @@ class ActivationFakeQuant(FakeQuant):
         self.method = method if isinstance(method, str) else "custom"
         self.observer: Any = None if isinstance(method, str) else method
         self.histogram = Histogram() if self.method in ("mse", "percentile") else None
+        self.is_held = False  # whether it keeps the range that it has, though a learned factor goes on training
         self.peers: list[ActivationFakeQuant] = []  # all that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
         self.register_buffer("weighted_bounds", torch.zeros(2))
@@ -163,22 +172,35 @@ class ActivationFakeQuant(FakeQuant):
         self.weighted_bounds.copy_(bounds.where(~is_empty, 0))
         self.seen.copy_(~is_empty)
 
-    def forward(self, tensor: Tensor) -> Tensor:
+    def start_from(self, scale: float, zero_point: int) -> None:
+        """Take the range that has this grid."""
+        margins: dict[object, float] = {"ceil": 1 - 1e-5, "floor": 1 + 1e-5}  # so that it rounds to the same power
+        step = scale * margins.get(self.grid.power_of_two, 1)
+        self.set_bounds(self.agreed.new_tensor([(end - zero_point) * step for end in (self.quant_min, self.quant_max)]))
+        self.agreed.copy_(self.bounds)
+        self.trained.fill_(1)
+
+    def forward(self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True) -> Tensor:
         if not tensor.numel():
             return tensor
-        if isinstance(self.observer, FakeQuantizeBase) and _observing_part(self.observer) is self.observer:
+        is_users = isinstance(self.observer, FakeQuantizeBase) and _observing_part(self.observer) is self.observer
+        if is_users and not self.is_held:
             self._widen(torch.stack(tensor.detach().float().aminmax()))
             return self.observer(tensor)  # the user's own fake quantizer
-        if self.observer_enabled:
-            self._observe(tensor.detach().float())
-        if not self.fake_quant_enabled or not self.has_range:
+        if not (estimates := remember(lambda: self._measure(tensor, observes))):
             return tensor
-        low, high = self.shared_range()
+        low, high = _learned_union(estimates)
         if low.requires_grad:
             return self.grid.simulate(tensor.float(), low, high).to(tensor.dtype)
         scale, zero_point = self.grid.fit(low, high)
         limits = self.grid.qmin, self.grid.qmax
         return torch.fake_quantize_per_tensor_affine(tensor.float(), scale, zero_point.int(), *limits).to(tensor.dtype)
+
+    def _measure(self, tensor: Tensor, observes: bool) -> "dict[ActivationFakeQuant, Tensor]":
+        """The ranges to round this tensor for, if it is to be rounded."""
+        if observes and self.observer_enabled and not (self.is_held and self.has_data):
+            self._observe(tensor.detach().float())
+        return self._shared_estimates() if self.fake_quant_enabled and self.has_range else {}
 
     def _observe(self, tensor: Tensor) -> None:
         in_training = self.trains and self.training
@@ -235,18 +257,23 @@ class ActivationFakeQuant(FakeQuant):
         estimate = self._estimate()
         return estimate * self.learned_factor() if learned else estimate
 
+    def _shared_estimates(self) -> "dict[ActivationFakeQuant, Tensor]":
+        return {each: each._estimate() for each in [peer for peer in self.peers if peer.has_range] or [self]}
+
     def shared_range(self) -> tuple[Tensor, Tensor]:
-        if not self.peers:
-            low, high = self.own_range()
-            return low, high
-        ranges = torch.stack([peer.own_range() for peer in self.peers if peer.has_range])
-        return ranges[:, 0].min(), ranges[:, 1].max()
+        return _learned_union(self._shared_estimates())
 
     def calculate_qparams(self) -> tuple[Tensor, Tensor]:
         if not self.has_range:
             return super().calculate_qparams()
         scale, zero_point = self.grid.fit(*self.shared_range())
         return scale.detach().reshape(1), zero_point.int().reshape(1)
+
+
+def _learned_union(estimates: dict[ActivationFakeQuant, Tensor]) -> tuple[Tensor, Tensor]:
+    ranges = [estimate * fake_quant.learned_factor() for fake_quant, estimate in estimates.items()]
+    low, high = functools.reduce(_union, ranges)
+    return low, high
 
 
 class PassThroughFakeQuant(ActivationFakeQuant):
@@ -259,7 +286,7 @@ class PassThroughFakeQuant(ActivationFakeQuant):
         super().__init__(name, grid, trains=trains)
         self.disable_fake_quant()
 
-    def forward(self, tensor: Tensor) -> Tensor:
+    def forward(self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True) -> Tensor:
         if self.observer_enabled and not self.trains and tensor.numel():
             self._observe(tensor.detach())
         return tensor
@@ -274,7 +301,7 @@ class DynamicFakeQuant(FakeQuant):
         super().__init__(name, trains)
         self.dims = dims
 
-    def forward(self, tensor: Tensor) -> Tensor:
+    def forward(self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True) -> Tensor:
         if not self.fake_quant_enabled or not tensor.numel():
             return tensor
         return simulate_dynamic(tensor.float(), self.dims).to(tensor.dtype)
@@ -292,9 +319,10 @@ class WeightFakeQuant(FakeQuant):
         trains: bool = False,
         learned_scales: int = 0,
         is_shared: bool = False,
+        is_table: bool = False,
     ) -> None:
         super().__init__(name, trains, (learned_scales,) if learned_scales else None)
-        self.grid = grid
+        self.grid, self.is_table = grid, is_table
         self.quant_min, self.quant_max = grid.qmin, grid.qmax
         self.is_per_channel, self.ch_axis = grid.axis is not None, -1 if grid.axis is None else grid.axis
         self.qscheme = torch.per_channel_symmetric if self.is_per_channel else torch.per_tensor_symmetric
@@ -303,13 +331,35 @@ class WeightFakeQuant(FakeQuant):
         self.last_scale: Tensor | None = None  # only for callers of `calculate_qparams`
         self.last_bounds: Tensor | None = None  # and of `min_val` and `max_val`
         self.chosen: tuple[Tensor, Tensor] | None = None  # integers and scales that beat plain rounding
+        # For training from such a choice: its scales, and the offsets that take the weight onto its integers.
+        self.held: tuple[Tensor, Tensor] | None = None
 
-    def forward(self, weight: Tensor) -> Tensor:
+    def forward(self, weight: Tensor, remember: Remember = _afresh) -> Tensor:
         if not self.fake_quant_enabled and self.last_scale is not None:
             return weight
-        scale = self.scale_for(weight)
+        scale = self._learned(remember(lambda: self._observed_scale(weight)))
         self.last_scale = scale.detach()
-        return self.grid.simulate(weight, scale) if self.fake_quant_enabled else weight
+        return self.grid.simulate(self._with_offsets(weight), scale) if self.fake_quant_enabled else weight
+
+    def round_rows(self, rows: Tensor, indices: Tensor) -> Tensor:
+        """What a lookup of `indices` gives from the fake-quantized table, from what it gave from the float one."""
+        if not self.fake_quant_enabled or not rows.numel():
+            return rows
+        flat, scale = rows.reshape(-1, rows.shape[-1]), None
+        if held := self._held_on(rows.device):
+            scale, offsets = (each.view(len(held[1]), -1)[indices.flatten()] for each in held)
+            flat, scale = flat + offsets, scale.flatten()
+        return self.grid.simulate(flat, scale).view_as(rows).to(rows.dtype)
+
+    def _held_on(self, device: torch.device) -> tuple[Tensor, Tensor] | None:
+        """They are no buffers, which DistributedDataParallel would send in every step."""
+        if self.held and self.held[0].device != device:
+            with torch.inference_mode(False):
+                self.held = self.held[0].to(device), self.held[1].to(device)
+        return self.held
+
+    def _with_offsets(self, weight: Tensor) -> Tensor:
+        return weight + held[1] if (held := self._held_on(weight.device)) else weight
 
     @property
     def bounds(self) -> Tensor:
@@ -324,17 +374,23 @@ class WeightFakeQuant(FakeQuant):
         return self.last_scale, torch.zeros_like(self.last_scale, dtype=torch.int32)
 
     def scale_for(self, weight: Tensor) -> Tensor:
+        return self._learned(self._observed_scale(weight))
+
+    def _observed_scale(self, weight: Tensor) -> Tensor:
         if self.chosen:
             return self.chosen[1]
+        if held := self._held_on(weight.device):
+            return held[0]
         self.last_bounds = self.grid.bounds(weight)
         if self.observer is None:
-            scale = self.grid.scale_between(*self.last_bounds)
-        else:
-            _observing_part(self.observer)(weight.detach())
-            scale = self.observer.calculate_qparams()[0].detach().float().flatten()
-        return self.grid.deployable(scale * self.learned_factor())
+            return self.grid.scale_between(*self.last_bounds)
+        _observing_part(self.observer)(weight.detach())
+        return self.observer.calculate_qparams()[0].detach().float().flatten()
+
+    def _learned(self, scale: Tensor) -> Tensor:
+        return scale if self.chosen else self.grid.deployable(scale * self.learned_factor())
 
     def integers(self, weight: Tensor, scale: Tensor) -> Tensor:
         if self.chosen and torch.equal(scale, self.chosen[1]):
             return self.chosen[0]
-        return self.grid.quantize(weight, scale)
+        return self.grid.quantize(self._with_offsets(weight), scale)

@@ -58,8 +58,11 @@ class ActivationGrid:
 def simulate_dynamic(tensor: Tensor, dims: int = 1) -> Tensor:
     """Quantize as the runtime does for a dynamic layer: a range for each slice of the last `dims` dimensions."""
     plain, over = tensor.detach(), tuple(range(-dims, 0))
-    rounded = ActivationGrid().simulate(plain, plain.amin(over, keepdim=True), plain.amax(over, keepdim=True))
-    return straight_through(tensor, rounded)
+    low, high = plain.amin(over, keepdim=True).clamp_(max=0), plain.amax(over, keepdim=True).clamp_(min=0)
+    # In the converted graph's order of operations, since the rows of a 4-bit table are full of ties.
+    scale = ((high - low) / 255).clamp_(min=SMALLEST_SCALE)
+    least = (low / scale).round_()
+    return straight_through(tensor, (plain * (1 / scale)).round_().clamp_(least, least + 255).mul_(scale))
 
 
 @dataclass(frozen=True)

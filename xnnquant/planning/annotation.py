@@ -69,9 +69,11 @@ class _Placer:
 
     def place(self, node: Node, decision: Decision, scheme: Scheme) -> None:
         kind, name, edges = kind_of(node), decision.name, self.placement.edges
-        if kind is Kind.EMBEDDING:  # trains in float
+        if kind is Kind.EMBEDDING:
             given = scheme.weight_observer if decision.selector == prequantized.SELECTOR else None
-            edges[operand(node), node] = WeightFakeQuant(f"{name}/weight", scheme.weights, given() if given else None)
+            edges[operand(node), node] = WeightFakeQuant(
+                f"{name}/weight", scheme.weights, given() if given else None, trains=self.trains(scheme), is_table=True
+            )
             return
         if kind is Kind.LAYER:
             edges[operand(node, 1), node] = self.weight(Layer(node), name, scheme)
@@ -178,10 +180,8 @@ class _OwnSpec(QuantizationSpec):
 
 def _spec(fake_quant: FakeQuant) -> QuantizationSpec:
     supplier: Any = _Supplier(fake_quant)
-    limits, axis = (
-        (fake_quant.quant_min, fake_quant.quant_max),
-        fake_quant.ch_axis if fake_quant.is_per_channel else None,
-    )
+    limits = fake_quant.quant_min, fake_quant.quant_max
+    axis = fake_quant.ch_axis if fake_quant.is_per_channel else None
     return _OwnSpec(fake_quant.dtype, supplier, *limits, fake_quant.qscheme, axis, fake_quant.is_dynamic)
 
 

@@ -1,92 +1,106 @@
-"""Recognize the operators of the deployed graph in another trace of the same model.
+"""Recognize the recorded calls of the deployed model among those that a training loop makes.
 
-Export bakes in the mode, the device and the shapes, so QAT traces the model once for each. What only
-training runs, such as an auxiliary head, has no counterpart, and stays float.
+Training may take other branches, and a loop may call submodules in an order of its own. What the deployed model never
+calls, such as an auxiliary head or a loss, has no counterpart.
 """
 
-import itertools
-import re
-import traceback
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch import Tensor, nn
 
-from xnnquant.config.selectors import Choice, choice_of
-from xnnquant.graph import marks, origins
-from xnnquant.graph.layers import weight_of
-from xnnquant.graph.nodes import operator_name
-from xnnquant.planning.planner import layer_name
+from xnnquant.qat.calls import Line
+from xnnquant.qat.recording import RecordedCall
 
-
-class _Clues(NamedTuple):
-    place: tuple[str, str]  # the operator and its module, which counterparts always share
-    frames: tuple[tuple[str, str], ...]  # the source lines that lead to it; each mode may have a line of its own
-    layers: tuple[str | None, ...]  # for each input, the last layer that it depends on
+NO_LAYER, UNKNOWN_LAYER = -1, 1 << 30
 
 
-# From the strictest to the loosest.
-_TESTS: tuple[Callable[[_Clues], object], ...] = (
-    lambda clues: clues,
-    lambda clues: (clues.place, clues.frames),
-    lambda clues: (clues.place, clues.layers),
-    lambda clues: clues.place,
-)
+class Origin(NamedTuple):
+    """What is known of a tensor that a prepared model made."""
+
+    layer: int = NO_LAYER  # the position of the last layer that it depends on
+    rounded_by: frozenset[str] = frozenset()  # the fake quantizers that it has passed since
 
 
-def _clues(module: GraphModule) -> dict[Node, _Clues]:
-    callers = {(frame.filename, str(frame.lineno)) for frame in traceback.extract_stack()}  # they vary by trace
-    latest: dict[Node, Node] = {}  # the last layer that a tensor depends on
-    found = {}
-    for node in module.graph.nodes:
-        if node.op == "call_function":
-            upstream = [latest.get(source) for source in node.all_input_nodes]
-            if last := node if weight_of(node) else max(filter(None, upstream), default=None):
-                latest[node] = last
-            layers = tuple(layer_name(layer) if layer else None for layer in upstream)
-            frames = re.findall(r'File "([^\n]*)", line (\d+)', node.meta.get("stack_trace") or "")
-            place = operator_name(node.target), origins.module_path(node)
-            found[node] = _Clues(place, tuple(frame for frame in frames if frame not in callers), layers)
-    return found
+_UNKNOWN = Origin()
+_origins: dict[int, tuple[object, Origin]] = {}  # beside the tensors, so that none carries it into a file
 
 
-@dataclass(frozen=True)
-class Template:
-    """The deployed graph's operators before any rewrite, and what the selectors chose for each."""
-
-    clues: list[_Clues]
-    choices: list[Choice]
-
-    @staticmethod
-    def of(module: GraphModule) -> "Template":
-        """Also marks each node as its own counterpart."""
-        clues = _clues(module)
-        for position, node in enumerate(clues):
-            node.meta[marks.COUNTERPART] = position, node.name
-        return Template(list(clues.values()), list(map(choice_of, clues)))
-
-    def recognize(self, module: GraphModule) -> None:
-        """Give each node its counterpart's position and choice, so that the rewrites treat both alike."""
-        wanted, found = dict(enumerate(self.clues)), _clues(module)
-        # Operators that a test cannot tell apart pair up in order, at first only if both graphs have as many.
-        # What is left then is a module that one mode calls more often, and those calls share their counterparts.
-        for test, needs_as_many in (*((test, True) for test in _TESTS), *((test, False) for test in _TESTS[:-1])):
-            positions = _grouped(wanted.items(), test)
-            for key, nodes in _grouped(found.items(), test).items():
-                if len(nodes) == len(positions[key]) or not needs_as_many:
-                    for node, position in zip(nodes, itertools.cycle(positions[key]), strict=False):
-                        node.meta[marks.COUNTERPART], node.meta[marks.CHOICE] = (
-                            (position, node.name),
-                            self.choices[position],
-                        )
-                        wanted.pop(position, None)
-                        del found[node]
+def origin_of(tensor: Tensor) -> Origin:
+    return _origins.get(id(tensor), (None, _UNKNOWN))[1]
 
 
-def _grouped(items: Iterable[tuple[Any, _Clues]], test: Callable[[_Clues], object]) -> dict[object, list[Any]]:
-    groups = defaultdict(list)
-    for item, clues in items:
-        groups[test(clues)].append(item)
-    return groups
+def set_origin(tensor: Tensor, origin: Origin) -> None:
+    if origin != _UNKNOWN and not isinstance(tensor, nn.Parameter):
+        key, forget = id(tensor), _origins.pop
+        _origins[key] = weakref.ref(tensor, lambda _: forget(key, None)), origin
+
+
+class Clues(NamedTuple):
+    lines: tuple[Line, ...]
+    layers: tuple[int, ...]  # for each operand, the last layer that it depends on
+    numbers: tuple[float, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Counterpart:
+    position: int
+    is_layer: bool
+    clues: Clues
+
+
+def counterparts_by_place(
+    calls: Sequence[RecordedCall], layers: Collection[int], wanted: Collection[int]
+) -> dict[tuple[str, str], list[Counterpart]]:
+    """By module and function. The others in the place of a `wanted` call or a layer are kept, to tell them apart."""
+    places, last_layers = defaultdict(list), list[int]()
+    for position, call in enumerate(calls):
+        upstream = tuple(NO_LAYER if producer is None else last_layers[producer] for producer in call.producers)
+        last_layers.append(position if position in layers else max(upstream, default=NO_LAYER))
+        clues = Clues(call.lines, upstream, call.numbers)
+        places[call.module, call.name].append(Counterpart(position, position in layers, clues))
+    return {
+        place: found
+        for place, found in places.items()
+        if any(each.is_layer or each.position in wanted for each in found)
+    }
+
+
+class Setting(NamedTuple):
+    """The call of a module that a function is called in."""
+
+    is_leaf: bool  # so the lines that lead there may all be its caller's
+    is_direct: bool  # not from within the model's `forward`
+    taken: set[Counterpart]
+
+
+def best_match(
+    candidates: Sequence[Counterpart], seen: Clues, setting: Setting, uses: Counter[int]
+) -> Counterpart | None:
+    """Those that no clue tells apart take turns. So a module that training calls more often shares their ranges."""
+    for found in _from_strict_to_loose(candidates, seen, setting):
+        if found:
+            best = min(found, key=lambda each: uses[each.position])
+            uses[best.position] += 1
+            setting.taken.add(best)
+            return best
+    return None
+
+
+def _from_strict_to_loose(
+    candidates: Sequence[Counterpart], seen: Clues, setting: Setting
+) -> Iterator[list[Counterpart]]:
+    same_way = [each for each in candidates if seen.lines[: len(each.clues.lines)] == each.clues.lines]
+    same_inputs = [each for each in candidates if each.clues.layers == seen.layers]
+    yield [each for each in same_way if each in same_inputs]
+    yield same_way
+    same_line = [each for each in candidates if each.clues.lines[:1] == seen.lines[:1]]
+    yield [each for each in same_line if each in same_inputs]
+    # Each mode may have a line of its own.
+    yield [each for each in same_inputs if each.clues.numbers == seen.numbers and each not in setting.taken]
+    is_astray = all(layer == UNKNOWN_LAYER for layer in seen.layers)
+    yield [each for each in same_line if each.is_layer or not is_astray]
+    yield [each for each in candidates if setting.is_leaf and (each.is_layer or (setting.is_direct and not is_astray))]

@@ -1,164 +1,220 @@
-"""`QATModel`: the user's model with fake quantization, for an ordinary training loop."""
+"""`Training`: makes a copy of the user's model fake-quantize, in whatever loop runs it, and converts it."""
 
+import contextlib
+import copy
+import functools
 import itertools
-from collections.abc import Mapping
-from typing import Any, Self
+import weakref
+from collections.abc import Iterable
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.fx import GraphModule
 
-from xnnquant import pipeline
 from xnnquant.capture.exporting import (
-    Captured,
     Model,
     Place,
     by_position,
-    capture_as_is,
     check_model,
     copy_model,
     example_call,
     export_graph,
-    in_mode,
     is_exported,
     plain_tensors,
 )
 from xnnquant.config.settings import Settings
-from xnnquant.errors import ConfigError, FileFormatError, warn
+from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes
-from xnnquant.graph.torch_private import pytree
+from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, PassThroughFakeQuant
-from xnnquant.planning.annotation import Placement, place_fake_quants
+from xnnquant.observers.fake_quant import ActivationFakeQuant
 from xnnquant.program.method import Method
 from xnnquant.program.program import FORWARD, Program
+from xnnquant.qat import interception, scoping
+from xnnquant.qat.calibration import calibrate
+from xnnquant.qat.conversion import converted
+from xnnquant.qat.deployed import Deployed, Deployment, plain_torch
 from xnnquant.qat.equalization import equalize_in_place
-from xnnquant.qat.matching import Template
-from xnnquant.qat.portable_placement import PortablePlacement
-from xnnquant.qat.proxy import Proxy
-from xnnquant.qat.traces import Traces
+from xnnquant.qat.exported import ExportedModel
+from xnnquant.qat.interception import Scope, Session
+from xnnquant.qat.matching import Setting
+from xnnquant.qat.simulation import Simulation
+from xnnquant.qat.start import Start
+from xnnquant.qat.state import QuantizationState
+from xnnquant.qat.torch_private import in_backward
+from xnnquant.recovery.gains import Gain
 from xnnquant.report.review import warn_of_a_poor_result
-from xnnquant.training.modes import switch_to_eval
-
-CHECKPOINT_VERSION = 1
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class _QuantizationState(nn.Module):
-    """What QAT adds to the model's `state_dict`. Its keys are layer names, which outlast changes to the graph."""
-
-    version: Tensor
-    frozen_norms: Tensor  # one flag for each batch norm module, and a last one for those inside a graph
-
-    def __init__(self, fake_quants: list[FakeQuant], frozen_norms: list[bool]) -> None:
-        super().__init__()
-        self.register_buffer("version", torch.tensor(CHECKPOINT_VERSION))
-        self.register_buffer("frozen_norms", torch.tensor([*frozen_norms, False], dtype=torch.uint8))
-        for fake_quant in fake_quants:
-            self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (version := int(state_dict.get(f"{prefix}version", 0))) > CHECKPOINT_VERSION:
-            raise FileFormatError(
-                f"This QAT checkpoint has version {version}, and this xnnquant reads up to {CHECKPOINT_VERSION}. "
-                "Upgrade xnnquant."
-            )
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-
-class QATModel(Proxy):
-    """Has the submodules and parameters of a copy of the model, under their own names, and runs traces of it."""
-
-    def __init__(
-        self, model: Model, example_inputs: Any, settings: Settings, dynamic_shapes: Any, place: Place | None = None
-    ) -> None:
-        """With a `place`, the model is a part of a private copy, and may share tensors with the other parts."""
-        check_model(model)
-        recovery = settings.recovery
-        if recovery.smooth or recovery.correct_bias or recovery.optimize_rounding:
-            raise ConfigError(
-                "In QAT, training does the work of smoothing, bias correction and rounding. Leave them unset."
-            )
-        is_graph = is_exported(model)
-        live: Any = model if place else copy_model(export_graph(model, (), {}, None) if is_graph else model)
-        super().__init__(live)
-        self._follow()
-        self._parameters, self._buffers = live._parameters, live._buffers
-        self._non_persistent_buffers_set = live._non_persistent_buffers_set
-        self._settings, self._place = settings, place
-        example = example_call(model, example_inputs)
-        self._dynamic_shapes = by_position(dynamic_shapes, model, *example)
-        args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)
-        self._example = args, kwargs
-        self._gains = equalize_in_place(live, args, kwargs) if recovery.equalize else []
-        captured, template, placement = self._plan(reviews=not place)
-        fake_quants = [each for each in placement.fake_quants() if not isinstance(each, PassThroughFakeQuant)]
-        frozen = [live.training and not norm.training for norm in self._norms()]
-        self.xnnquant = _QuantizationState(fake_quants, frozen).to(attributes.device_of(live))
-        self._reduce = StepReducer([each for each in fake_quants if isinstance(each, ActivationFakeQuant)]).forward
-        self._traces = Traces(template, PortablePlacement.of(captured.graph, placement), place.prefix if place else "")
-        self.training = is_graph or live.training
-        self.xnnquant.train(self.training)
-        self.register_load_state_dict_post_hook(_refreeze)
-
-    def _follow(self) -> None:
-        self._modules.update(self._float._modules)
-
-    def _norms(self) -> list[nn.Module]:
-        return [module for module in self._float.modules() if isinstance(module, _NORMS)]
-
-    def _plan(self, reviews: bool = False) -> tuple[Captured, Template, Placement]:
-        """The graph to deploy, made from a CPU copy of the current weights, and new fake quantizers for it."""
-        tensors = itertools.chain(self._float.parameters(), self._float.buffers(), plain_tensors(self._float))
-        on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in tensors}
-        model = copy_model(self._float, on_cpu)
-        with in_mode(model, training=False):
-            captured = capture_as_is(model, *self._example, self._dynamic_shapes)
-        captured, templates = self._place.apply(captured) if self._place else captured, []
-
-        def remember_and_deploy(graph: GraphModule) -> None:
-            templates.append(Template.of(graph))
-            switch_to_eval(graph)
-
-        pipeline.plan(
-            self._settings, [captured.graph], trainable=True, reviews=reviews, before_rewrites=remember_and_deploy
+def prepare(
+    model: Model,
+    example_inputs: Any,
+    settings: Settings,
+    dynamic_shapes: Any,
+    *,
+    calibration: Iterable[Any] | None = None,
+    place: Place | None = None,
+) -> "Training":
+    """With a `place`, the model is a part of a private copy, and goes on sharing its tensors with the other parts."""
+    check_model(model)
+    recovery = settings.recovery
+    if calibration is None and (recovery.smooth or recovery.correct_bias or recovery.optimize_rounding):
+        raise ConfigError(
+            "In QAT, smoothing, bias correction and rounding need calibration=. Pass it, or leave them unset: "
+            "training does their work."
         )
-        return captured, templates[0], place_fake_quants(captured.graph, train_all=True)
+    example = example_call(model, example_inputs)
+    dynamic_shapes = by_position(dynamic_shapes, model, *example)
+    args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)
+    source: Any = export_graph(model, (), {}, None) if is_exported(model) else model
+    live = copy_model(source, _tensors_and_their_holders(source) if place else None)
+    gains = equalize_in_place(live, args, kwargs) if recovery.equalize and calibration is None else []
+    deployment = Deployment(settings, (args, kwargs), dynamic_shapes, place)
+    return Training(ExportedModel(live) if is_exported(model) else live, deployment, gains, calibration)
 
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        self._float.train(mode)  # the model's own override, if it has one
-        self.xnnquant.train(mode)
-        _refreeze(self)
-        return self
 
-    def _freeze_norms(self) -> None:
-        self.xnnquant.frozen_norms.fill_(1)
-        _refreeze(self)
+def _tensors_and_their_holders(model: nn.Module) -> dict[int, Any]:
+    holders = [holder for module in model.modules() for holder in (module._parameters, module._buffers)]
+    return {id(each): each for each in (*holders, *model.parameters(), *model.buffers(), *plain_tensors(model))}
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        frozen = is_exported(self._float) and bool(self.xnnquant.frozen_norms[-1])
-        trace = self._traces.find(self._float, args, kwargs, training=self.training, frozen_norms=frozen)
-        outputs = trace(args, kwargs)
-        self._reduce()
-        return outputs
 
-    def _convert(self) -> Program:
-        program = Program({FORWARD: self._converted_method()}, self._settings, [], list(self._gains))
+def training_of(model: object) -> "Training | None":
+    state = model._modules.get(scoping.STATE) if isinstance(model, nn.Module) else None
+    return state.owner if isinstance(state, QuantizationState) else None
+
+
+class Training:
+    def __init__(
+        self, model: nn.Module, deployment: Deployment, gains: list[Gain], calibration: Iterable[Any] | None
+    ) -> None:
+        self.model, self.deployment, self.gains = model, deployment, gains
+        self.start: Start | None = None
+        self._paths: dict[nn.Module, str] = {}  # the model's modules when it was last planned
+        self._simulation: Simulation | None = None
+        self._session: Session | None = None
+        self._has_met_the_ranks = False
+        self.state = QuantizationState(self)
+        if calibration is None:
+            deployed = deployment.plan(self._float_copy(), None, reviews=not deployment.place)
+        else:
+            self.start, deployed, self.gains = calibrate(self._float_copy(), deployment, calibration)
+            self.state.freeze_norms()  # the integers and ranges were chosen for these statistics
+        self._follow(deployed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A session has hooks on one model's parameters. A simulation has operators, which cannot be pickled."""
+        return vars(self) | {"_session": None, "_simulation": None}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Training":
+        twin = memo[id(self)] = object.__new__(Training)
+        vars(twin).update(copy.deepcopy(vars(self) | {"_session": None}, memo))
+        return twin
+
+    def _float_copy(self) -> nn.Module:
+        """The model as the user wrote it, with the current weights, on the CPU."""
+        modules = scoping.own_modules(self.model)
+        tensors = (each for module in modules for each in (*module._parameters.values(), *module._buffers.values()))
+        with plain_torch():
+            owned = itertools.chain(tensors, plain_tensors(self.model))
+            on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in owned if tensor is not None}
+            model = copy_model(self.model, on_cpu | {id(self): None, id(self.state): None})
+        scoping.remove_scopes(model)
+        return model.as_graph() if isinstance(model, ExportedModel) else model
+
+    def _follow(self, deployed: Deployed | None = None) -> None:
+        """Make the model simulate this graph, or else the one that it would be deployed as now."""
+        with interception.outside_all_models(), plain_torch():
+            deployed = deployed or self.deployment.plan(self._float_copy(), self.start)
+            self._simulation = Simulation.of(deployed, self.model)
+            self.state.adopt(deployed.placement)
+        self._paths = scoping.own_modules(self.model)
+        vars(self.model)["_modules"] = scoping.Children(
+            [*(item for item in self.model._modules.items() if item[0] != scoping.STATE), (scoping.STATE, self.state)]
+        )
+        for module in [self.model] if isinstance(self.model, ExportedModel) else self._paths:
+            scoping.add_scopes(self, module, self._simulation.code)
+        self._begin_session(self._simulation)
+
+    def _begin_session(self, simulation: Simulation) -> Session:
+        fake_quants = self.state.fake_quants()
+        self._session = session = Session(simulation, self.model, fake_quants)
+        self._reduce = StepReducer([each for each in fake_quants.values() if isinstance(each, ActivationFakeQuant)])
+        for path, names in simulation.weights.items():
+            weight = attributes.fetch(self.model, path) if attributes.exists(self.model, path) else None
+            if isinstance(weight, nn.Parameter) and weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(
+                    functools.partial(_warn_if_float, weakref.ref(session), path, names)
+                )
+        return session
+
+    def restart(self, start: Start | None) -> None:
+        """Before a checkpoint's tensors are loaded, take on its form."""
+        is_same = start.equals(self.start) if start else self.start is None
+        if not is_same or scoping.own_modules(self.model) != self._paths:
+            deployed = self.deployment.plan(self._float_copy(), start)
+            self.start = start
+            self._follow(deployed)
+
+    def _current_session(self, module: nn.Module) -> Session:
+        """Submodules may have been replaced since the last call."""
+        modules = scoping.own_modules(module)
+        is_known = modules == self._paths if module is self.model else modules.keys() <= self._paths.keys()
+        if self._simulation is None or (not is_known and scoping.own_modules(self.model) != self._paths):
+            self._follow()
+        self._take_the_first_ranks_start()
+        return self._session or self._begin_session(self._simulation)  # type: ignore[arg-type]
+
+    def _take_the_first_ranks_start(self) -> None:
+        """Ranks may have calibrated on different samples, and DistributedDataParallel evens out only their tensors."""
+        ddp = running_ddp() if self.start and not self._has_met_the_ranks and torch.is_grad_enabled() else None
+        if ddp and not may_be_joining(ddp):
+            self._has_met_the_ranks, starts = True, [self.start]
+            dist.broadcast_object_list(starts, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
+            self.restart(starts[0])
+
+    def run(self, method: scoping.ScopedMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A call of one of the model's modules, from anywhere."""
+        module = method.__self__
+        with scoping.with_spare_statistics(module) if in_backward() else contextlib.nullcontext():
+            if interception.is_replaying():
+                return method.__wrapped__(*args, **kwargs)
+            outer = next(
+                (each for each in reversed(interception.running_scopes()) if each.session is self._session), None
+            )
+            session = outer.session if outer else self._current_session(module)
+            if module not in self._paths:  # it has been taken out of the model
+                return method.__wrapped__(*args, **kwargs)
+            is_whole = module is self.model and method.name == "forward"
+            if is_whole:
+                session.uses.clear()
+            if not outer:
+                self.state.refreeze()
+            setting = Setting(not module._modules, not is_whole and (not outer or outer.setting.is_direct), set())
+            with interception.intercepting(Scope(session, self._paths[module], setting)):
+                result = method.__wrapped__(*args, **kwargs)
+            if not outer:
+                self._reduce()
+            return result
+
+    def run_exported(self, inputs: list[Any]) -> Any:
+        model: Any = self.model
+        session, is_frozen = interception.running_scopes()[-1].session, bool(self.state.frozen_norms[-1])
+        formulas, mode = session.simulation.formulas, (model.training, is_frozen)
+        with interception.outside_all_models():
+            if mode not in formulas:
+                formulas[mode] = model.as_formula(session.simulation.sites, frozen_norms=is_frozen)
+            return formulas[mode](inputs, session.new_run())
+
+    def converted_method(self) -> Method:
+        with interception.outside_all_models():
+            deployed = self.deployment.plan(self._float_copy(), self.start)
+            return converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
+
+    def convert(self) -> Program:
+        program = Program({FORWARD: self.converted_method()}, self.deployment.settings, [], list(self.gains))
         warn_of_a_poor_result(program)
         return program
-
-    def _converted_method(self) -> Method:
-        with torch.autocast("cpu", enabled=False):
-            captured, _, placement = self._plan()
-            trained = {str(each.name): each for each in self.xnnquant.children()}
-            for fake_quant in placement.fake_quants():
-                if fake_quant.name in trained:
-                    fake_quant.load_state_dict(trained[fake_quant.name].state_dict())
-            in_float = captured.copy()  # for verification and the report
-            observed = pipeline.observe(self._settings, captured.graph, placement).eval()
-            _calibrate_eval_only_ranges(observed, placement, captured)
-            return Method(pipeline.convert(observed), in_float)
 
 
 def _cpu_copy(tensor: Tensor) -> Tensor:
@@ -166,24 +222,11 @@ def _cpu_copy(tensor: Tensor) -> Tensor:
     return nn.Parameter(plain, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else plain
 
 
-def _refreeze(model: QATModel, *_: object) -> None:
-    for norm, is_frozen in zip(model._norms(), model.xnnquant.frozen_norms.tolist(), strict=False):
-        if is_frozen:
-            norm.eval()
-
-
-def _calibrate_eval_only_ranges(observed: Any, placement: Placement, captured: Captured) -> None:
-    """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
-    fake_quants = [
-        each
-        for each in placement.fake_quants()
-        if isinstance(each, ActivationFakeQuant) and not isinstance(each, PassThroughFakeQuant)
-    ]
-    if 0 < len(unseen := [fake_quant.name for fake_quant in fake_quants if not fake_quant.has_data]) < len(fake_quants):
-        warn(
-            f"Training never reached {', '.join(map(repr, unseen[:3]))}{', ...' * (len(unseen) > 3)}, so the example "
-            "inputs alone set those ranges. Before converting, call the model in eval mode on some real samples."
+def _warn_if_float(find_session: "weakref.ref[Session]", path: str, fake_quants: list[str], _: Tensor) -> None:
+    """Runs when a weight gets its gradient. No interception sees a loop that reads the weight itself."""
+    if (session := find_session()) and session.rounded_weights.isdisjoint(fake_quants):
+        session.warn_once(
+            path.rpartition(".")[0],
+            f"{path!r} is training in float, and will be deployed quantized. It is not used as the model's forward "
+            "uses it in eval mode. Call its module, in place of reading its weight.",
         )
-        for fake_quant in fake_quants:
-            fake_quant.enable_observer(not fake_quant.has_data)
-        captured.signature.call(attributes.runnable_copy(observed), captured.example)

@@ -9,29 +9,28 @@ from xnnquant.graph.origins import is_within
 from xnnquant.program.program import Program
 from xnnquant.ptq.calibrator import CallLog, State
 from xnnquant.ptq.parts import WholeModel
-from xnnquant.qat.model import QATModel
+from xnnquant.qat.model import prepare
 from xnnquant.report.review import warn_of_a_poor_result
 
 
 class TrainableParts:
-    """Calibrates a `QATModel` for each part, and puts it into the whole model. They share what their modules shared."""
+    """Prepares and calibrates each part, and puts it into the whole model. They share what their modules shared."""
 
     def __init__(self, whole: WholeModel, settings: Settings) -> None:
         modes = {part: part.owner(whole.model).training for part in whole.parts}
-        self._settings, self._models = settings, {}
+        self._settings, self._trainings = settings, {}
         self._log = CallLog({name: captured.graph for name, captured in whole.captured.items()})
         for part, example in whole.examples.items():
             owner, place = part.owner(whole.model), whole.places[part]
-            self._models[part.name] = QATModel(
-                owner, example.inputs, _for_part(settings, whole.model, part), example.dynamic_shapes, place
+            self._trainings[part.name] = prepare(
+                owner, example.inputs, _for_part(settings, whole.model, part), example.dynamic_shapes, place=place
             )
         first_state = {part: _copy(whole.state_of(part, whole.model)) for part in whole.parts}
-        for model in self._models.values():
-            model.eval()
+        models = {name: training.model.eval() for name, training in self._trainings.items()}
 
         def calibrate(part: Part, arguments: Arguments, running: nn.Module) -> None:
             _restore(whole.state_of(part, whole.model), whole.state_of(part, running))
-            self._models[part.name](*arguments[0], **arguments[1])
+            models[part.name](*arguments[0], **arguments[1])
             for call in whole.calls_of(part, arguments):
                 self._log.add(call)
 
@@ -39,11 +38,11 @@ class TrainableParts:
         for part in whole.parts:
             _restore(whole.state_of(part, whole.model), first_state[part])
         for part in whole.parts:
-            whole.model.set_submodule(part.path, self._models[part.name].train(modes[part]))
+            whole.model.set_submodule(part.path, models[part.name].train(modes[part]))
 
     def convert(self) -> Program:
-        methods = {name: model._converted_method() for name, model in self._models.items()}
-        gains = [gain for model in self._models.values() for gain in model._gains]
+        methods = {name: training.converted_method() for name, training in self._trainings.items()}
+        gains = [gain for training in self._trainings.values() for gain in training.gains]
         program = Program(methods, self._settings, [], gains)
         warn_of_a_poor_result(program)  # not on the calibration calls, which training has left behind
         program.calls += self._log.calls

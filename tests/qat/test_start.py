@@ -1,0 +1,75 @@
+"""Training that starts from the result of post-training quantization."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.kit import FOUR_BIT, PER_TENSOR, Net, assert_same_state, chain, conv, everywhere, images, norm, sqnr, tokens
+from xnnquant import CalibrationError, convert, prepare_qat, quantize
+
+FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2.safetensors"
+
+
+def uneven_convs():
+    model = chain(conv(), norm(), nn.ReLU(), conv(groups=4), norm(), nn.ReLU(), conv(kernel=1))
+    model[1].weight.data *= torch.tensor([0.05, 1, 8, 0.3])
+    model[3].weight.data /= torch.tensor([0.05, 1, 8, 0.3]).view(4, 1, 1, 1)
+    return model, images, PER_TENSOR
+
+
+def outliers_before_linears():
+    def forward(m, x):
+        normed = m.norm(x)
+        return m.out(F.gelu(m.a(normed) + m.b(normed)) * m.loud) * m.gain
+
+    loud = torch.ones(16).index_fill(0, torch.tensor([3]), 40)
+    layers = {name: nn.Linear(16, 16) for name in ("a", "b", "out")}
+    model = Net(forward, norm=nn.LayerNorm(16), loud=loud, gain=nn.Parameter(torch.rand(16)), **layers)
+    model.norm.weight.data *= loud
+    return model, tokens, FOUR_BIT
+
+
+@pytest.mark.parametrize("case", [uneven_convs, outliers_before_linears])
+def test_training_starts_from_what_quantize_gives_and_stays_above_it(case):
+    model, draw, chosen = case()
+    before, data, unseen = copy.deepcopy(model.state_dict()), [draw() for _ in range(16)], [draw() for _ in range(16)]
+
+    def accuracy(module):
+        return sqnr(*(torch.cat([each(*sample) for sample in unseen]) for each in (model, module)))
+
+    after_ptq = accuracy(quantize(model, data[0], data, quantizer=everywhere(chosen)).module)
+    prepared = prepare_qat(model, data[0], everywhere(chosen), calibration=iter(data))
+    assert accuracy(prepared) == pytest.approx(after_ptq, abs=0.3)
+    optimizer = torch.optim.Adam(prepared.train().parameters(), 1e-5)
+    for sample in data:
+        optimizer.zero_grad()
+        F.mse_loss(prepared(*sample), model(*sample).detach()).backward()
+        optimizer.step()
+    result = convert(prepared)
+    assert accuracy(result.module) > after_ptq - 0.1
+    assert accuracy(prepared.eval()) == pytest.approx(accuracy(result.module), abs=0.1)
+    assert_same_state(model, before)
+
+    resumed = prepare_qat(model, data[0], everywhere(chosen)).eval()
+    resumed.load_state_dict(safetensors.torch.load(safetensors.torch.save(prepared.state_dict())))
+    assert torch.equal(resumed(*unseen[0]), prepared(*unseen[0]))
+    assert_same_state(resumed, prepared.state_dict())
+
+
+def test_checkpoint_version_2_opens():
+    saved = safetensors.torch.load_file(FIXTURE)
+    model, draw, chosen = uneven_convs()
+    model.load_state_dict({key: saved[key] for key in model.state_dict()})
+    prepared, inputs = prepare_qat(model, draw(), everywhere(chosen)), draw()
+    prepared.load_state_dict(saved)
+    assert sqnr(model(*inputs), convert(prepared).module(*inputs)) > 27
+
+
+def test_empty_calibration_is_refused():
+    with pytest.raises(CalibrationError, match="empty"):
+        prepare_qat(chain(conv()), images(), calibration=[])

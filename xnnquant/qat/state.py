@@ -1,0 +1,125 @@
+"""`QuantizationState`: the one submodule that `prepare_qat` adds to its copy of the model."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from xnnquant.errors import FileFormatError
+from xnnquant.graph import attributes
+from xnnquant.observers.fake_quant import FakeQuant, PassThroughFakeQuant, WeightFakeQuant
+from xnnquant.planning.annotation import Placement
+from xnnquant.qat.scoping import own_modules
+from xnnquant.qat.start import Start
+
+CHECKPOINT_VERSION = 2  # which adds a `Start`; a checkpoint without one is still of version 1
+_START = "start."
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+class QuantizationState(nn.Module):
+    """Its keys in the model's `state_dict` are layer names, which outlast changes to the graph."""
+
+    version: Tensor
+    frozen_norms: Tensor  # one flag for each batch norm module, and a last one for those inside a graph
+
+    def __init__(self, training: Any) -> None:
+        """`training` is the `Training` that this is the state of."""
+        super().__init__()
+        self.owner, model = training, training.model
+        self.training, self.norms = model.training, _norms(model)
+        frozen, device = [model.training and not norm.training for norm in self.norms], attributes.device_of(model)
+        self.register_buffer("version", torch.tensor(1, device=device))
+        self.register_buffer("frozen_norms", torch.tensor([*frozen, False], dtype=torch.uint8, device=device))
+
+    def forward(self, tensor: Any) -> Any:
+        """For code outside the model that chains its children."""
+        return tensor
+
+    def fake_quants(self) -> dict[str, Any]:
+        return {each.name: each for each in self.children() if isinstance(each, FakeQuant)}
+
+    def adopt(self, placement: Placement) -> None:
+        """Take these fake quantizers. One that has a namesake here goes on from it, with the very same tensors."""
+        known, device = self.fake_quants(), attributes.device_of(self.owner.model)
+        self._modules.clear()
+        for fake_quant in placement.fake_quants():
+            if not isinstance(fake_quant, PassThroughFakeQuant):
+                fake_quant.to(device).train(self.training)
+                if _has_same_form(fake_quant, old := known.get(fake_quant.name)):
+                    for tensors in ("_parameters", "_buffers", "_modules"):
+                        getattr(fake_quant, tensors).update(getattr(old, tensors))
+                self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
+        self.version.fill_(2 if self.owner.start else 1)
+        self._follow_norms()
+
+    def _follow_norms(self) -> None:
+        norms, flags = _norms(self.owner.model), self.frozen_norms.tolist()
+        if len(norms) != len(self.norms):
+            known = dict(zip(self.norms, flags, strict=False))
+            self.frozen_norms = self.frozen_norms.new_tensor(
+                [*(known.get(norm, flags[-1]) for norm in norms), flags[-1]]
+            )
+        self.norms = norms
+
+    def train(self, mode: bool = True) -> Self:
+        self.refreeze()
+        return super().train(mode)
+
+    def freeze_norms(self) -> None:
+        self.frozen_norms.fill_(1)
+        self.refreeze()
+
+    def refreeze(self) -> None:
+        for norm, is_frozen in zip(self.norms, self.frozen_norms.tolist() if self.norms else (), strict=False):
+            if is_frozen and norm.training:
+                norm.eval()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if start := self.owner.start:
+            destination.update({f"{prefix}{_START}{key}": tensor for key, tensor in start.state_dict().items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        begin = prefix + _START
+        saved = {key.removeprefix(begin): tensor for key, tensor in state_dict.items() if key.startswith(begin)}
+        if (version := state_dict.get(f"{prefix}version")) is not None:
+            self.owner.restart(_start_of(round(float(version)), saved))
+            self._round_tables_too(state_dict, prefix)
+        own = {key: tensor for key, tensor in state_dict.items() if not key.startswith(begin)}
+        super()._load_from_state_dict(own, prefix, *args, **kwargs)
+        self.refreeze()
+
+    def _round_tables_too(self, state_dict: Any, prefix: str) -> None:
+        """A checkpoint of version 1 may have its embeddings switched to float, which it then deploys quantized."""
+        keys = {each: f"{prefix}{name}.fake_quant_enabled" for name, each in self.named_children()}
+        switches = {each: state_dict[key] for each, key in keys.items() if key in state_dict}
+        if any(switch.any() for switch in switches.values()):
+            for each in switches:
+                if isinstance(each, WeightFakeQuant) and each.is_table:
+                    state_dict[keys[each]] = torch.ones_like(switches[each])
+
+
+def _norms(model: nn.Module) -> list[nn.Module]:
+    return [module for module in own_modules(model) if isinstance(module, _NORMS)]
+
+
+def _has_same_form(new: FakeQuant, old: FakeQuant | None) -> bool:
+    sizes = [getattr(each and each.log_gain, "shape", None) for each in (new, old)]
+    return type(new) is type(old) and sizes[0] == sizes[1]
+
+
+def _start_of(version: int, saved: Mapping[str, Tensor]) -> Start | None:
+    if version > CHECKPOINT_VERSION:
+        raise FileFormatError(
+            f"This QAT checkpoint has version {version}, and this xnnquant reads up to {CHECKPOINT_VERSION}. "
+            "Upgrade xnnquant."
+        )
+    try:
+        return Start.from_state_dict(saved) if version > 1 else None
+    except (KeyError, ValueError) as error:
+        raise FileFormatError(
+            f"This QAT checkpoint has version {version}, and its keys under 'xnnquant.{_START}' are missing or "
+            "damaged. Save and load the whole state_dict."
+        ) from error
