@@ -8,6 +8,7 @@ from collections.abc import Callable
 from torch.fx import GraphModule, Node
 
 from xnnquant.config.selectors import choice_of
+from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls
 from xnnquant.graph.layers import CELLS, RECURRENT, weight_of
 from xnnquant.graph.nodes import arguments, aten, is_float32, operand, operator_name, shape
@@ -20,7 +21,8 @@ def _can_unroll(node: Node) -> bool:
     if node.target in CELLS:
         return True
     given = arguments(node)
-    return isinstance(shape(given["input"])[given["batch_first"]], int) and not (given["train"] and given["dropout"])
+    drops = given["train"] and given["dropout"] and marks.COUNTERPART not in node.meta  # unless it only trains
+    return isinstance(shape(given["input"])[given["batch_first"]], int) and not drops
 
 
 def unroll_recurrent_layers(module: GraphModule) -> None:
@@ -90,6 +92,8 @@ def _sequence(emit: Builder, node: Node, step: Step) -> list[Node]:
     per_pass, finals = len(parameters) // (given["num_layers"] * directions), []
     for layer in range(given["num_layers"]):
         passes = []
+        if layer and given["train"] and given["dropout"]:
+            sequence = emit(aten.dropout.default, sequence, given["dropout"], True)
         for direction in range(directions):
             index = layer * directions + direction
             w_input, w_state, *rest = parameters[index * per_pass : (index + 1) * per_pass]
