@@ -129,7 +129,7 @@ def test_torch_compile_trains_from_the_first_call(original):
 def gated(m, x):
     x = F.silu(m.a(x))
     x = torch.cat([m.b(x * F.hardsigmoid(m.gate(x.mean((2, 3), True)))), m.c(x)], 1).relu()
-    return m.d(F.avg_pool2d(F.hardsigmoid(x + m.bias), 2))
+    return m.d(F.avg_pool2d(F.hardsigmoid(x + m.shift), 2))
 
 
 def adapted(m, ids):
@@ -143,7 +143,7 @@ def frozen(module):
 
 SPELLINGS = {
     "gates": lambda: (
-        Net(gated, a=conv(), b=conv(), c=conv(), gate=conv(4, 4, 1), d=conv(8), bias=nn.Parameter(torch.randn(8, 1, 1))),
+        Net(gated, a=conv(), b=conv(), c=conv(), gate=conv(4, 4, 1), d=conv(8), shift=torch.randn(8, 1, 1)),
         images(),
         QAT,
     ),

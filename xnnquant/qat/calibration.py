@@ -49,7 +49,8 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
             program = calibrated(plain.captured.copy(), settings, kept, data)._convert()
         result = _carried(model, deployment, plain.captured.graph, program, compared)
         first = converted(deployment.plan(model, result.start), result.deployed.placement.fake_quants(), settings).graph
-        return result, *(_accuracy(plain.captured.graph, graph, compared) for graph in (program.graphs[FORWARD], first))
+        exact = plain.captured.graph
+        return result, _accuracy(exact, program.graphs[FORWARD], compared), _accuracy(exact, first, compared)
 
     settings = dataclasses.replace(deployment.settings, subclass=None)
     result, wanted, reached = attempt(settings, samples.with_progress(stream, "Calibrating", calibration))

@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import xnnquant
+from xnnquant import errors
 
 Line = tuple[str, int]
 
-_LIBRARIES = tuple(os.path.dirname(package.__file__ or "") + os.sep for package in (torch, xnnquant))
+_LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 _KEYWORD_ORDER = {"input": -3, "weight": -2, "bias": -1}
 _AUGMENTED = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
 

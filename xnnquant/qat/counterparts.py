@@ -1,14 +1,14 @@
 """The nodes that stand for each of the model's calls, as it was exported and after the rewrites."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
-from xnnquant.graph.layers import any_weight_of, weight_of
+from xnnquant.graph.layers import any_weight_of
 from xnnquant.graph.nodes import inputs_among, is_size, is_tensor, operator_name, same_sizes, shape, value
 
 _FOLDABLE = ("add", "sub", "mul", "div", "batch_norm", "native_batch_norm_legit_no_training")
@@ -96,23 +96,25 @@ class Counterparts:
             if any(operator_name(node.target) in _FOLDABLE for node in self.exported[current]):
                 last = current
 
-    def merged_readers(self, call: int) -> list[int]:
-        """The layers that read this one's input, and were merged into it: the first of each adapter."""
-        found, pending, seen = [], [self.last_folded(call)], {call}
+    def merged_readers(self, call: int) -> Iterator[tuple[int, int]]:
+        """Where the adapters that were merged into this layer read its input: each call, and its operand."""
+        own = self._erased_before(call) | {call}
+        branches = self._erased_before(end := self.last_folded(call), without=own) | {end} - own
+        for reader in branches:
+            variables = [
+                (index, each) for index, each in enumerate(self.operands(reader)) if not marks.is_constant(each)
+            ]
+            if len(variables) == 1 and call_of(variables[0][1]) not in {*branches, call}:
+                yield reader, variables[0][0]
+
+    def _erased_before(self, call: int, without: Collection[int] = ()) -> set[int]:
+        found, pending = set[int](), [call]
         while pending:
-            if (current := pending.pop()) not in seen and current not in self.deployed:
-                seen.add(current)
-                pending += self._producers(current)
-                if current > call and any(map(weight_of, self.exported[current])) and self._is_first(current, call):
-                    found.append(current)
+            for producer in map(call_of, self.operands(pending.pop())):
+                if producer in self.exported and not any(producer in each for each in (self.deployed, found, without)):
+                    found.add(producer)
+                    pending.append(producer)
         return found
-
-    def _producers(self, call: int) -> list[int]:
-        return [found for source in self.operands(call) if (found := call_of(source)) in self.exported]
-
-    def _is_first(self, call: int, base: int) -> bool:
-        earlier = [each for each in self._producers(call) if each > base and each not in self.deployed]
-        return all(each not in self.layers and self._is_first(each, base) for each in earlier)
 
 
 def _is_same_node(deployed: Node, exported: Node) -> bool:

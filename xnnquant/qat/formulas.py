@@ -40,7 +40,7 @@ class Formula:
         """`given` has the positions of the inputs. A tensor that the `model` has too is read there on each run."""
         given = given or {}
         nodes = _needed([*effects, *inputs_among(results)], given)
-        slots = {node: _Slot(index) for index, node in enumerate(nodes)}
+        slots: dict[Node, Any] = {node: _Slot(index) for index, node in enumerate(nodes)}
         self._inputs = {slots[node].index: given[node] for node in nodes if node in given}
         self._paths: dict[int, str] = {}
         self._own: dict[int, Any] = {}

@@ -57,17 +57,15 @@ Body = Callable[[Call, Run], Any]
 
 
 class Step(Protocol):
-    def __call__(self, tensor: Tensor, run: Run) -> Tensor: ...
+    def __call__(self, tensor: Tensor, run: Run, /) -> Tensor: ...
 
 
 @dataclass(frozen=True)
 class Round:
     name: str
-    observes: bool = True
 
     def __call__(self, tensor: Tensor, run: Run) -> Tensor:
-        observes = self.observes and run.observes
-        return run.fake_quants[self.name](tensor, remember=run.notes.remember, observes=observes)
+        return run.fake_quants[self.name](tensor, remember=run.notes.remember, observes=run.observes)
 
 
 class CatchUp(Round):

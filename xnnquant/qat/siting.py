@@ -1,6 +1,5 @@
 """Carry the fake quantizers of the deployed graph over to the calls that its nodes came from."""
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -50,8 +49,9 @@ class _Siter:
         self.sites[call] = site
         if end != call:
             self.sites[end], site.results = Site(results=site.results), ()
-        for reader in self.counterparts.merged_readers(call) if site.weight and 0 in site.operands else ():
-            self.sites[reader] = Site({0: tuple(map(_without_observing, site.operands[0]))})
+        if site.weight and (inputs := [steps for index, steps in site.operands.items() if index != site.weight[0]]):
+            for reader, position in self.counterparts.merged_readers(call):
+                self.sites[reader].operands[position] = inputs[0]
 
     def around(self, call: int, nodes: list[Node]) -> Site | None:
         """Steps before and after the call, if those are all that it needs."""
@@ -182,10 +182,3 @@ class _Siter:
             elif steps := self.operand_steps(source, node):
                 site.operands[position] = steps
         return site
-
-
-def _without_observing(step: Step) -> Step:
-    """An adapter's input may have been through a dropout that is never deployed."""
-    if isinstance(step, Shared):
-        return dataclasses.replace(step, steps=tuple(map(_without_observing, step.steps)))
-    return dataclasses.replace(step, observes=False) if isinstance(step, Round) else step
