@@ -52,7 +52,7 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
         exact = plain.captured.graph
         return result, _accuracy(exact, program.graphs[FORWARD], compared), _accuracy(exact, first, compared)
 
-    settings = dataclasses.replace(deployment.settings, subclass=None)
+    settings = dataclasses.replace(deployment.settings, subclass=None).with_recovery(rotate=False)
     result, wanted, reached = attempt(settings, samples.with_progress(stream, "Calibrating", calibration))
     if reached < wanted - _MOST_LOST_DB:  # a technique has changed the graph in a way that the model cannot follow
         simpler, _, other = attempt(settings.with_recovery(equalize=False, smooth=False), kept)

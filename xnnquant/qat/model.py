@@ -64,6 +64,8 @@ def prepare(
             "In QAT, smoothing, bias correction and rounding need calibration=. Pass it, or leave them unset: "
             "training does their work."
         )
+    if recovery.rotate:
+        raise ConfigError("QAT cannot rotate: the model's own code would not follow. Leave Recovery's rotate unset.")
     example = example_call(model, example_inputs)
     dynamic_shapes = by_position(dynamic_shapes, model, *example)
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)

@@ -44,7 +44,7 @@ class _OneCall(nn.Module):
         tensors = {index: leaf for index, leaf in enumerate(leaves) if isinstance(leaf, Tensor)}
         self.inputs = [index for index, leaf in tensors.items() if id(leaf) not in constants]
         for index in tensors.keys() - set(self.inputs):
-            self.register_buffer(f"leaf_{index}", tensors[index].detach())
+            self.register_parameter(f"leaf_{index}", nn.Parameter(tensors[index].detach().float(), requires_grad=False))
 
     def forward(self, *inputs: Tensor) -> Any:
         given = dict(zip(self.inputs, inputs, strict=True))
