@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.fx import GraphModule
 
+from xnnquant import progress
 from xnnquant.backend.targets import Call
 from xnnquant.capture import samples
 from xnnquant.capture.signature import Flat
@@ -43,19 +44,19 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
     kept, stream = samples.keep_some(samples.read_samples(calibration, plain.captured.signature, plain.captured.masks))
     compared = kept[-_COMPARED_SAMPLES:]
 
-    def attempt(settings: Settings, data: Iterable[Flat]) -> tuple[Calibrated, float, float]:
+    def attempt(settings: Settings, data: Iterable[Flat], total: int | None) -> tuple[Calibrated, float, float]:
         """With the accuracy of post-training quantization, and of the start that was read off it."""
         with quietly():  # training may well mend a poor result
-            program = calibrated(plain.captured.copy(), settings, kept, data)._convert()
+            program = calibrated(plain.captured.copy(), settings, kept, data, total)._convert()
         result = _carried(model, deployment, plain.captured.graph, program, compared)
         first = converted(deployment.plan(model, result.start), result.deployed.placement.fake_quants(), settings).graph
         exact = plain.captured.graph
         return result, _accuracy(exact, program.graphs[FORWARD], compared), _accuracy(exact, first, compared)
 
     settings = dataclasses.replace(deployment.settings, subclass=None).with_recovery(rotate=False)
-    result, wanted, reached = attempt(settings, samples.with_progress(stream, "Calibrating", calibration))
+    result, wanted, reached = attempt(settings, stream, progress.length_of(calibration))
     if reached < wanted - _MOST_LOST_DB:  # a technique has changed the graph in a way that the model cannot follow
-        simpler, _, other = attempt(settings.with_recovery(equalize=False, smooth=False), kept)
+        simpler, _, other = attempt(settings.with_recovery(equalize=False, smooth=False), kept, len(kept))
         result = simpler if other > reached else result
     return result
 
