@@ -22,6 +22,7 @@ from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import operator_name
 from xnnquant.graph.torch_private import release_graphs
+from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
 from xnnquant.planning import annotation, planner
@@ -185,14 +186,16 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
         settings.subclass.validate(graph)
     else:
         annotate(settings, graph, placement)
-    return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated(None if placement else settings.subclass)))
+    with same_random_numbers():
+        return _taken_back(prepare_pt2e(graph, _AlreadyAnnotated(None if placement else settings.subclass)))
 
 
 @torch.no_grad()
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
     keep_rows_in_the_delegate(observed)
-    converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
+    with same_random_numbers():
+        converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     # torchao would also fold what comes from state that it does not see written, as by another method.
     varying = attributes.downstream_of_state(converted)
     constant_fold(converted, lambda node: operator_name(node.target).startswith("quantize_") and node not in varying)

@@ -39,16 +39,18 @@ def takes_turns(function: Callable[_Arguments, _Result]) -> Callable[_Arguments,
     return in_turn
 
 
+def same_random_numbers() -> contextlib.AbstractContextManager[None]:
+    """torchao and lowering draw examples for their patterns, which must not move the user's generator on."""
+    return torch.random.fork_rng(devices=[])
+
+
 @contextlib.contextmanager
 def any_batch_size() -> Iterator[None]:
-    """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15.
-
-    Lowering also draws examples for its patterns, which must not move the user's random numbers on.
-    """
+    """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15."""
     unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
     with (
         own_turn(),
-        torch.random.fork_rng(devices=[]),
+        same_random_numbers(),
         torch.backends.nnpack.flags(enabled=False),
         torch.backends.mkldnn.flags(enabled=False, **unchanged),
     ):
