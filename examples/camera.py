@@ -29,10 +29,10 @@ class FromCamera(nn.Module):
         return self.network((image - self.mean) / self.std)
 
 
-def frames(count: int) -> list[Tensor]:
+def frames(count: int, size: int) -> list[Tensor]:
     """Random views of the two photos that scikit-learn ships. Calibrate on your own camera's frames."""
     photos = [torch.tensor(photo).permute(2, 0, 1) for photo in load_sample_images().images]
-    view = v2.Compose([v2.RandomResizedCrop(224, scale=(0.2, 1)), v2.RandomHorizontalFlip()])
+    view = v2.Compose([v2.RandomResizedCrop(size, scale=(0.2, 1)), v2.RandomHorizontalFlip()])
     return [view(photos[index % 2]).permute(1, 2, 0).contiguous() for index in range(count)]
 
 
@@ -44,15 +44,15 @@ def main() -> None:
     torch.manual_seed(0)
     network = timm.create_model(arguments.model, pretrained=True)
     model = FromCamera(network, network.pretrained_cfg["mean"], network.pretrained_cfg["std"]).eval()
-    calibration, unseen = frames(32), frames(16)
+    size = network.pretrained_cfg["input_size"][-1]
+    calibration, unseen = frames(32, size), frames(16, size)
 
     result = xnnquant.quantize(model, calibration[0], calibration)
     result.save(arguments.output)
-    print(result.report.program)
 
     with torch.no_grad():
         same = sum(bool(result(frame).argmax() == model(frame).argmax()) for frame in unseen)
-    print(f"\nThe same answer as the float model on {same} of {len(unseen)} frames of uint8 {list(unseen[0].shape)}")
+    print(f"The same answer as the float model on {same} of {len(unseen)} frames of uint8 {list(unseen[0].shape)}")
     print(f"Wrote {arguments.output}")
 
 

@@ -39,8 +39,9 @@ def test_resnet18(run_example, tmp_path):
 
 def test_camera(run_example, tmp_path):
     timm = pytest.importorskip("timm")
-    small = {"layers": [1, 0, 0, 0], "channels": [8, 8, 8, 8], "stem_width": 8, "num_classes": 4}
-    timm.models._hub.save_for_hf(timm.create_model("resnet18", **small), tmp_path, model_args=small)
+    small = {"layers": [1, 1, 0, 0], "channels": [8, 8, 8, 8], "num_classes": 4}
+    network = timm.create_model("resnet18", pretrained_cfg_overlay={"input_size": (3, 32, 32)}, **small)
+    timm.models._hub.save_for_hf(network, tmp_path, model_args=small)
     printed = run_example("camera.py", "--model", f"local-dir:{tmp_path}")
     assert int(re.search(r"(\d+) of 16 frames", printed)[1]) >= 14
     outside = summarize((tmp_path / "camera.pte").read_bytes()).operators_outside
