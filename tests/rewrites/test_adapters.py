@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import xnnquant
-from tests.kit import DYNAMIC, FOUR_BIT, STATIC, Net, conv, everywhere, exported, images, precisions, sqnr, tokens
+from tests.kit import DYNAMIC, FOUR_BIT, QAT, STATIC, Net, conv, everywhere, exported, images, precisions, sqnr, tokens
 from tests.rewrites.test_rewrites import rewritten
 
 
@@ -106,6 +106,11 @@ def test_a_conv_with_another_window_stays():
 @pytest.mark.parametrize(("name", "chosen"), [("up", None), ("base", None), ("base", FOUR_BIT)])
 def test_what_a_selector_singles_out_stays(name, chosen):
     plan = everywhere(DYNAMIC).set_module_name(name, chosen).explain(exported(adapted(as_peft), tokens()))
+    assert [row.name for row in plan if row.weight] == ["base", "down", "up"]
+
+
+def test_a_branch_whose_dropout_the_plugin_flow_trains_stays():
+    plan = everywhere(QAT).explain(exported(adapted(as_peft).train(), tokens()))
     assert [row.name for row in plan if row.weight] == ["base", "down", "up"]
 
 

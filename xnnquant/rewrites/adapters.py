@@ -2,8 +2,7 @@
 
 A branch is linear, so its steps after A, run on the columns of A as if those were a batch, give the columns of s B A.
 
-Dropout in a branch is no part of what is deployed. A trace that only trains gets the merged layer, which is what
-is fake-quantized, and beside it the dropout's own effect: branch(dropout(x)) - branch(x).
+A branch whose dropout still trains is not linear, and stays. `prepare_qat` plans in eval mode, and so merges it.
 """
 
 import functools
@@ -23,7 +22,6 @@ from xnnquant.rewrites.no_ops import CASTS
 
 _SUMS = (aten.add.Tensor, aten.sub.Tensor)
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar, aten.neg.default)
-_DROPOUTS = (aten.dropout.default, aten.feature_dropout.default)
 _COPIES = (*CASTS, aten.clone.default, aten.contiguous.default)
 _RESHAPES = (aten.reshape.default, aten.flatten.using_ints, aten.unflatten.int)
 _PRODUCTS = (*MATMULS, LINEAR, *CONVOLUTIONS, aten.einsum.default, aten.kron.default)
@@ -44,10 +42,6 @@ class _Adapter:
     @property
     def layers(self) -> list[Node]:
         return list(filter(weight_of, self.branch))
-
-    @property
-    def drops(self) -> bool:
-        return any(calls(step, *_DROPOUTS) for step in self.branch)
 
 
 def merge_adapters(module: GraphModule) -> None:
@@ -103,7 +97,7 @@ def _branch_and_lead(end: Node, base: Node) -> tuple[list[Node], list[Node]] | N
         starts.append(operand(starts[-1]))
     steps: list[Node] = []
     while end not in starts:
-        if not (_is_layer(end) or _is_move(end) or calls(end, *_DROPOUTS) or _is_scaling(end)):
+        if not (_is_layer(end) or _is_move(end) or _is_scaling(end)):
             return None
         steps.insert(0, end)
         end = _source(end)
@@ -198,9 +192,6 @@ def _has_window_of(base: Node, branch: Sequence[Node]) -> bool:
 
 def _is_wanted(adapter: _Adapter) -> bool:
     """Whether the selectors ask the same of all that would become one layer."""
-    # In the plugin flow the graph that trains is also deployed, and would keep the dropout's term for good.
-    if adapter.drops and marks.COUNTERPART not in adapter.total.meta:
-        return False
     if any(choice_of(node).is_veto or not is_editable(node) for node in (adapter.total, *adapter.branch)):
         return False
     scheme, choices = choice_of(adapter.base).scheme, map(choice_of, adapter.layers)
@@ -243,12 +234,7 @@ def _merge(emit: Builder, adapter: _Adapter) -> None:
     for node in adapter.trunk:  # after the arithmetic that the base now reads
         total.prepend(node)
         history.hand_over(total, node)
-    if adapter.drops:
-        end, plain = adapter.branch[-1], [step for step in adapter.branch if not calls(step, *_DROPOUTS)]
-        without_dropout = functools.reduce(functools.partial(_replay, emit), plain, _source(adapter.branch[0]))
-        total.replace_input_with(end, emit(aten.sub.Tensor, end, without_dropout))
-    else:
-        bypass(total, adapter.trunk[-1])
+    bypass(total, adapter.trunk[-1])
 
 
 def _columns(emit: Builder, layer: Layer) -> Node:
