@@ -24,7 +24,18 @@ from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import summarize
 
 HEADERS = (
-    *("Model", "Program", "Metric", "Top-1 change", "Agreement", "SQNR, dB", "MB", "Of float", "ms, 1 thread"),
+    *(
+        "Model",
+        "Program",
+        "Metric",
+        "Top-1 change",
+        "Agreement",
+        "SQNR, dB",
+        "Report's dB",
+        "MB",
+        "Of float",
+        "ms, 1 thread",
+    ),
     *("ms, 2 threads", "Arm, M instructions", "Delegates", "Calls outside", "Time outside weighted kernels"),
     *("Build, s", "Verification adds", "Peak MB"),
 )
@@ -33,6 +44,8 @@ TECHNIQUES = {
     "Smoothing": ("activation-aware", "smoothing", "output smoothing"),
     "Bias correction": ("bias",),
     "Rounding": ("clipping", "error-compensating"),
+    "Ranges": ("ranges",),
+    "Out of static int8": ("return", "dynamic"),
 }
 
 
@@ -69,16 +82,17 @@ def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: fl
         del jobs
     return [
         [
-            *(model, variant + "‡" * (record.get("every", 1) > 1)),
+            *(model, variant),
             f"{record['metric']:.2f}" if "metric" in record else "",
             f"{record['change']:+.2f} ± {record['interval']:.2f}" if "change" in record else "",
             f"{record['agreement']:.1f}%" if "agreement" in record else "",
             "" if variant == "float" else f"{record['sqnr']:.1f}",
+            f"{record['headline']:.1f}" if "headline" in record else "",
             *(f"{record['mb']:.1f}", f"{record['mb'] / record['parameter_mb']:.3f}"),
             *(f"{latency[threads][variant]:.1f}" for threads in (1, 2)),
             f"{record['arm_millions']:.0f}" if "arm_millions" in record else "",
             *anatomy(paths[variant], sample),
-            f"{record['build_seconds']:.0f}{'†' * (record.get('threads') == 1)}",
+            f"{record['build_seconds']:.0f}",
             verification_share(record),
             f"{record['peak_mb']:.0f}",
         ]

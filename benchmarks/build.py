@@ -20,7 +20,7 @@ def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -
     start = time.perf_counter()
     record = BUILDERS[variant](workload, path) or {}
     record |= {
-        "build_seconds": time.perf_counter() - start,
+        "build_seconds": record.pop("end", time.perf_counter()) - start,
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
         "mb": path.stat().st_size / 1e6,
         "parameter_mb": sum(parameter.nbytes for parameter in workload.model.parameters()) / 1e6,

@@ -12,11 +12,10 @@ from torch import nn
 import xnnquant
 from benchmarks import peers
 from benchmarks.workloads import Workload
-from xnnquant import Recovery, XNNPACKQuantizer
+from xnnquant import XNNPACKQuantizer
 from xnnquant import get_symmetric_quantization_config as config
 from xnnquant.backend.targets import HOST
-
-NO_RECOVERY = Recovery(False, False, False, False, False)
+from xnnquant.report.outputs import score_outputs
 
 
 def static(per_channel: bool = True) -> XNNPACKQuantizer:
@@ -30,19 +29,21 @@ def four_bit() -> XNNPACKQuantizer:
     return quantizer.set_module_type(nn.Linear, grouped)
 
 
-def ours(
-    workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None, **options: Recovery
-) -> dict[str, object]:
+def ours(workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None) -> dict[str, object]:
     """Also returns each recovery technique's gains. `result.report` has them too, but would add its own time."""
     samples, gains = workload.calibration, collections.defaultdict(list)
     HOST.start()  # as `save` does, for the time of lowering
-    result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer(), **options)
+    result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer())
     result.to_pte(verify=False)
     start = time.perf_counter()
     result.save(path)
+    end = time.perf_counter()
     for gain in result._program.gains:
         gains[gain.technique].append(gain.decibels)
-    return {"gains": gains, "verification_seconds": time.perf_counter() - start}
+    record = {"gains": gains, "verification_seconds": end - start}
+    # `result.report` opens with this, and would add the time of its other parts.
+    (headline, *_) = score_outputs(result._program, functools.partial(HOST.run, path.read_bytes(), expected_seconds=9))
+    return record | {"headline": headline.sqnr, "end": end}
 
 
 def tuned(workload: Workload, path: Path) -> None:
@@ -65,7 +66,6 @@ BUILDERS: dict[str, Callable[[Workload, Path], dict[str, object] | None]] = {
     "xnnquant-static": functools.partial(ours, quantizer=static),
     "xnnquant-per-tensor": functools.partial(ours, quantizer=functools.partial(static, per_channel=False)),
     "xnnquant-4bit": functools.partial(ours, quantizer=four_bit),
-    "xnnquant-4bit-plain": functools.partial(ours, quantizer=four_bit, recovery=NO_RECOVERY),
     "xnnquant-tuned": tuned,
 }
 ON_ARM = ("float", "stock-static", "stock-dynamic", "xnnquant")  # whose instructions are counted
@@ -78,8 +78,6 @@ _EXTRA = {
 
 
 def variants_of(model: str) -> tuple[str, ...]:
-    if model == "smollm2":
-        return "float", "xnnquant-4bit-plain", "xnnquant-4bit"
     return _COMPARED + _EXTRA.get(model, ())
 
 

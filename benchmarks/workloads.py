@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import torchvision
 import transformers
 from PIL import Image
 from scipy import signal
@@ -77,6 +78,12 @@ def timm_classifier(name: str, data: Path) -> Workload:
     return _imagenet(model, data, model.pretrained_cfg["mean"], model.pretrained_cfg["std"], trained)
 
 
+def mobilenet_v2(data: Path) -> Workload:
+    model = torchvision.models.mobilenet_v2().eval()
+    model.load_state_dict(torch.load(data / "mobilenet_v2-b0353104.pth"))
+    return _imagenet(model, data, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
+
+
 def vision_transformer(name: str, data: Path) -> Workload:
     model = transformers.AutoModelForImageClassification.from_pretrained(name)
     return _imagenet(FirstOutput(model, "pixel_values"), data, (0.5,) * 3, (0.5,) * 3)
@@ -138,12 +145,11 @@ def speech_encoder(name: str, data: Path) -> Workload:
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "resnet18": functools.partial(timm_classifier, "timm/resnet18.a1_in1k"),
     "resnet50": functools.partial(timm_classifier, "timm/resnet50.a1_in1k"),
-    "mobilenetv2": functools.partial(timm_classifier, "mobilenetv2_100"),
+    "mobilenetv2": mobilenet_v2,
     "mobilenetv3": functools.partial(timm_classifier, "mobilenetv3_large_100"),
     "efficientnet-b0": functools.partial(timm_classifier, "efficientnet_b0"),
     "distilbert": functools.partial(sentiment_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "distilgpt2": functools.partial(language_model, "distilbert/distilgpt2"),
     "whisper-tiny": functools.partial(speech_encoder, "openai/whisper-tiny"),
     "vit-b16": functools.partial(vision_transformer, "google/vit-base-patch16-224"),
-    "smollm2": functools.partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct"),
 }

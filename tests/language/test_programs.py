@@ -1,0 +1,104 @@
+"""Language models on the runtime: from the command line to ExecuTorch's own runner."""
+
+import contextlib
+import io
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.kit import TARGETS, precisions, sqnr
+from tests.language.kit import END_OF_TEXT, END_OF_TURN, byte_tokenizer, tiny_model
+from xnnquant import ConfigError, quantize_language_model
+from xnnquant.backend.runtime import LoadedMethod, profile
+from xnnquant.backend.summary import summarize
+from xnnquant.cli import main
+from xnnquant.language.generation import Generator
+from xnnquant.language.graphs import inputs_at, runner_calls
+
+CONTEXT = 300  # more than a chunk
+LONG = "All work and no play. " * 12
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    """The model, its folder as `xnnquant llm` wrote it, and what that printed."""
+    torch.manual_seed(0)
+    root, model = tmp_path_factory.mktemp("llm"), tiny_model()
+    with torch.no_grad():  # it says only letters, which are whole characters
+        model.lm_head.weight[:32] = model.lm_head.weight[90:] = 0
+    model.save_pretrained(root / "model")
+    byte_tokenizer().save_pretrained(root / "model")
+    options = ["--context", str(CONTEXT), "--json", str(root / "out/report.json")]
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as log:
+        assert main(["llm", str(root / "model"), "-o", str(root / "out"), *options]) == 0
+    return model, root / "out", out.getvalue(), log.getvalue()
+
+
+def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
+    model, folder, printed, log = built
+    assert sorted(path.name for path in folder.iterdir()) == ["model.pte", "report.json", "tokenizer.json"]
+
+    # The report leads with the model's figures, and the log has one line for each stage.
+    figures = json.loads((folder / "report.json").read_text())["language"]
+    assert printed.startswith(f"KL {figures['kl']:.3f}, top-1 agreement")
+    assert 0 < figures["kl"] < 0.05
+    assert figures["cache_bytes"] == 2 * 2 * CONTEXT * 16 * 4
+    stages = [line.partition(":")[0] for line in log.splitlines()]
+    assert {"Loading", "Writing calibration text", "Rounding weights", "Lowering", "Verifying"} <= set(stages)
+    assert len(stages) == len(set(stages))
+
+    # Attention runs in the delegate, the cache is written in place, and the tied table is there once.
+    program = (folder / "model.pte").read_bytes()
+    summary = summarize(program)
+    assert summary.operators_outside["aten::index_put_"] == 2
+    assert not {"aten::bmm", "aten::_softmax", "aten::mean", "aten::copy_"} & summary.operators_outside.keys()
+    assert summary.delegates <= 4
+    assert len(program) < 0.55 * (64 * 64 * 3 + 64 * 128 * 3) + 264 * 64 + 40_000
+    assert sum("Batch Matrix" in name for name, _ in profile(program, inputs_at(torch.tensor([1]), 5), runs=1)) == 2
+
+    # A prefill in chunks, up to the last position, gives the float model's logits.
+    generator, tokens = Generator.of_folder(folder), torch.randint(256, [CONTEXT])
+    assert sqnr(model(tokens[None]).logits[0, -1], generator.logits(tokens, 0)) > 12
+    calls = runner_calls(tokens, CONTEXT)
+    assert calls[-1].inputs[1].item() + calls[-1].inputs[0].shape[1] == CONTEXT
+    here, *elsewhere = (torch.cat([logits for (logits,) in target.run(program, calls)]) for target in TARGETS)
+    assert all(sqnr(here, there) > 25 for there in elsewhere)
+
+    # It streams, applies the chat template, and stops at the end of the context.
+    pieces = []
+    reply = generator.generate(LONG, None, pieces.append)
+    assert len(pieces) == len(reply) == CONTEXT - len(LONG) - 3 + 1
+    assert main(["generate", str(folder), LONG, "--max-new-tokens", "5"]) == 0
+    assert capsys.readouterr().out == f"{reply[:5]}\n"
+    with pytest.raises(ConfigError, match=f"from 1 to {CONTEXT}"):
+        generator.generate(LONG * 2, 1, None)
+
+    # ExecuTorch's own runner says the same.
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    assert LoadedMethod(program).constant("get_eos_ids") == [END_OF_TEXT, END_OF_TURN]
+    runner, said = TextLLMRunner(str(folder / "model.pte"), str(folder / "tokenizer.json")), []
+    runner.generate(
+        f"<turn>{LONG}<end><turn>", GenerationConfig(echo=False, max_new_tokens=9, temperature=0), said.append
+    )
+    assert "".join(said) == reply[:9]
+
+    # A folder that is not whole is named.
+    shutil.copy(folder / "model.pte", tmp_path)
+    assert main(["generate", str(tmp_path), "Hi"]) == 1
+    assert "tokenizer.json" in capsys.readouterr().err
+
+
+def test_a_size_is_spent_and_a_reply_ends_with_its_turn(tmp_path):
+    model = tiny_model("gpt2", tie_word_embeddings=False)
+    with torch.no_grad():
+        model.transformer.ln_f.bias[0], model.lm_head.weight[END_OF_TURN, 0] = 20, 5
+    result = quantize_language_model(model, byte_tokenizer(), max_bytes=(most := 110_000))
+    found = [each for each in precisions(result._program.graphs["forward"]).values() if "int" in each]
+    assert 0.8 * most < len(result.to_pte()) <= most
+    assert any("int8" in each for each in found) and any("int4" in each for each in found)
+    assert result.generate("Hi") == ""
+    assert result._generator.context == 48
+    assert result._generator.logits([1, 2], 0).argmax() == END_OF_TURN
