@@ -189,12 +189,7 @@ class ActivationFakeQuant(FakeQuant):
             return self.observer(tensor)  # the user's own fake quantizer
         if not (estimates := remember(lambda: self._measure(tensor, observes))):
             return tensor
-        low, high = _learned_union(estimates)
-        if low.requires_grad:
-            return self.grid.simulate(tensor.float(), low, high).to(tensor.dtype)
-        scale, zero_point = self.grid.fit(low, high)
-        limits = self.grid.qmin, self.grid.qmax
-        return torch.fake_quantize_per_tensor_affine(tensor.float(), scale, zero_point.int(), *limits).to(tensor.dtype)
+        return self.grid.simulate(tensor.float(), *_learned_union(estimates)).to(tensor.dtype)
 
     def _measure(self, tensor: Tensor, observes: bool) -> "dict[ActivationFakeQuant, Tensor]":
         """The ranges to round this tensor for, if it is to be rounded."""

@@ -1,7 +1,7 @@
 """The integer grids that XNNPACK computes on, and how a range or a weight is fitted to one."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -12,9 +12,21 @@ Rounding = Literal["ceil", "nearest", "floor"]
 SMALLEST_SCALE = 2.0**-50
 
 
+class _StraightThrough(torch.autograd.Function):
+    """It gets the value in a list, since a result that is one of its inputs could never be written to."""
+
+    @staticmethod
+    def forward(_: Any, smooth: Tensor, rounded: list[Tensor]) -> Tensor:
+        return rounded[0].detach()
+
+    @staticmethod
+    def backward(_: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
 def straight_through(smooth: Tensor, rounded: Tensor) -> Tensor:
     """The value of `rounded` with the gradient of `smooth`."""
-    return rounded.detach() + (smooth - smooth.detach()) if smooth.requires_grad else rounded
+    return _StraightThrough.apply(smooth, [rounded]) if smooth.requires_grad else rounded
 
 
 def to_power_of_two(scale: Tensor, rounding: Rounding | None) -> Tensor:
@@ -29,6 +41,22 @@ def fake_quantize(tensor: Tensor, scale: Tensor, low: Tensor | int, high: Tensor
     steps = tensor / scale
     steps = straight_through(steps, steps.round())
     return torch.where(steps < low, low, torch.where(steps > high, high, steps)) * scale
+
+
+class _RoundOnCpu(torch.autograd.Function):
+    """As torch's own operator, which is not vectorized there, and keeps a mask even where it clips nothing."""
+
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, scale: Tensor, low: float, high: float) -> Tensor:
+        steps = (tensor * (1 / scale)).round_()
+        least, most = steps.aminmax() if context.needs_input_grad[0] else (low, high)
+        context.save_for_backward(None if low <= least and most <= high else (steps >= low).logical_and_(steps <= high))
+        return steps.clamp_(low, high).mul_(scale)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        (is_inside,) = context.saved_tensors
+        return gradient if is_inside is None else gradient.where(is_inside, 0), None, None, None
 
 
 @dataclass(frozen=True)
@@ -52,7 +80,11 @@ class ActivationGrid:
 
     def simulate(self, tensor: Tensor, low: Tensor, high: Tensor) -> Tensor:
         scale, zero_point = self.fit(low, high)
-        return fake_quantize(tensor, scale, self.qmin - zero_point, self.qmax - zero_point)
+        if scale.requires_grad or scale.dim():
+            return fake_quantize(tensor, scale, self.qmin - zero_point, self.qmax - zero_point)
+        if tensor.is_cpu:
+            return _RoundOnCpu.apply(tensor, scale, self.qmin - float(zero_point), self.qmax - float(zero_point))
+        return torch.fake_quantize_per_tensor_affine(tensor, scale, zero_point.int(), self.qmin, self.qmax)
 
 
 def simulate_dynamic(tensor: Tensor, dims: int = 1) -> Tensor:
@@ -124,4 +156,5 @@ class WeightGrid:
             scale = self.deployable(self.covering_scale(weight))
         if scale.requires_grad:
             return self.unblock(fake_quantize(self.blocks(weight), scale[:, None], self.qmin, self.qmax), weight)
-        return straight_through(weight, self.dequantize(self.quantize(weight.detach(), scale), scale))
+        steps = (self.blocks(weight.detach()) / scale[:, None]).round_().clamp_(self.qmin, self.qmax)
+        return straight_through(weight, self.unblock(steps.mul_(scale[:, None]), weight))

@@ -113,13 +113,13 @@ class Training:
         vars(twin).update(copy.deepcopy(vars(self) | {"_session": None}, memo))
         return twin
 
-    def _float_copy(self) -> nn.Module:
-        """The model as the user wrote it, with the current weights, on the CPU."""
+    def _float_copy(self, *, lasts: bool = False) -> nn.Module:
+        """The model as the user wrote it, on the CPU. Unless it `lasts` while training goes on, it shares memory."""
         modules = scoping.own_modules(self.model)
         tensors = (each for module in modules for each in (*module._parameters.values(), *module._buffers.values()))
         with plain_torch():
             owned = itertools.chain(tensors, plain_tensors(self.model))
-            on_cpu: dict[int, Any] = {id(tensor): _cpu_copy(tensor) for tensor in owned if tensor is not None}
+            on_cpu: dict[int, Any] = {id(tensor): _on_cpu(tensor, lasts) for tensor in owned if tensor is not None}
             model = copy_model(self.model, on_cpu | {id(self): None, id(self.state): None})
         scoping.remove_scopes(model)
         return model.as_graph() if isinstance(model, ExportedModel) else model
@@ -210,7 +210,7 @@ class Training:
 
     def converted_method(self) -> Method:
         with interception.outside_all_models():
-            deployed = self.deployment.plan(self._float_copy(), self.start)
+            deployed = self.deployment.plan(self._float_copy(lasts=True), self.start)
             return converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
 
     def convert(self) -> Program:
@@ -219,8 +219,8 @@ class Training:
         return program
 
 
-def _cpu_copy(tensor: Tensor) -> Tensor:
-    plain = tensor.detach().to("cpu", copy=True)
+def _on_cpu(tensor: Tensor, copies: bool) -> Tensor:
+    plain = tensor.detach().to("cpu", copy=copies)
     return nn.Parameter(plain, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else plain
 
 
