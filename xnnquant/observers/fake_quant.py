@@ -180,7 +180,9 @@ class ActivationFakeQuant(FakeQuant):
         self.agreed.copy_(self.bounds)
         self.trained.fill_(1)
 
-    def forward(self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True) -> Tensor:
+    def forward(
+        self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True, may_write: bool = False
+    ) -> Tensor:
         if not tensor.numel():
             return tensor
         is_users = isinstance(self.observer, FakeQuantizeBase) and _observing_part(self.observer) is self.observer
@@ -189,7 +191,7 @@ class ActivationFakeQuant(FakeQuant):
             return self.observer(tensor)  # the user's own fake quantizer
         if not (estimates := remember(lambda: self._measure(tensor, observes))):
             return tensor
-        return self.grid.simulate(tensor.float(), *_learned_union(estimates)).to(tensor.dtype)
+        return self.grid.simulate(tensor.float(), *_learned_union(estimates), may_write=may_write).to(tensor.dtype)
 
     def _measure(self, tensor: Tensor, observes: bool) -> "dict[ActivationFakeQuant, Tensor]":
         """The ranges to round this tensor for, if it is to be rounded."""
@@ -224,16 +226,16 @@ class ActivationFakeQuant(FakeQuant):
 
     def track(self, before: Tensor, batch: Tensor) -> None:
         """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""
-        moved = torch.where(before.isfinite(), before.lerp(batch, _MOMENTUM), batch)
-        self.set_bounds(torch.where(batch.isfinite() | ~before.isfinite(), moved, before))
+        moved, was_finite = before.lerp(batch, _MOMENTUM), before.abs() < math.inf
+        self.set_bounds(moved.where(batch.abs() < math.inf, before).where(was_finite, batch))
 
     @property
     def has_data(self) -> bool:
-        return bool(self.seen > 0)
+        return float(self.seen) > 0
 
     @property
     def has_range(self) -> bool:
-        return bool(self.bounds.isfinite().all())
+        return self.has_data and all(map(math.isfinite, self.weighted_bounds.tolist()))
 
     def _estimate(self) -> Tensor:
         if self.observer is not None:
@@ -266,7 +268,7 @@ class ActivationFakeQuant(FakeQuant):
 
 
 def _learned_union(estimates: dict[ActivationFakeQuant, Tensor]) -> tuple[Tensor, Tensor]:
-    ranges = [estimate * fake_quant.learned_factor() for fake_quant, estimate in estimates.items()]
+    ranges = [found if each.log_gain is None else found * each.learned_factor() for each, found in estimates.items()]
     low, high = functools.reduce(_union, ranges)
     return low, high
 
@@ -281,7 +283,9 @@ class PassThroughFakeQuant(ActivationFakeQuant):
         super().__init__(name, grid, trains=trains)
         self.disable_fake_quant()
 
-    def forward(self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True) -> Tensor:
+    def forward(
+        self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True, may_write: bool = False
+    ) -> Tensor:
         if self.observer_enabled and not self.trains and tensor.numel():
             self._observe(tensor.detach())
         return tensor
@@ -296,7 +300,9 @@ class DynamicFakeQuant(FakeQuant):
         super().__init__(name, trains)
         self.dims = dims
 
-    def forward(self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True) -> Tensor:
+    def forward(
+        self, tensor: Tensor, remember: Remember = _afresh, observes: bool = True, may_write: bool = False
+    ) -> Tensor:
         if not self.fake_quant_enabled or not tensor.numel():
             return tensor
         return simulate_dynamic(tensor.float(), self.dims).to(tensor.dtype)

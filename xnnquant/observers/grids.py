@@ -47,16 +47,18 @@ class _RoundOnCpu(torch.autograd.Function):
     """As torch's own operator, which is not vectorized there, and keeps a mask even where it clips nothing."""
 
     @staticmethod
-    def forward(context: Any, tensor: Tensor, scale: Tensor, low: float, high: float) -> Tensor:
-        steps = (tensor * (1 / scale)).round_()
-        least, most = steps.aminmax() if context.needs_input_grad[0] else (low, high)
+    def forward(context: Any, tensor: Tensor, scale: Tensor, low: float, high: float, in_place: bool) -> Tensor:
+        if in_place:
+            context.mark_dirty(tensor)
+        steps = (tensor.mul_ if in_place else tensor.mul)(1 / scale).round_()
+        least, most = map(float, steps.aminmax()) if context.needs_input_grad[0] else (low, high)
         context.save_for_backward(None if low <= least and most <= high else (steps >= low).logical_and_(steps <= high))
         return steps.clamp_(low, high).mul_(scale)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
         (is_inside,) = context.saved_tensors
-        return gradient if is_inside is None else gradient.where(is_inside, 0), None, None, None
+        return gradient if is_inside is None else gradient.where(is_inside, 0), None, None, None, None
 
 
 @dataclass(frozen=True)
@@ -78,12 +80,13 @@ class ActivationGrid:
             zero_point = (self.qmin - (low / scale).detach().round()).clamp(self.qmin, self.qmax)
         return to_power_of_two(scale, self.power_of_two), zero_point
 
-    def simulate(self, tensor: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    def simulate(self, tensor: Tensor, low: Tensor, high: Tensor, *, may_write: bool = False) -> Tensor:
         scale, zero_point = self.fit(low, high)
         if scale.requires_grad or scale.dim():
             return fake_quantize(tensor, scale, self.qmin - zero_point, self.qmax - zero_point)
         if tensor.is_cpu:
-            return _RoundOnCpu.apply(tensor, scale, self.qmin - float(zero_point), self.qmax - float(zero_point))
+            zero = float(zero_point)
+            return _RoundOnCpu.apply(tensor, scale, self.qmin - zero, self.qmax - zero, may_write)
         return torch.fake_quantize_per_tensor_affine(tensor, scale, zero_point.int(), self.qmin, self.qmax)
 
 

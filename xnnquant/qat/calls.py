@@ -30,8 +30,7 @@ class Call(NamedTuple):
     @property
     def name(self) -> str:
         """The same for a function, its method and its in-place form."""
-        spelling = _spelling(self.function)
-        return spelling[3:-2] if spelling in _AUGMENTED else spelling.strip("_")
+        return _plain_name(getattr(self.function, "__name__", ""))
 
     @property
     def is_in_place(self) -> bool:
@@ -79,6 +78,11 @@ def _spelling(function: object) -> str:
     return getattr(function, "__name__", "").partition(".")[0]
 
 
+@functools.cache
+def _plain_name(name: str) -> str:
+    return name[3:-2] if name in _AUGMENTED else name.partition(".")[0].strip("_")
+
+
 def results_of(result: object) -> list[Tensor]:
     """The float tensors that a call returned."""
     items: Sequence[Any] = result if isinstance(result, list | tuple) else (result,)
@@ -92,7 +96,7 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 
 @functools.cache
-def _is_the_users(filename: str) -> bool:
+def is_the_users(filename: str) -> bool:
     return not filename.startswith(_LIBRARIES)
 
 
@@ -101,5 +105,5 @@ def users_lines(frame: FrameType | None) -> tuple[Line, ...]:
     return tuple(
         (each.f_code.co_filename, each.f_lineno)
         for each in frames_from(frame)
-        if _is_the_users(each.f_code.co_filename)
+        if is_the_users(each.f_code.co_filename)
     )

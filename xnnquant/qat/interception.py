@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from xnnquant.errors import warn
@@ -37,6 +37,7 @@ _LAYERS = {
     "gru",
     *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "12"),
 }
+_QUERIES = {"dim", "size", "numel", "is_contiguous"}
 
 
 @dataclass(eq=False)
@@ -175,11 +176,12 @@ class _Replay(_Interceptor):
 
 class _Matching(_Interceptor):
     def intercept(self, call: Call, caller: FrameType) -> Any:
-        if not _thread.scopes or not (origins := [origin_of(operand) for operand in call.operands()]):
+        if not _thread.scopes or call.name in _QUERIES or not (operands := call.operands()):
             return call()
+        origins = list(map(origin_of, operands))
         scope, name, layers = _thread.scopes[-1], call.name, tuple(origin.layer for origin in origins)
         simulation, site, layer = scope.session.simulation, None, max(layers, default=NO_LAYER)
-        if counterpart := self.recognize(call, caller, scope, layers):
+        if counterpart := self.recognize(call, caller, scope, operands, layers):
             site = simulation.sites.get(counterpart.position)
             layer = counterpart.position if counterpart.is_layer else layer
         elif name in _LAYERS:
@@ -190,11 +192,12 @@ class _Matching(_Interceptor):
             set_origin(tensor, Origin(layer, _rounded_by(origins, site)))
         return result
 
-    def recognize(self, call: Call, caller: FrameType, scope: Scope, layers: tuple[int, ...]) -> Counterpart | None:
+    def recognize(
+        self, call: Call, caller: FrameType, scope: Scope, operands: list[Tensor], layers: tuple[int, ...]
+    ) -> Counterpart | None:
         simulation = scope.session.simulation
         if not (candidates := simulation.places.get((scope.path, call.name))):
             return None
-        operands = call.operands()
         fitting = [
             each for each in candidates if not (site := simulation.sites.get(each.position)) or site.fits(operands)
         ]

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, traceback
 from torch.overrides import TorchFunctionMode
 
 from xnnquant.graph import marks
-from xnnquant.qat.calls import Call, Line, frames_from, results_of, users_lines
+from xnnquant.qat.calls import Call, Line, frames_from, is_the_users, results_of, users_lines
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class RecordedCall:
 @dataclass
 class Recording:
     calls: list[RecordedCall] = field(default_factory=list)
-    code: set[CodeType] = field(default_factory=set)  # of all the functions that the calls were made in
+    code: set[CodeType] = field(default_factory=set)  # of the model's functions that the calls were made in
 
 
 class _Recorder(TorchFunctionMode):
@@ -61,7 +61,8 @@ class _Recorder(TorchFunctionMode):
         producers = tuple(self.producers.get(id(each), (each, None))[1] for each in call.operands())
         inner_lines = lines[: len(lines) - self.outer_lines]
         self.recording.calls.append(RecordedCall(self.modules[-1], call.name, inner_lines, producers, call.numbers()))
-        self.recording.code.update(frame.f_code for frame in frames_from(inspect.currentframe()))
+        running = (frame.f_code for frame in frames_from(inspect.currentframe()))
+        self.recording.code.update(code for code in running if is_the_users(code.co_filename))
         with traceback.preserve_node_meta(), traceback.annotate({marks.COUNTERPART: position}):
             result = call()
         self.producers.update({id(tensor): (tensor, position) for tensor in results_of(result)})

@@ -3,11 +3,13 @@
 The call is still the model's own, on other operands. It keeps its gradients, its hooks and its behaviour in training.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xnnquant.qat.calls import Call
@@ -15,6 +17,7 @@ from xnnquant.qat.matching import origin_of
 from xnnquant.qat.torch_private import version_of
 
 T = TypeVar("T")
+_FORGETFUL = ("relu", "hardtanh", "relu6", "add", "sub")  # whose gradients can do without their results
 
 
 class Notes:
@@ -50,6 +53,7 @@ class Run:
     observes: bool
     notes: Notes = field(default_factory=Notes)
     shared: LastShared = field(default_factory=LastShared)
+    overwritable: Tensor | None = None  # a result that nothing has read or kept yet
     region: object = None  # a result is shared only within one checkpoint, and one mode of autograd
 
 
@@ -65,7 +69,7 @@ class Round:
     name: str
 
     def __call__(self, tensor: Tensor, run: Run) -> Tensor:
-        return run.fake_quants[self.name](tensor, remember=run.notes.remember, observes=run.observes)
+        return run.fake_quants[self.name](tensor, run.notes.remember, run.observes, tensor is run.overwritable)
 
 
 class CatchUp(Round):
@@ -129,6 +133,12 @@ class Site:
         operands = [take(self.operands.get(position, ()), each, run) for position, each in enumerate(given)]
         if not call.is_in_place:
             return self._compute(call.with_operands(operands), run)
+        if call.name in _FORGETFUL and operands[0] is given[0] and not self.body:
+            # Autograd keeps a ReLU's result, and not that of the equal clamp.
+            is_relu = call.name == "relu"
+            run.overwritable = F.hardtanh_(given[0], 0, math.inf) if is_relu else call.with_operands(operands)()
+            result, run.overwritable = take(self.results, given[0], run), None
+            return result if result is given[0] else given[0].copy_(result)
         # Autograd may keep the call's operand or its result, so the write comes last.
         operands[0] = operands[0].clone()
         if "inplace" in call.kwargs:

@@ -19,6 +19,7 @@ from xnnquant.qat.rescaling import AFTER, BEFORE, IN_WEIGHT, RESCALING
 from xnnquant.qat.sites import Affine, Body, CatchUp, Round, Shared, Site, Step
 from xnnquant.qat.unrolling import Unrolled, by_kind
 from xnnquant.qat.weights import Link, RoundRows, RoundWeight
+from xnnquant.training.norm_factor import factor_cancels
 
 _ELEMENTWISE = (Kind.ARITHMETIC, Kind.CLAMP, Kind.TABLE)
 
@@ -92,6 +93,9 @@ class _Siter:
         found = None if site.weight else self.counterparts.constant_operand(call, weight)
         if found is None or (links := self.links(found[1])) is None:
             return False
+        scales_channels = kind_of(node) is Kind.LAYER and all(calls(step, aten.mul.Tensor) for step in found[1])
+        if scales_channels and factor_cancels(fake_quant) and not fake_quant.held and RESCALING not in node.meta:
+            links = ()
         site.weight = found[0], shape(self.counterparts.operands(call)[found[0]])
         if kind_of(node) is Kind.EMBEDDING and not links and fake_quant.observer is None:
             site.body = RoundRows(fake_quant.name)

@@ -22,7 +22,7 @@ def without_factor(rounded: Tensor, weight: Tensor, factor: Tensor) -> Tensor:
     return torch.where(is_alive, rounded / torch.where(is_alive, factor, 1.0), weight)
 
 
-def _factor_cancels(fake_quant: WeightFakeQuant) -> bool:
+def factor_cancels(fake_quant: WeightFakeQuant) -> bool:
     """A symmetric scale for each channel grows with the channel, so Q(g W) / g is just Q(W)."""
     grid = fake_quant.grid
     return grid.axis is not None and grid.qmin == -grid.qmax and not grid.power_of_two and fake_quant.observer is None
@@ -31,7 +31,7 @@ def _factor_cancels(fake_quant: WeightFakeQuant) -> bool:
 def weight_edge(module: GraphModule, layer: Layer, fake_quant: WeightFakeQuant) -> tuple[Node, Node]:
     """The edge on which `fake_quant` sees the layer's weight as it will be deployed."""
     norm = layer.norm
-    if norm is None or _factor_cancels(fake_quant):
+    if norm is None or factor_cancels(fake_quant):
         return layer.weight, layer.node
     norm.prepend(layer.node)  # after the norm's own tensors are read
     emit = Builder(module, layer.node)
