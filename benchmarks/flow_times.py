@@ -50,7 +50,7 @@ def table(workload: Workload) -> str:
     for name, prepare in (("stock", stock_qat), ("xnnquant", own_qat)):
         setup[name], prepared[name] = timed(prepare, copy.deepcopy(workload.model).train())
         steps[name] = functools.partial(training_step, prepared[name], batch)
-        setup[name] += timed(steps[name])[0]  # xnnquant traces the training graph here
+        setup[name] += timed(steps[name])[0]
     step = measure.interleaved_medians(steps)
     setup["stock"] += timed(convert_pt2e, prepared["stock"])[0]
     setup["xnnquant"] += timed(xnnquant.convert, prepared["xnnquant"])[0]

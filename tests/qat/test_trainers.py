@@ -1,6 +1,7 @@
 """The real trainers of Lightning and Hugging Face. This file is also the script of Lightning's two processes."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import xnnquant
 from tests.kit import FOUR_BIT, QAT, assert_same_state, chain, conv, everywhere, images, norm, sqnr
 from xnnquant import convert, prepare_qat
 
@@ -102,6 +104,17 @@ def test_hugging_face_trains_evaluates_and_resumes(tmp_path, adapts):
     assert not any("lora" in name for name in result.weights)
     trainer.accelerator.unwrap_model(whole, keep_fp32_wrapper=False)
     assert sqnr(whole.eval()(**example).logits, result.module(**example).logits) > 40
+
+
+def test_the_manuals_loops_run(tmp_path, monkeypatch):
+    """They are marked `py`, since the test of the whole manual also runs without these libraries."""
+    monkeypatch.chdir(tmp_path)
+    manual = (Path(__file__).parents[2] / "docs/qat.md").read_text(encoding="utf-8")
+    loops = re.findall(r"(?ms)^```py\n(.*?)^```", manual)
+    assert len(loops) == 2
+    for loop in loops:
+        exec(loop, names := {"torch": torch, "nn": nn, "F": F, "xnnquant": xnnquant})
+        assert names["result"].weights
 
 
 if __name__ == "__main__":

@@ -81,8 +81,10 @@ class ActivationGrid:
         return to_power_of_two(scale, self.power_of_two), zero_point
 
     def simulate(self, tensor: Tensor, low: Tensor, high: Tensor, *, may_write: bool = False) -> Tensor:
+        """With `may_write`, the result may be in `tensor`, or the caller may put it there."""
         scale, zero_point = self.fit(low, high)
         if scale.requires_grad or scale.dim():
+            tensor = tensor.clone() if may_write else tensor  # the scale's gradient needs it as it is
             return fake_quantize(tensor, scale, self.qmin - zero_point, self.qmax - zero_point)
         if tensor.is_cpu:
             zero = float(zero_point)

@@ -103,7 +103,5 @@ def is_the_users(filename: str) -> bool:
 def users_lines(frame: FrameType | None) -> tuple[Line, ...]:
     """The lines of the model's and the user's code that lead to this frame, innermost first."""
     return tuple(
-        (each.f_code.co_filename, each.f_lineno)
-        for each in frames_from(frame)
-        if is_the_users(each.f_code.co_filename)
+        (each.f_code.co_filename, each.f_lineno) for each in frames_from(frame) if is_the_users(each.f_code.co_filename)
     )
