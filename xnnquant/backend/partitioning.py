@@ -93,7 +93,8 @@ class _ForBoundedSizes:
 
 
 def _is_bounded_by_checks(fake: torch.Tensor) -> bool:
-    ranges = (size_range(size, size.node.expr) for size in fake.shape if isinstance(size, torch.SymInt))
+    sizes: Any = fake.shape
+    ranges = (size_range(size, size.node.expr) for size in sizes if isinstance(size, torch.SymInt))
     return has_free_unbacked_symbols(fake) and all(low > 0 and high for low, high in ranges)
 
 

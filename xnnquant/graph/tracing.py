@@ -5,6 +5,7 @@ While torch traces, it patches `nn.Module` for the whole process. So threads tak
 
 import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
@@ -14,18 +15,22 @@ import torch
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _TURN = threading.RLock()
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 @contextlib.contextmanager
 def own_turn() -> Iterator[None]:
     """No other thread is at work in xnnquant, and new tensors are float32, as the runtime's are."""
     with _TURN:
-        default = torch.get_default_dtype()
+        default, thresholds = torch.get_default_dtype(), gc.get_threshold()
         torch.set_default_dtype(torch.float32)
+        # Tracing makes millions of small objects, and Python would search all of them for cycles again and again.
+        gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:
             yield
         finally:
             torch.set_default_dtype(default)
+            gc.set_threshold(*thresholds)
 
 
 def takes_turns(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:

@@ -26,7 +26,7 @@ from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.recovery.rotation import ROTATION
 from xnnquant.tuning import size_budget
 
-_TOKENS_PER_CHANNEL = 20  # of the residual stream: rounding learns how the channels go together
+_TOKENS_PER_CHANNEL = 10  # of the residual stream: rounding learns how the channels go together
 _FEWEST_WINDOWS, _MOST_WINDOWS, _SMOOTHING_WINDOWS = 16, 64, 8
 
 

@@ -42,7 +42,7 @@ class Lockstep:
 
             for node in stretch:
                 args, kwargs = map_arg((node.args, node.kwargs), read)
-                values[node.name] = roundings.get(node, node.target)(*args, **kwargs)  # type: ignore[operator]
+                values[node.name] = roundings.get(node, node.target)(*args, **kwargs)
                 for dead in self._last_read[node]:
                     values.pop(dead, None)
             most_bytes -= sum(leaf.nbytes for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor))

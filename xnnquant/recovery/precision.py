@@ -18,7 +18,7 @@ from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import is_tensor, shape
-from xnnquant.observers.fake_quant import PassThroughFakeQuant, WeightFakeQuant
+from xnnquant.observers.fake_quant import FakeQuant, PassThroughFakeQuant, WeightFakeQuant
 from xnnquant.planning import fallbacks
 from xnnquant.planning.annotation import Placement
 from xnnquant.planning.automatic import dynamic_choice
@@ -56,14 +56,14 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
 def _noise_shares(trials: Trials) -> list[tuple[Culprit, float]]:
     """The largest first."""
     placement, generator, noises = trials.placement(), torch.Generator().manual_seed(0), Counter[Culprit]()
-    sites = defaultdict(set)  # for each rounding of a tensor, the operators that need it
+    sites: dict[tuple[Node, FakeQuant], set[Node]] = defaultdict(set)  # each rounding, and who needs it
     for (source, reader), fake_quant in placement.edges.items():
         if not isinstance(fake_quant, PassThroughFakeQuant):
             sites[source, fake_quant].update(_through_movement(reader, placement))
     for node in filter(runs_static, trials.module.graph.nodes):
-        fake_quant = placement.outputs.get(last := fused_chain(node)[-1])
-        if fake_quant and not isinstance(fake_quant, PassThroughFakeQuant):
-            sites[last, fake_quant].add(node)
+        own = placement.outputs.get(last := fused_chain(node)[-1])
+        if own and not isinstance(own, PassThroughFakeQuant):
+            sites[last, own].add(node)
     weights = {key: Layer.of(min(readers)) for key, readers in sites.items() if isinstance(key[1], WeightFakeQuant)}
     wanted = [source for source, fake_quant in sites if not isinstance(fake_quant, WeightFakeQuant)]
     wanted += [node for layer in filter(None, weights.values()) for node in (layer.node, layer.input)]

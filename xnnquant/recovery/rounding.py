@@ -14,7 +14,6 @@ from torch.fx import GraphModule
 
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
-from xnnquant.graph.layers import LINEAR
 from xnnquant.observers.grids import WeightGrid
 from xnnquant.recovery.compensation import Compensation
 from xnnquant.recovery.gains import Gain, decibels
@@ -24,7 +23,7 @@ from xnnquant.recovery.technique import Inherited, Moments, Statistics
 
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72, 0.64, 0.55, 0.45)
 _MOST_AT_ONCE = 1 << 23  # weights; the work takes several times their memory
-_WIDEST_CHEAP, _AMPLE_ROWS_PER_INPUT = 2048, 4
+_WIDEST_CHEAP, _WIDEST_CHEAP_PATCH, _AMPLE_ROWS_PER_INPUT = 2048, 400, 4
 _WIDEST_PATCH = 2304  # compensation takes time cubic in the width, and a wider conv has few positions to learn from
 
 
@@ -67,9 +66,10 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
 
 def _is_wanted(quantized: QuantizedLayer, recovery: Recovery, rows: float = math.inf) -> bool:
     """Per-channel 8-bit weights gain little, so they get it only where it is cheap and the data is ample."""
-    grid, width = quantized.fake_quant.grid, quantized.sizes[1]
+    grid, width, layer = quantized.fake_quant.grid, math.prod(quantized.sizes[1:]), quantized.layer
     is_coarse = grid.qmax < 127 or grid.axis is None
-    is_cheap = quantized.node.target == LINEAR and width <= _WIDEST_CHEAP and rows >= _AMPLE_ROWS_PER_INPUT * width
+    widest = 0 if layer is None or layer.is_transposed else _WIDEST_CHEAP if layer.is_linear else _WIDEST_CHEAP_PATCH
+    is_cheap = width <= widest and rows >= _AMPLE_ROWS_PER_INPUT * width
     wanted = is_coarse or is_cheap if recovery.optimize_rounding is None else recovery.optimize_rounding
     return wanted and quantized.fake_quant.observer is None and not grid.power_of_two
 

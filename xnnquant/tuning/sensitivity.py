@@ -82,7 +82,7 @@ def _error(graph: GraphModule, node: Node, found: Mapping[Node, tuple[Tensor, Te
         rows = exact.reshape(-1, exact.shape[-1])
         return (scheme.weights.simulate(rows) - rows).view_as(exact)
     layer = Layer(node)
-    source, bias = found[layer.input][0], layer.bias and evaluate(graph, layer.bias)
+    source, bias = found[layer.input][0], evaluate(graph, layer.bias) if layer.bias else None
     weight = scheme.weights.simulate(evaluate(graph, layer.weight))
     if scheme.is_dynamic:
         return layer.apply(simulate_dynamic(source, -layer.channel_dim), weight, bias) - exact

@@ -75,7 +75,7 @@ def measure_options(graph: GraphModule, samples: Sequence[Flat]) -> dict[str, li
     """Each tunable layer's precisions, costed in bytes. All calls of one layer move together."""
     calls = defaultdict(list)
     for node, decision in decided_nodes(graph):
-        if is_tunable(node) and decision.selector == AUTOMATIC:
+        if decision.scheme and decision.selector == AUTOMATIC and is_tunable(node):
             calls[decision.name.partition("#")[0]].append((node, decision.scheme))
     configs = {}
     for name, nodes in calls.items():
