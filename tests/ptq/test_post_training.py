@@ -221,7 +221,7 @@ def test_a_generator_is_read_once_and_not_held():
         yield 50 * tokens()[0]
 
     kept, samples = calibration.keep_some(iter([[n] for n in range(100)]))
-    assert (len(kept), len(list(samples))) == (32, 100)
+    assert (len(kept), len(list(samples))) == (128, 200)
     with pytest.warns(XnnquantWarning, match="poor"):  # the last sample has taken the range
         result = quantize(mlp(16, 8), tokens(), stream(), quantizer=everywhere(config(observer="minmax")))
     assert result.report.layers[0].high > 30

@@ -10,6 +10,7 @@ from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import Builder, bypass, is_editable
 from xnnquant.graph.nodes import is_tensor, symbolic_count, value
 from xnnquant.graph.origins import parameter_path
+from xnnquant.graph.quantized import lean
 
 # A result beyond this many elements is stored only if its sources were about as large.
 _SMALL_ENOUGH = 1 << 16
@@ -31,7 +32,7 @@ def evaluate(module: GraphModule, node: Node, known: dict[Node, Any] | None = No
             values[current] = item.detach() if isinstance(item, Tensor) else item
         else:
             args, kwargs = map_arg((current.args, current.kwargs), values.__getitem__)
-            values[current] = current.target(*args, **kwargs)  # type: ignore[operator]
+            values[current] = lean(current.target)(*args, **kwargs)
     return values[node]
 
 

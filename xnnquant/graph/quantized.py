@@ -1,6 +1,8 @@
 """The quantize and dequantize operators of a converted graph."""
 
 import enum
+import functools
+from typing import Any
 
 import torch
 import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (registers the operators below)
@@ -45,3 +47,28 @@ def pack_nibbles(data: Tensor) -> Tensor:
 
 def unpack_nibbles(packed: Tensor) -> Tensor:
     return torch.stack([packed // 16, packed % 16], -1).flatten(1).to(torch.int8) - 8
+
+
+def lean(target: Any) -> Any:
+    """The same function with less memory and time, where the reference one works on a whole table in 64 bits."""
+    if target is DEQUANTIZE[Unit.CHANNEL]:
+        return _dequantize_channels
+    return functools.partial(_look_up, target) if str(target).startswith("quantized_decomposed.embedding") else target
+
+
+def _dequantize_channels(
+    data: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, *_: Any, **options: Any
+) -> Tensor:
+    sizes = [-1 if dim == axis % data.dim() else 1 for dim in range(data.dim())]
+    steps = data.float() if zero_points is None or not zero_points.any() else data - zero_points.view(sizes).float()
+    return steps.mul_(scales.view(sizes)).to(options.get("out_dtype") or torch.float32)
+
+
+def _look_up(
+    target: Any, table: Tensor, scales: Tensor, zero_points: Tensor | None, *rest: Any, **options: Any
+) -> Tensor:
+    *limits, indices = rest
+    if not indices.numel() or indices.min() < 0:
+        return target(table, scales, zero_points, *rest, **options)
+    rows = (None if each is None else each[indices.flatten()] for each in (table, scales, zero_points))
+    return target(*rows, *limits, torch.arange(indices.numel()).view(indices.shape), **options)

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from xnnquant.graph.quantized import lean
+
+
+class Runner(Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return lean(target)(*args, **kwargs)
+
 
 def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any], None]) -> None:
     """Run a graph on flat inputs, and show `visit` each node's name and value."""
 
-    class Watcher(Interpreter):
+    class Watcher(Runner):
         def run_node(self, node: Node) -> Any:
             result = super().run_node(node)
             visit(node.name, result)

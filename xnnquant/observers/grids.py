@@ -154,7 +154,7 @@ class WeightGrid:
         return self.unblock(steps.to(torch.int8), weight)
 
     def dequantize(self, data: Tensor, scale: Tensor) -> Tensor:
-        return self.unblock(self.blocks(data) * scale[:, None], data)
+        return self.unblock(self.blocks(data).to(scale.dtype, copy=True).mul_(scale[:, None]), data)
 
     def simulate(self, weight: Tensor, scale: Tensor | None = None) -> Tensor:
         if scale is None:

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Node
 
 from xnnquant.backend.targets import Call
 from xnnquant.graph import attributes
 from xnnquant.graph.nodes import calls, operator_name
 from xnnquant.graph.quantized import QUANTIZE, is_quantization
+from xnnquant.graph.running import Runner
 from xnnquant.graph.torch_private import pytree, schema
 
 _ROUNDING_NOISE = 2.0**-8  # of each value, before it is rounded: up to half a step
@@ -32,7 +33,7 @@ def simulate(
     with torch.no_grad():
         for method, inputs in sequence:
             before = [tensor.clone() for tensor in state[method]]
-            runner = _Noisy(graphs[method], generator) if generator else Interpreter(graphs[method])
+            runner = _Noisy(graphs[method], generator) if generator else Runner(graphs[method])
             try:
                 outputs = runner.run(*_copies(inputs), enable_io_processing=False)
                 results.append(_copies(pytree.tree_leaves(outputs)))  # an output may be the state itself
@@ -47,7 +48,7 @@ def _copies(leaves: list[Any]) -> list[Any]:
     return pytree.tree_map_only(Tensor, Tensor.clone, leaves)
 
 
-class _Noisy(Interpreter):
+class _Noisy(Runner):
     """Rounds the other way now and then, and settles near ties at random."""
 
     def __init__(self, module: GraphModule, generator: torch.Generator) -> None:

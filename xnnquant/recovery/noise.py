@@ -60,7 +60,7 @@ def weight_noise(layer: Layer, weight: Tensor, scheme: Scheme, power: Tensor) ->
 
 def input_weights(layer: Layer, weight: Tensor) -> Tensor:
     """For each input channel, the factor by which its noise reaches the output."""
-    return layer.by_channel(weight).square().sum((1, 3)).flatten()
+    return torch.linalg.vector_norm(layer.by_channel(weight), dim=(1, 3)).square().flatten()
 
 
 def relative_magnitude(magnitude: Tensor) -> Tensor:
@@ -88,7 +88,8 @@ class GroupNoise:
             reach = input_weights(layer, weight)
             self.reach += self.per_channel(reach).sum(1)
             self.signal += float(reach @ found.rows.var(0, correction=0))
-            columns.append(self.per_channel(layer.by_channel(weight).abs().amax((1, 3)).flatten()).amax(1))
+            largest = layer.by_channel(weight).amax((1, 3)).maximum(-layer.by_channel(weight).amin((1, 3)))
+            columns.append(self.per_channel(largest.flatten()).amax(1))
             sample = weight[:: -(-len(weight) // self._MOST_OUTPUTS)] if layer.is_linear else weight
             self.consumers.append((layer, sample, len(weight) / len(sample), found, reach))
         self.columns = torch.stack(columns).amax(0)

@@ -23,6 +23,7 @@ from xnnquant.planning import fallbacks
 from xnnquant.planning.annotation import Placement
 from xnnquant.planning.automatic import dynamic_choice
 from xnnquant.planning.decisions import decided_nodes, scheme_of
+from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
 from xnnquant.recovery import gradients
 from xnnquant.recovery.gains import Gain
@@ -34,6 +35,7 @@ _CLEAN_DB, _HARMED_DB, _RUINED_DB = 45.0, 28.0, 16.0
 _CURE_DB, _GAIN_DB = 6.0, 0.3
 _MOST_CULPRITS, _CHEAP_TRIES, _LEAST_SHARE = 6, 3, 0.08
 _SPARE_TIME, _SPARE_BYTES = 0.02, 0.005  # what all the cheap changes together may add
+_FEW_CHANNELS = 8  # the dynamic kernels are slow on an image's three
 Culprit = frozenset[Node]  # the operators that must all leave static int8 for one rounding to go
 
 
@@ -144,9 +146,7 @@ def _cheap_changes(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: fl
         for to_dynamic in (True, False) if static and share > _LEAST_SHARE else ():
             if to_dynamic and any((layer := Layer.of(node)) and fallbacks.dynamic_obstacle(layer) for node in static):
                 continue
-            # Where float follows anyway, a dynamic layer is as fast as a static one.
-            is_free = to_dynamic and not any(runs_static(u) for n in static for u in _readers(n) if u not in static)
-            slower = 0 if is_free else sum(map(_work, static)) * (0.5 if to_dynamic else 3)
+            slower = sum(_work(node) * (_dynamic_cost(node) if to_dynamic else 3) for node in static)
             larger = 0 if to_dynamic else 3 * sum(map(_weight_count, static))
             if slower > time or larger > room:
                 continue
@@ -162,10 +162,17 @@ def _cheap_changes(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: fl
     return gains
 
 
-def _readers(node: Node) -> Iterator[Node]:
-    """The layers and the arithmetic that read its result, behind any data movement."""
-    for user in fused_chain(node)[-1].users:
-        yield from _readers(user) if len(user.all_input_nodes) == 1 and runs_static(user) else [user]
+def _dynamic_cost(node: Node) -> float:
+    """The time that it adds, as a share of its own. A layer with float on both sides converts its tensors anyway."""
+    if not (layer := Layer.of(node)):
+        return 3
+    pending = [*node.all_input_nodes, *fused_chain(node)[-1].users]
+    for neighbour in pending:
+        if runs_static(neighbour) and kind_of(neighbour) is Kind.MOVEMENT and neighbour > node:
+            pending += neighbour.users
+    if not any(runs_static(each) and kind_of(each) is not Kind.MOVEMENT for each in pending):
+        return 0
+    return 2.5 if shape(layer.weight)[1] < _FEW_CHANNELS else 0.7
 
 
 def _weight_count(node: Node) -> int:

@@ -67,8 +67,10 @@ def follow_output_layers(graphs: Collection[GraphModule]) -> None:
         table, weight = evaluate(graph, operand(lookup)), weights.get(lookup.meta.get(marks.TIED_TABLE))
         if weight is None or torch.equal(weight, table):
             continue
-        scale = (weight.abs().sum(0) / table.abs().sum(0)).nan_to_num(1.0)
-        if torch.allclose(table * scale, weight, rtol=1e-3, atol=1e-30):  # otherwise its rows were scaled too
+        old, new = (each[:: -(-len(table) // _SAMPLED_ROWS)] for each in (table, weight))
+        scale = (new.abs().sum(0) / old.abs().sum(0)).nan_to_num(1.0)
+        pieces = zip(table.split(_SAMPLED_ROWS), weight.split(_SAMPLED_ROWS), strict=True)
+        if all(torch.allclose(a * scale, b, rtol=1e-3, atol=1e-30) for a, b in pieces):  # or its rows were scaled too
             set_argument(graph, lookup, 0, weight)
             emit, readers = Builder(graph, lookup.next), list(lookup.users)
             restored = emit(aten.mul.Tensor, lookup, emit.constant(1 / scale))

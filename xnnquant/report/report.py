@@ -150,6 +150,7 @@ def _cells(layer: LayerReport) -> list[str]:
 
 @takes_turns
 def build_report(program: Program, *, compares_outputs: bool = True) -> Report:
+    """A caller that has its own figures for the outputs gets the layers' errors from the first call alone."""
     notes = [*program.notes, *[_SHARED_STATE] * program.shares_state]
     examples = [Call(name, method.source.example) for name, method in program.methods.items()]
     events, outputs = {}, []
@@ -161,7 +162,7 @@ def build_report(program: Program, *, compares_outputs: bool = True) -> Report:
                 outputs = score_outputs(program, lambda calls: HOST.run(content, calls, expected_seconds=len(calls)))
     except ProgramError as error:
         notes.append(str(error))
-    calls = program.calls or examples
+    calls = (program.calls or examples)[: None if compares_outputs else 1]
     with progress.stage("Comparing the layers"):
         errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
     rows = sorted(_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
