@@ -39,7 +39,7 @@ def main() -> None:
 
     result = xnnquant.quantize(model, calibration[0], calibration)
     result.save(output, verify_on=arguments.verify_on)
-    print(result.report.program)
+    print(result.report.headline, result.report.program, sep="\n")
 
     edge = to_edge_transform_and_lower(torch.export.export(model, (unseen[0],)), partitioner=[XnnpackPartitioner()])
     programs = {"float": edge.to_executorch().buffer, "int8": output.read_bytes()}

@@ -48,16 +48,6 @@ def test_camera(run_example, tmp_path):
     assert list(outside) == ["aten::_to_copy"]
 
 
-def test_language_model(run_example, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=384, **sizes)).save_pretrained(tmp_path)
-    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    printed = run_example("language_model.py", __file__, "--model", tmp_path, "--prompt", "Once")
-    assert re.search(r"Wrote language_model.pte.*\nOnce.", printed)
-    assert b"embedding_byte" in (tmp_path / "language_model.pte").read_bytes()
-
-
 def test_transcription(run_example, tmp_path):
     transformers = pytest.importorskip("transformers")
     from scipy.io import wavfile

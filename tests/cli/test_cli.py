@@ -42,10 +42,11 @@ def command(*arguments):
 
 def test_quantize_writes_its_files_and_nothing_but_its_own_words(project, tmp_path):
     model, example = project
-    line = "quantize model.pt2 --calibration data.npz -o out.pte --report r.html --json r.json"
+    line = "quantize model.pt2 --calibration data.npz -o out.pte --report r.html --json r.json --validation data.pt"
     done = command("-m", "xnnquant", *line.split())
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("layer")
+    assert done.returncode == 0
+    assert re.fullmatch(r"([A-Z][a-z ]+: \d+ s\n)*", done.stderr)
+    assert re.match(r"output: [\d.]+ dB against float, on 5 unseen samples", done.stdout)
     assert sqnr(model(*example), run((tmp_path / "out.pte").read_bytes(), example)[0]) > 30
     assert json.loads((tmp_path / "r.json").read_text())["program"]["delegates"] == 1
     assert "<svg" in (tmp_path / "r.html").read_text()
@@ -107,3 +108,14 @@ def test_help_does_not_import_torch():
     done = command("-X", "importtime", "-m", "xnnquant", "quantize", "--help")
     assert "--calibration" in done.stdout
     assert "torch" not in done.stderr
+
+
+def test_a_size_is_met_and_its_recipe_gives_the_same_program(project, tmp_path, capsys):
+    common = ["quantize", "model.pt2", "--calibration", "data.pt"]
+    assert main([*common, "-o", "a.pte", "--max-size", "7 kB", "--save-recipe", "r.yaml"]) == 0
+    assert main([*common, "-o", "b.pte", "--recipe", "r.yaml"]) == 0
+    assert (tmp_path / "a.pte").read_bytes() == (tmp_path / "b.pte").read_bytes()
+    assert (tmp_path / "a.pte").stat().st_size <= 7000
+    with pytest.raises(SystemExit):
+        main([*common, "-o", "c.pte", "--max-size", "7,5MB"])
+    assert "such as 90MB" in capsys.readouterr().err

@@ -35,7 +35,7 @@ from tests.kit import (
     sqnr,
     tokens,
 )
-from xnnquant import CalibrationError, FileFormatError, ModelError, ProgramError, XnnquantWarning, quantize
+from xnnquant import CalibrationError, FileFormatError, ModelError, ProgramError, XnnquantWarning, progress, quantize
 from xnnquant.capture import samples as calibration
 
 
@@ -220,16 +220,16 @@ def test_a_generator_is_read_once_and_not_held():
         assert len(alive) <= 2
         yield 50 * tokens()[0]
 
-    kept, samples = calibration.keep_some(iter([[n] for n in range(100)]))
+    kept, samples = calibration.keep_some(iter([[n] for n in range(200)]))
     assert (len(kept), len(list(samples))) == (128, 200)
     with pytest.warns(XnnquantWarning, match="poor"):  # the last sample has taken the range
         result = quantize(mlp(16, 8), tokens(), stream(), quantizer=everywhere(config(observer="minmax")))
     assert result.report.layers[0].high > 30
 
 
-def test_long_calibration_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(calibration, "_PROGRESS_AFTER_SECONDS", 0)
-    quantize(mlp(16, 8), tokens(), [tokens()] * 3)
+def test_calibration_is_a_stage(capsys):
+    with progress.every_stage():
+        quantize(mlp(16, 8), tokens(), [tokens()] * 3)
     assert "Calibrating" in capsys.readouterr().err
 
 

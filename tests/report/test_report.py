@@ -28,7 +28,7 @@ def test_a_sabotaged_layer_comes_first_and_the_advice_cures_it(victim):
     last = max(result.report.layers, key=lambda layer: layer.position)
     assert last.accumulated_sqnr == pytest.approx(sqnr(model(*inputs), result.module(*inputs)), abs=0.01)
     advice = result.report.suggestions[0]
-    assert advice in str(result.report).splitlines()[-3]
+    assert advice in str(result.report).splitlines()[-1]
     exec(advice, {"quantizer": quantizer, "get_symmetric_quantization_config": config})
     assert sqnr(model(*inputs), quantized(model, inputs, quantizer).module(*inputs)) > 30
 

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -120,3 +122,13 @@ def test_batches_are_not_joined_where_an_output_does_not_start_with_them():
     model, data = Net(lambda m, x: m.fc(x).T, fc=nn.Linear(64, 8)), samples()
     with pytest.raises(ModelError, match="example's batch size"):
         tune(model, data[0], data, evaluate=lambda candidate: candidate(torch.randn(40, 64)).sum(), max_drop=1)
+
+
+def test_a_size_goes_to_the_layer_that_matters_and_the_least_is_named():
+    model, data = unequal(), samples()
+    with pytest.raises(ConfigError, match=r"smallest possible has (\d+) bytes") as refusal:
+        tune(model, data[0], data, max_bytes=100)
+    most = int(re.search(r"has (\d+)", str(refusal.value))[1]) + 2200  # one layer's 8 bits, and not both
+    result = tune(model, data[0], data, max_bytes=most)
+    assert len(result.to_pte()) <= most
+    assert precisions(result.module)["major"].endswith("int8") and "int4" in precisions(result.module)["minor"]

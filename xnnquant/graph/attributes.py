@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
-from xnnquant.graph.nodes import written_inputs
+from xnnquant.graph.nodes import aten, calls, operand, written_inputs
 from xnnquant.graph.torch_private import copy_call_structure
 
 SHARED_STATE = "xnnquant.shared_state"  # a key of `GraphModule.meta`: the buffers that any method writes
@@ -83,6 +83,11 @@ def viewed_base(node: Node) -> Node:
 
 def _returns_its_input(node: Node) -> bool:
     return bool(node.args) and node.args[0] in written_inputs(node)
+
+
+def is_closing_store(node: Node) -> bool:
+    """Whether this gives a buffer or an input its last version, which only a later call would read."""
+    return calls(node, aten.copy_.default) and operand(node).op != "call_function" and not node.users
 
 
 def _written_nodes(module: GraphModule) -> set[Node]:

@@ -33,7 +33,7 @@ _WIDE_GROUPS = preset(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weig
 # Beyond the smallest program, by default. Without rotation, that is about what groups everywhere would take.
 _SPARE_WITH_ROTATION, _SPARE_WITHOUT = 0.06, 0.15
 _BYTES_PER_NODE, _BYTES_PER_PROGRAM = 260, 8000  # of the program's own description, at most
-_RANKING_SAMPLES, _RANKING_TOKENS = 8, 128
+_RANKING_SAMPLES, _RANKING_TOKENS = 12, 64
 
 
 def start_from_four_bits(graph: GraphModule) -> None:

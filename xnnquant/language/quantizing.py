@@ -1,6 +1,7 @@
 """`quantize_language_model`: from a Hugging Face model to a program that generates."""
 
 import dataclasses
+import gc
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -71,6 +72,7 @@ def quantize_language_model(
                 raise size_budget.too_small(max_bytes, smallest, "at most ")
         windows = _windows(loaded, tokenizer, texts, graphs.chunk_of(context))
         del loaded  # the graph has its own weights
+        gc.collect()
         job = _Job(captured, settings, windows, context, constants)
         if max_bytes is None:
             program = job.build(None)

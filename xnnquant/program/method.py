@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from xnnquant.backend.core_forms import spell_in_core_operators
 from xnnquant.backend.state import hold_state
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Signature
@@ -28,6 +29,8 @@ class Method:
         graph = attributes.copy_graph(self.graph)  # the exported program is the user's to edit and run
         for node in () if with_history else graph.graph.nodes:
             node.meta = {key: item for key, item in node.meta.items() if key == "custom"}
+        if not with_history:
+            spell_in_core_operators(graph)
         if shares_state:
             hold_state(graph, attributes.state_paths(graph) - attributes.written_paths(graph))
         try:

@@ -9,7 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.capture.signature import Flat
 from xnnquant.graph import attributes
-from xnnquant.graph.nodes import aten, calls, operand
+from xnnquant.graph.nodes import operand
 from xnnquant.graph.torch_private import pytree
 from xnnquant.recovery.simulation import Rounding, rounding_of
 
@@ -62,5 +62,4 @@ class Lockstep:
 def _is_step(node: Node) -> bool:
     if node.op == "call_module":
         return bool(node.args) and operand(node).op != "get_attr"
-    is_closing_store = calls(node, aten.copy_.default) and operand(node).op != "call_function"
-    return node.op == "call_function" and not is_closing_store
+    return node.op == "call_function" and not attributes.is_closing_store(node)

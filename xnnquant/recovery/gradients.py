@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from xnnquant.graph import marks
-from xnnquant.graph.attributes import state_paths
+from xnnquant.graph import attributes, marks
 from xnnquant.graph.nodes import is_float32, is_tensor
 from xnnquant.graph.torch_private import pytree
 
@@ -44,13 +43,15 @@ def backward(
     projection: Projection = at_random,
 ) -> dict[Node, tuple[Tensor, Tensor]]:
     """The value and the gradient of each wanted tensor. Observers are passed by, and state is left alone."""
-    ends, state, values = set(answers(graph)), state_paths(graph), dict[Node, Tensor]()
+    ends, state, values = set(answers(graph)), attributes.state_paths(graph), dict[Node, Tensor]()
 
     class Tracker(Interpreter):
         def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
             return args[0] if args else None
 
         def run_node(self, node: Node) -> Any:
+            if attributes.is_closing_store(node):
+                return None
             result = super().run_node(node)
             if node.op == "get_attr" and isinstance(result, Tensor):
                 result = result.detach().clone() if node.target in state else result.detach()

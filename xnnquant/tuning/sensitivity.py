@@ -73,7 +73,9 @@ def _passes(
     graph: GraphModule, samples: Sequence[Flat], nodes: Iterable[Node], projection: Projection
 ) -> Iterator[dict[Node, tuple[Tensor, Tensor]]]:
     generator, wanted = torch.Generator().manual_seed(0), dict.fromkeys([*nodes, *map(_input, nodes)])
-    return (backward(graph, sample, wanted, generator, projection) for sample in samples)
+    for sample in samples:
+        yield (found := backward(graph, sample, wanted, generator, projection))
+        found.clear()  # before the next pass makes as much again
 
 
 def _error(graph: GraphModule, node: Node, found: Mapping[Node, tuple[Tensor, Tensor]], scheme: Scheme) -> Tensor:
