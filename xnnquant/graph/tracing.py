@@ -22,15 +22,12 @@ _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 def own_turn() -> Iterator[None]:
     """No other thread is at work in xnnquant, and new tensors are float32, as the runtime's are."""
     with _TURN:
-        default, thresholds = torch.get_default_dtype(), gc.get_threshold()
+        default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)
-        # Tracing makes millions of small objects, and Python would search all of them for cycles again and again.
-        gc.set_threshold(thresholds[0] and max(thresholds[0], _OBJECTS_BETWEEN_COLLECTIONS), *thresholds[1:])
         try:
             yield
         finally:
             torch.set_default_dtype(default)
-            gc.set_threshold(*thresholds)
 
 
 def takes_turns(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -50,11 +47,23 @@ def same_random_numbers() -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Tracing makes millions of small objects, and Python would search them for cycles again and again."""
+    first, *others = gc.get_threshold()
+    gc.set_threshold(first and max(first, _OBJECTS_BETWEEN_COLLECTIONS), *others)
+    try:
+        yield
+    finally:
+        gc.set_threshold(first, *others)
+
+
+@contextlib.contextmanager
 def any_batch_size() -> Iterator[None]:
     """Tracing a conv asks which CPU library would run it, and the answer silently caps a variable batch at 15."""
     unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
     with (
         own_turn(),
+        _collecting_rarely(),
         same_random_numbers(),
         torch.backends.nnpack.flags(enabled=False),
         torch.backends.mkldnn.flags(enabled=False, **unchanged),

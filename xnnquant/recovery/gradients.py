@@ -69,7 +69,9 @@ def backward(
             found = torch.autograd.grad(outputs, [values[node] for node in wanted], directions, allow_unused=True)
         except RuntimeError:  # no output has a gradient, so each error is weighed by its own tensor's size
             found = tuple(at_random(values[node].detach(), generator) for node in wanted)
-    return {
+    pairs = {
         node: (values[node].detach(), torch.zeros_like(values[node]) if each is None else each.nan_to_num(0, 0, 0))
         for node, each in zip(wanted, found, strict=True)
     }
+    values.clear()  # the class above is in a cycle, and would keep the autograd graph until that is collected
+    return pairs
