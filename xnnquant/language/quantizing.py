@@ -125,7 +125,7 @@ class _Job:
             for sample in self._calibrator.samples:
                 prepared._learn_from(sample)
                 bar.update()
-        program = prepared._convert()
+        program = prepared._convert(reviews=False)  # the SQNR of logits says little, and the report has KL
         for graph in (*program.graphs.values(), *program.float_graphs.values()):
             graphs.keep_last_logits(graph)
         program.calls, program.samples = graphs.runner_calls(self.scored[0], self._context), ()

@@ -24,7 +24,7 @@ from xnnquant.recovery.technique import Inherited, Moments, Request, Statistics
 from xnnquant.recovery.windows import Window
 
 _LEAST_BYTES = 256 << 20  # for each graph's values; a large model gets a quarter of its weights' size
-_HELD_OUT_ROWS = 1024
+_HELD_OUT_ROWS, _HELD_OUT_VALUES = 1024, 1 << 23
 _WIDEST_CURE = 4096  # a wider layer has too few rows for its width to learn its inherited error from
 Values = dict[str, Any]
 
@@ -66,7 +66,8 @@ def _gather(members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Value
     moments, heirs = InputMoments.of(layer), [_Heir(each) for each in members]
     if with_gram:
         moments.keep_gram(layer)
-    quota, held_out = _HELD_OUT_ROWS // max(sum(flag for flag, _, _ in pairs), 1), []
+    most_rows = min(_HELD_OUT_ROWS, _HELD_OUT_VALUES // max(each.sizes[0] for each in members))
+    quota, held_out = max(most_rows // max(sum(flag for flag, _, _ in pairs), 1), 1), []
     for is_held_out, exact, rounded in sorted(pairs, key=lambda pair: pair[0]):
         if not (tensor := rounded[layer.input.name]).numel():
             continue
@@ -75,51 +76,64 @@ def _gather(members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Value
         patches = None if is_held_out else moments.add(limited)
         if not moments.window:
             continue
-        is_comparable = exact is not rounded and exact[layer.input.name].shape == tensor.shape
-        lack = moments.window.patches((exact[layer.input.name] - tensor).mul_(factors)) if is_comparable else None
+        difference = _difference(exact, rounded, layer.input.name, factors)
+        lack = None if difference is None else moments.window.patches(difference)
         if is_held_out:
             patches = moments.window.patches(limited)
             rows = slice(None, None, -(-patches.shape[1] // quota))
             held_out.append(patches[:, rows].clone())
-        for heir in heirs if lack is not None or is_held_out else ():
-            found = heir.lack(lack, exact, rounded, factors) if lack is not None else heir.nothing(patches)
+        for heir in heirs:
+            in_stream = _difference(exact, rounded, heir.residual, factors) if lack is not None else None
             if is_held_out:
-                heir.held_out.append(found[:, rows].clone())
-            else:
-                heir.add(found, patches)
+                heir.hold_out(held_out[-1], lack, in_stream, rows)
+            elif lack is not None:
+                heir.add(lack, in_stream, patches)
     if not moments.is_usable:
         return Statistics(layers=members)
-    inherited = {heir.node: heir.result(held_out) for heir in heirs if moments.window and (heir.count or held_out)}
+    inherited = {heir.node: heir.result(held_out) for heir in heirs if heir.count or held_out}
     return Statistics(moments={each.node: moments for each in members}, inherited=inherited, layers=members)
 
 
+def _difference(exact: Values, rounded: Values, name: str | None, factors: Tensor | float) -> Tensor | None:
+    """How far a tensor is from the float graph's, where that is known."""
+    if exact is rounded or name not in exact or exact[name].shape != rounded[name].shape:
+        return None
+    difference = exact[name] - rounded[name]
+    if isinstance(factors, Tensor):
+        rows = difference.reshape(-1, difference.shape[-1])
+        return rows.mul_(factors.reshape(-1, 1)) if len(rows) == factors.numel() else None
+    return difference
+
+
 class _Heir:
-    """Gathers what one layer has `Inherited`."""
+    """Gathers what one layer has `Inherited`: what its input lacks, times its weight.
+
+    A layer that writes to a residual stream can make up for what that stream lacks too.
+    """
 
     def __init__(self, quantized: QuantizedLayer) -> None:
         self.node, layer = quantized.node, Layer(quantized.node)
+        self.residual = _residual_of(self.node) if layer.is_linear else None
         self.weight = quantized.weight.reshape(layer.groups, -1, quantized.weight[0].numel()).mT
         self.total, self.count = self.weight.new_zeros(layer.groups, self.weight.shape[2]), 0
         self.cross: Tensor | None = None
         self.held_out: list[Tensor] = []
-        self.residual = _residual_of(self.node) if layer.is_linear else None
 
-    def lack(self, of_input: Tensor, exact: Values, rounded: Values, factors: Tensor | float) -> Tensor:
-        """A layer that writes to a residual stream can make up for the error in that stream too."""
+    def _lack(self, of_input: Tensor, in_stream: Tensor | None) -> Tensor:
         found = of_input @ self.weight
-        if self.residual in exact and exact[self.residual].numel() == found.numel() == rounded[self.residual].numel():
-            in_stream = (exact[self.residual] - rounded[self.residual]).reshape(found.shape)
-            found += in_stream.mul_(torch.as_tensor(factors).reshape(-1, 1))
-        return found
+        return found if in_stream is None or in_stream.shape != found.shape[1:] else found.add_(in_stream)
 
-    def nothing(self, patches: Any) -> Tensor:
-        return patches.new_zeros(*patches.shape[:2], self.weight.shape[2])
-
-    def add(self, lack: Tensor, patches: Tensor | None) -> None:
-        self.total += lack.sum(1)
-        self.count += lack.shape[1]
+    def add(self, of_input: Tensor, in_stream: Tensor | None, patches: Tensor | None) -> None:
+        sums = of_input.sum(1, keepdim=True), None if in_stream is None else in_stream.sum(0, keepdim=True)
+        self.total += self._lack(*sums)[:, 0]
+        self.count += of_input.shape[1]
         if patches is not None and patches.shape[2] <= _WIDEST_CURE:
+            lack = self._lack(of_input, in_stream)
             self.cross = patches.mT @ lack if self.cross is None else self.cross.baddbmm_(patches.mT, lack)
+
+    def hold_out(self, patches: Tensor, of_input: Tensor | None, in_stream: Tensor | None, rows: slice) -> None:
+        chosen = torch.zeros_like(patches) if of_input is None else of_input[:, rows]
+        self.held_out.append(self._lack(chosen, None if in_stream is None else in_stream[rows]))
 
     def result(self, patches: list[Tensor]) -> Inherited:
         groups, width, outputs = self.weight.shape

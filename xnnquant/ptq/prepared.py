@@ -100,7 +100,7 @@ class PreparedModel(nn.Module):
         else:
             self._note(Call(FORWARD, sample))
 
-    def _convert(self, rounded: RoundingCache | None = None) -> Program:
+    def _convert(self, rounded: RoundingCache | None = None, *, reviews: bool = True) -> Program:
         graphs = {name: attributes.copy_graph(graph) for name, graph in self._observed.items()}  # this stays usable
         for name, graph in graphs.items():
             attributes.load_state(graph, attributes.state_of(self._float[name].graph))  # calibration has changed it
@@ -110,9 +110,10 @@ class PreparedModel(nn.Module):
         methods = {name: Method(pipeline.convert(graph), self._float[name]) for name, graph in graphs.items()}
         program = Program(methods, self._settings, list(self._log.calls), self._gains + gains)
         program.samples, program.scored = self._calibrator.samples[:MOST_REPLAYED], self._scored
-        for watch in self._watches.values():
-            watch.warn()
-        warn_of_a_poor_result(program)
+        if reviews:
+            for watch in self._watches.values():
+                watch.warn()
+            warn_of_a_poor_result(program)
         return program
 
 

@@ -74,7 +74,7 @@ def _again(program: Program, name: str, config: tradeoffs.Config) -> Program:
     settings = program.settings.with_recovery(equalize=False, smooth=False, rotate=False)
     pipeline.decide(settings, method.graph)
     with quietly():
-        changed = calibrated(method, settings, program.samples, program.samples)._convert()
+        changed = calibrated(method, settings, program.samples, program.samples)._convert(reviews=False)
     changed.calls, changed.scored = program.calls, program.scored
     return changed
 
