@@ -32,6 +32,8 @@ lint: $(VENV)/.has-lint
 benchmark: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks "$(DATA)"
 	$(VENV)/bin/python -m benchmarks.generation "$(DATA)"
+	$(VENV)/bin/python -m benchmarks.language "$(DATA)"
+	$(VENV)/bin/python -m benchmarks.memory
 
 architectures: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks.architectures

@@ -16,26 +16,17 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from benchmarks import flow_times, measure
-from benchmarks.variants import BUILDERS, model_file, variants_of
+from benchmarks import flow_times, instructions, measure
+from benchmarks.variants import BUILDERS, ON_ARM, model_file, variants_of
 from benchmarks.workloads import WORKLOADS, Sample
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import summarize
+from xnnquant.backend.targets import Call
 
 HEADERS = (
-    *(
-        "Model",
-        "Program",
-        "Metric",
-        "Top-1 change",
-        "Agreement",
-        "SQNR, dB",
-        "Report's dB",
-        "MB",
-        "Of float",
-        "ms, 1 thread",
-    ),
+    *("Model", "Program", "Samples", "Metric", "Top-1 change", "Agreement", "SQNR, dB", "Report's dB", "MB"),
+    *("Of float", "ms, 1 thread"),
     *("ms, 2 threads", "Arm, M instructions", "Delegates", "Calls outside", "Time outside weighted kernels"),
     *("Build, s", "Verification adds", "Peak MB"),
 )
@@ -57,6 +48,12 @@ def scored(data: Path, work: Path, model: str, variant: str, every: int) -> dict
     return json.loads(record.read_text())
 
 
+def arm_millions(path: Path, sample: Sample) -> str:
+    if not (count := path.with_suffix(".arm")).exists():
+        count.write_text(f"{instructions.of_one_call(path.read_bytes(), Call('forward', list(sample))):.0f}")
+    return count.read_text()
+
+
 def anatomy(path: Path, sample: Sample) -> list:
     if path.suffix != ".pte":
         return [""] * 3
@@ -71,7 +68,9 @@ def verification_share(record: dict) -> str:
     return f"{seconds / (record['build_seconds'] - seconds):.0%}" if seconds else ""
 
 
-def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: float, every: int) -> list[list]:
+def rows_of(
+    data: Path, work: Path, model: str, variants: list[str], on_arm: list[str], seconds: float, every: int
+) -> list[list]:
     records = {variant: scored(data, work, model, variant, every) for variant in variants}
     paths = {variant: model_file(work, model, variant) for variant in records}
     sample, latency = WORKLOADS[model](data).evaluation[0], {}
@@ -82,7 +81,7 @@ def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: fl
         del jobs
     return [
         [
-            *(model, variant),
+            *(model, variant, record["samples"]),
             f"{record['metric']:.2f}" if "metric" in record else "",
             f"{record['change']:+.2f} ± {record['interval']:.2f}" if "change" in record else "",
             f"{record['agreement']:.1f}%" if "agreement" in record else "",
@@ -90,7 +89,7 @@ def rows_of(data: Path, work: Path, model: str, variants: list[str], seconds: fl
             f"{record['headline']:.1f}" if "headline" in record else "",
             *(f"{record['mb']:.1f}", f"{record['mb'] / record['parameter_mb']:.3f}"),
             *(f"{latency[threads][variant]:.1f}" for threads in (1, 2)),
-            f"{record['arm_millions']:.0f}" if "arm_millions" in record else "",
+            arm_millions(paths[variant], sample) if variant in on_arm else "",
             *anatomy(paths[variant], sample),
             f"{record['build_seconds']:.0f}",
             verification_share(record),
@@ -119,6 +118,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder of images and text; see docs/benchmark.md")
     parser.add_argument("--models", nargs="*", choices=[*WORKLOADS, "flow-times"], default=[*WORKLOADS, "flow-times"])
     parser.add_argument("--programs", nargs="*", choices=BUILDERS, default=BUILDERS)
+    parser.add_argument("--arm", nargs="*", choices=ON_ARM, default=ON_ARM, help="whose instructions to count")
     parser.add_argument("--work", type=Path, default=Path("build/benchmark"))
     parser.add_argument("--seconds", type=float, default=5, help="how long to time each model's programs")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="score new programs on each Nth sample only")
@@ -132,7 +132,9 @@ def main() -> None:
     rows = [
         row
         for model, variants in models.items()
-        for row in rows_of(arguments.data, arguments.work, model, variants, arguments.seconds, arguments.every)
+        for row in rows_of(
+            arguments.data, arguments.work, model, variants, arguments.arm, arguments.seconds, arguments.every
+        )
     ]
     print(tabulate(rows, HEADERS, "github", disable_numparse=True))
     print(f"\n{gains_table(arguments.work, models)}")

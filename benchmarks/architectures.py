@@ -17,6 +17,7 @@ from pathlib import Path
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
 from tabulate import tabulate
+from torch.fx import Node
 from torch.utils._pytree import tree_leaves
 
 import xnnquant
@@ -25,13 +26,15 @@ from benchmarks.families import FAMILIES, Family
 from benchmarks.workloads import Sample
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.errors import summary
-from xnnquant.graph.layers import any_weight_of
+from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, any_weight_of
+from xnnquant.graph.nodes import shape
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.report.layer_error import output_powers, worst_sqnr
 
 CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
 ARM = "cortex-a76"
+_MOSTLY = 0.95
 
 
 def quantized_share(result: xnnquant.QuantizedModel) -> float:
@@ -52,8 +55,25 @@ def with_xnnquant(family: Family, samples: list[Sample]) -> tuple[bytes, dict[st
 
 @any_batch_size()
 def with_stock(family: Family, samples: list[Sample]) -> tuple[bytes, dict[str, str]]:
-    quantizer = stock.XNNPACKQuantizer().set_global(stock.get_symmetric_quantization_config(is_per_channel=True))
-    return peers.with_plugin(family.model, quantizer, samples, family.dynamic_shapes), {}
+    """Dynamic linears where those are nearly all the weights, which is then about as small, and otherwise static."""
+    graph = torch.export.export(family.model, samples[0], dynamic_shapes=family.dynamic_shapes).module()
+    sizes = [
+        (node.target == LINEAR, math.prod(shape(weight)))
+        for node in graph.graph.nodes
+        if (weight := layer_weight(node))
+    ]
+    is_dynamic = sum(size for is_linear, size in sizes if is_linear) > _MOSTLY * sum(size for _, size in sizes)
+    config, quantizer = (
+        stock.get_symmetric_quantization_config(is_per_channel=True, is_dynamic=is_dynamic),
+        stock.XNNPACKQuantizer(),
+    )
+    quantizer = quantizer.set_operator_type(LINEAR, config) if is_dynamic else quantizer.set_global(config)
+    program = peers.with_plugin(family.model, quantizer, samples, family.dynamic_shapes, graph)
+    return program, {"Stock's recipe": "dynamic" if is_dynamic else "static"}
+
+
+def layer_weight(node: Node) -> Node | None:
+    return node.args[1] if node.target in (LINEAR, *CONVOLUTIONS) else None
 
 
 @any_batch_size()
@@ -79,7 +99,7 @@ def score(target: Target, program: bytes, unseen: list[Sample], expected: list[l
     for sample, wanted, actual in zip(unseen, expected, results, strict=True):
         size = str([tensor.shape for tensor in sample])
         by_size[size] = by_size.get(size, 0) + output_powers(wanted, actual)
-    return f"{min(map(worst_sqnr, by_size.values())):.0f} dB"
+    return f"{min(map(worst_sqnr, by_size.values())):.1f} dB"
 
 
 def outcome(name: str, builder: str) -> dict[str, str]:

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import instructions, measure
-from benchmarks.variants import BUILDERS, ON_ARM, model_file
+from benchmarks import measure
+from benchmarks.variants import BUILDERS, model_file
 from benchmarks.workloads import WORKLOADS
-from xnnquant.backend.targets import Call
 
 
 def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -> None:
@@ -34,10 +33,7 @@ def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -
     measure.use_threads(threads)
     # The float program gives PyTorch's results, so it needs no pass over the data of its own.
     actual = expected if variant == "float" else measure.outputs(measure.load(path, threads), workload)
-    record |= measure.score(workload, actual, expected) | {"threads": threads, "every": step}
-    if variant in ON_ARM:
-        call = Call("forward", list(workload.evaluation[0]))
-        record["arm_millions"] = instructions.of_one_call(path.read_bytes(), call)
+    record |= measure.score(workload, actual, expected) | {"samples": len(workload.evaluation)}
     path.with_suffix(".json").write_text(json.dumps(record))
 
 

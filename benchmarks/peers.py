@@ -33,8 +33,14 @@ def calibrated(graph: nn.Module, quantizer: Any, calibration: Sequence[Sample]) 
     return convert_pt2e(prepared)
 
 
-def with_plugin(model: nn.Module, quantizer: Any, calibration: Sequence[Sample], dynamic_shapes: Any = None) -> bytes:
-    graph = torch.export.export(model, calibration[0], dynamic_shapes=dynamic_shapes).module()
+def with_plugin(
+    model: nn.Module,
+    quantizer: Any,
+    calibration: Sequence[Sample],
+    dynamic_shapes: Any = None,
+    graph: nn.Module | None = None,
+) -> bytes:
+    graph = graph or torch.export.export(model, calibration[0], dynamic_shapes=dynamic_shapes).module()
     if dynamic_shapes and isinstance(model, FirstOutput):  # the graph takes its `*inputs` one by one
         (dynamic_shapes,) = dynamic_shapes
     return lower(calibrated(graph, quantizer, calibration), calibration[0], dynamic_shapes)

@@ -1,0 +1,86 @@
+"""Peak memory from a loaded model to its verified program, against the model's float32 weights.
+
+    python -m benchmarks.memory [NAME ...]
+
+The weights are random. Each case runs in a process of its own.
+"""
+
+import argparse
+import resource
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import xnnquant
+from xnnquant import get_symmetric_quantization_config as config
+
+Case = tuple[nn.Module, Callable[[], object]]
+
+
+def linears(width: int, count: int, *, bits: int) -> Case:
+    model = nn.Sequential(*(part for _ in range(count) for part in (nn.Linear(width, width), nn.GELU()))).eval()
+    samples = [torch.randn(64, width) for _ in range(32)]
+    four_bits = xnnquant.XNNPACKQuantizer().set_global(config(True, is_dynamic=True, weight_qmin=-8, weight_qmax=7))
+    return model, lambda: xnnquant.quantize(
+        model, samples[0], samples, quantizer=four_bits if bits == 4 else None
+    ).to_pte()
+
+
+def language_model() -> Case:
+    """Llama with a width of 2,048 and 16 blocks, calibrated on some 1,200 tokens to save time."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(len(tokenizer), tie_word_embeddings=True, **sizes))
+    text = [Path(argparse.__file__).read_text(encoding="utf-8")[:5000]]
+    return model, lambda: xnnquant.quantize_language_model(model, tokenizer, calibration=text).generate("Hello", 4)
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    "int8": lambda: linears(2048, 24, bits=8),
+    "4-bit": lambda: linears(2048, 24, bits=4),
+    "wide-int8": lambda: linears(8192, 1, bits=8),
+    "wide-4-bit": lambda: linears(8192, 1, bits=4),
+    "language": language_model,
+}
+
+
+def peak_megabytes() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+
+
+def row(name: str) -> str:
+    model, build = CASES[name]()
+    xnnquant.quantize  # noqa: B018  (its imports are no part of the work)
+    weights, loaded, start = (
+        sum(each.nbytes for each in model.parameters()) / 1e6,
+        peak_megabytes(),
+        time.perf_counter(),
+    )
+    build()
+    cells = weights, loaded, peak_megabytes(), peak_megabytes() - loaded, time.perf_counter() - start
+    return " | ".join(["", name, *(f"{cell:,.0f}" for cell in cells), ""]).strip()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(CASES), help=", ".join(CASES))
+    names = parser.parse_args().names
+    if len(names) == 1:
+        print(row(*names))
+        return
+    print(
+        "| Case | Weights, MB | Loaded, MB | Peak, MB | Above loaded | Seconds |\n|---|---|---|---|---|---|", flush=True
+    )
+    for name in names:
+        subprocess.run([sys.executable, "-m", "benchmarks.memory", name], check=True)
+
+
+if __name__ == "__main__":
+    main()
