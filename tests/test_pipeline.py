@@ -107,7 +107,7 @@ def test_a_technique_needs_only_its_place_in_a_list(monkeypatch):
 
         def apply(self, module, statistics, recovery):
             (request,) = self.wants(module, recovery)
-            return [Gain("looking", "input", float(statistics.channels[request].high.max()))]
+            return [Gain("looking", "input", float(statistics.channels[request.tensor, request.dim].high.max()))]
 
     monkeypatch.setattr(steps, "BEFORE_CALIBRATION", [[LargestInput()]])
     inputs = tokens()

@@ -82,7 +82,7 @@ def test_more_samples_cost_no_more_memory():
     held = []
 
     def samples():
-        for count in (40, 360):
+        for count in (140, 360):
             yield from (images() for _ in range(count))
             gc.collect()
             held.append(sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor))

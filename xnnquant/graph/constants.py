@@ -75,12 +75,13 @@ def fold_constants(module: GraphModule) -> None:
 
 def _release(module: GraphModule, sources: list[Node]) -> None:
     """Free the weights that nothing reads any more, or folding would hold all of them twice."""
-    for source in sources:
-        if source.users:
+    pending = list(sources)
+    while pending:
+        if (source := pending.pop()).users:
             continue
         if source.op == "call_function" and (inputs := source.all_input_nodes):
             source.args, source.kwargs = (), {}
-            _release(module, inputs)
+            pending += inputs
         elif source.op == "get_attr":
             readers = module.graph.find_nodes(op="get_attr", target=source.target, sort=False)
             if not any(reader.users for reader in readers):

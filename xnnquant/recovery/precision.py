@@ -89,11 +89,13 @@ def _is_ours(culprit: Culprit) -> bool:
     return all(choice_of(node).selector == AUTOMATIC for node in culprit)
 
 
-def _through_movement(reader: Node, placement: Placement) -> Iterator[Node]:
-    yield reader
-    if isinstance(placement.outputs.get(reader), PassThroughFakeQuant):
-        for user in filter(runs_static, reader.users):
-            yield from _through_movement(user, placement)
+def _through_movement(reader: Node, placement: Placement) -> set[Node]:
+    found, pending = {reader}, [reader]
+    while pending:
+        if isinstance(placement.outputs.get(node := pending.pop()), PassThroughFakeQuant):
+            pending += (users := set(filter(runs_static, node.users)) - found)
+            found |= users
+    return found
 
 
 @contextlib.contextmanager

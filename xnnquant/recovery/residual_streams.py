@@ -85,10 +85,10 @@ def _find_uses(module: GraphModule, stream: Stream) -> bool:
     uses = [(tensor, user) for tensor, user in uses if user not in stream.sums and not is_size(user)]
     stream.is_centred = any(calls(user, aten.layer_norm.default) for tensor, user in uses if tensor in stream.sums)
     for tensor, user in uses:
-        branch, neutral = Branch(), (torch.ones(stream.width).float(), torch.zeros(stream.width).float())
+        branch = Branch()
         is_layer_norm = calls(user, aten.layer_norm.default) and _normalizes_rows(user, tensor)
         is_suited = is_layer_norm == stream.is_centred
-        if is_suited and (_is_length(user) or _follow(module, user, tensor, *neutral, branch)):
+        if is_suited and (_is_length(user) or _follow(module, user, tensor, branch)):
             stream.branches[tensor, user] = branch
         elif tensor in stream.sums and not is_suited:
             return False
@@ -111,40 +111,51 @@ def _is_length(node: Node) -> bool:
     )
 
 
-def _follow(module: GraphModule, node: Node, source: Node, factor: Tensor, shift: Tensor, branch: Branch) -> bool:
-    """Whether every path from this use of `source` reaches a linear, and treats all channels alike on the way."""
-    if (layer := _linear(node)) and marks.TIED_TABLE not in node.meta:
-        branch.readers.append(Reader(layer, factor, shift))
-        return True
+def _follow(module: GraphModule, user: Node, tensor: Node, branch: Branch) -> bool:
+    """Whether every path from this use of `tensor` reaches a linear, and treats all channels alike on the way."""
+    ones = torch.ones(shape(tensor)[-1], dtype=torch.float32)
+    pending = [(user, tensor, ones, torch.zeros_like(ones))]
+    while pending:
+        node, source, factor, shift = pending.pop()
+        if (layer := _linear(node)) and marks.TIED_TABLE not in node.meta:
+            branch.readers.append(Reader(layer, factor, shift))
+        elif not is_size(node):
+            after = _after(module, node, source, factor, shift, branch)
+            if after is None or any(calls(each, aten.layer_norm.default) for each in node.users):
+                return False
+            pending += [(each, node, *after) for each in reversed(node.users)]
+    return True
+
+
+def _after(
+    module: GraphModule, node: Node, source: Node, factor: Tensor, shift: Tensor, branch: Branch
+) -> tuple[Tensor, Tensor] | None:
+    """The factor and the shift behind this operator, or None if a rotation would not pass through it."""
     if not is_float32(node) or not rank(node) or not _has_rows_of(node, source):
-        return is_size(node)
+        return None
     other = next((each for each in node.all_input_nodes if each is not source and is_float32(each)), None)
     is_product, is_sum = calls(node, aten.mul.Tensor), calls(node, aten.add.Tensor) and not node.kwargs
     if calls(node, *_NORMS):
         if not _normalizes_rows(node, source) or shift.any() or (factor != 1).any():
-            return False
+            return None
         given = arguments(node)
-        factor = evaluate(module, given["weight"]) if given["weight"] else factor
-        shift = evaluate(module, given["bias"]) if given.get("bias") else shift
         branch.affine.append(node)
-    elif (
-        other and (is_product or is_sum) and marks.is_constant(other) and evaluate(module, other).numel() == len(shift)
-    ):
+        return (
+            evaluate(module, given["weight"]) if given["weight"] else factor,
+            evaluate(module, given["bias"]) if given.get("bias") else shift,
+        )
+    if other and (is_product or is_sum) and marks.is_constant(other) and evaluate(module, other).numel() == len(shift):
         if not _has_rows_of(other, source) or rank(node) != rank(source):
-            return False
+            return None
         vector = evaluate(module, other).flatten()
-        factor, shift = (factor * vector, shift * vector) if is_product else (factor, shift + vector)
         branch.affine.append(node)
-    elif other:  # one number for each row
+        return (factor * vector, shift * vector) if is_product else (factor, shift + vector)
+    if other:  # one number for each row
         is_quotient = calls(node, aten.div.Tensor) and node.args[0] is source
-        if not (is_product or is_quotient) or shape(other)[-1:] not in ((), (1,)) or shift.any():
-            return False
-    elif not _moves_rows(node):
-        return False
-    return all(
-        not calls(user, aten.layer_norm.default) and _follow(module, user, node, factor, shift, branch)
-        for user in node.users
-    )
+        passes = (is_product or is_quotient) and shape(other)[-1:] in ((), (1,)) and not shift.any()
+    else:
+        passes = _moves_rows(node)
+    return (factor, shift) if passes else None
 
 
 def _moves_rows(node: Node) -> bool:
