@@ -78,6 +78,15 @@ def test_sizes_that_grow_and_shrink(name, chosen, variable):
     assert not [name for name in summarize(program).operators_outside if "quantize" in name or "convolution" in name]
 
 
+@pytest.mark.parametrize("sizes", [(5, 7), (5, 3, 7)])
+def test_a_rewrite_leaves_a_size_variable(sizes):
+    """torch's own kernel for a pad would fix the size at the example's, and each later reshape with it."""
+    model = OneInputNet(lambda m, x: m.fc(F.pad(x, (1, 0)).view(-1, 2, 4)), fc=nn.Linear(4, 4))
+    example, other = torch.randn(sizes), torch.randn(9, *sizes[1:])
+    result = xnnquant.quantize(model, example, [example], dynamic_shapes=({0: BATCH},))
+    assert result.module(other).shape == model(other).shape
+
+
 READS_A_SIZE = {
     "interpolation": lambda m, x: x + F.interpolate(m.coarse(x), x.shape[2:], mode="bilinear"),
     "nearest": lambda m, x: x.relu() + F.interpolate(m.coarse(x), x.shape[2:]),

@@ -112,7 +112,8 @@ def test_a_fault_that_shows_only_when_a_size_grows_is_found(monkeypatch):
     monkeypatch.setitem(operators._BY_TARGET, torch.ops.aten.mean.dim, unguarded)
     model = chain(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Conv2d(32, 8, 1, bias=False))
     samples = draws(12, 3, 8, 8)
-    result = quantize(model, samples[0], samples, dynamic_shapes=({0: Dim("batch", max=12)},))
+    shapes = ({0: Dim("batch", max=12)},)
+    result = quantize(model, samples[0], samples, quantizer=everywhere(STATIC), dynamic_shapes=shapes)
     with pytest.raises(ProgramError, match=r"in call [23],|crashed"):
         result.to_pte()
 

@@ -284,8 +284,8 @@ def test_autocast_and_gradient_accumulation(device):
 
 
 def test_qat_wins_back_what_ptq_loses():
-    """With weights of five levels. The accuracies are measured on the runtime."""
-    quantizer, lost, left = everywhere(config(True, weight_qmin=-2, weight_qmax=2)), [], []
+    """With weights of three levels. The accuracies are measured on the runtime."""
+    quantizer, lost, left = everywhere(config(True, weight_qmin=-1, weight_qmax=1)), [], []
     for seed in range(3):
         model = digits.trained(seed)
         with quietly():

@@ -12,7 +12,7 @@ from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
 from xnnquant.graph import attributes, history, marks, origins
 from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, shape, symbolic_count, value
-from xnnquant.graph.torch_private import FakeTensorMode, pytree
+from xnnquant.graph.torch_private import FakeTensorMode, call_on_fakes, pytree
 
 _PLACE = ("nn_module_stack", "stack_trace", history.KEY)
 _INHERITED = (*_PLACE, "custom")
@@ -74,9 +74,9 @@ class Builder:
             self._meta["nn_module_stack"] = {**stack, _REWRITE: (origins.module_path(self.origin), _REWRITE)}
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        fake_args, fake_kwargs = map_arg((args, kwargs), value)
-        with self._mode, torch.no_grad():
-            return self.untraced(target(*fake_args, **fake_kwargs), target, *args, **kwargs)
+        return self.untraced(
+            call_on_fakes(self._mode, target, *map_arg((args, kwargs), value)), target, *args, **kwargs
+        )
 
     def untraced(self, result: Any, target: Any, *args: Any, **kwargs: Any) -> Node:
         """Emit a call whose fake result is already known."""

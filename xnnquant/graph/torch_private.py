@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.ao.quantization.fx.utils import assert_and_get_unique_device
@@ -20,6 +21,12 @@ GUARDS = "_guards_fn"
 def schema(target: Any) -> Any:
     """An operator's schema, or None for a plain function."""
     return getattr(target, "_schema", None)
+
+
+def call_on_fakes(mode: FakeTensorMode, target: Any, args: Any, kwargs: Any) -> Any:
+    """As export does. Without Python's dispatcher, a kernel in C++ may fix a variable size at the example's."""
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        return target(*args, **kwargs)
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:

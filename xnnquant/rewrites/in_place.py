@@ -27,7 +27,7 @@ from xnnquant.graph.nodes import (
     value,
     written_inputs,
 )
-from xnnquant.graph.torch_private import pytree, schema, shares_storage
+from xnnquant.graph.torch_private import call_on_fakes, pytree, schema, shares_storage
 from xnnquant.rewrites.no_ops import DROPOUTS
 
 _SCATTERS = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
@@ -106,9 +106,9 @@ class _Versions:
         returns = schema(node.target).returns if node.op == "call_function" and schema(node.target) else []
         if not is_tensor(source) or not (node.target in DROPOUTS or (returns and returns[0].alias_info)):
             return False
+        # reshape, contiguous and the like copy only when they must.
         args, kwargs = map_arg((node.args, node.kwargs), value)
-        with fake_mode(node):  # reshape, contiguous and the like copy only when they must
-            result = pytree.tree_leaves(node.target(*args, **kwargs))  # type: ignore[operator]
+        result = pytree.tree_leaves(call_on_fakes(fake_mode(node), node.target, args, kwargs))
         return bool(result) and shares_storage(result[0], value(source))
 
     def read_arguments(self, emit: Builder, node: Node) -> Any:

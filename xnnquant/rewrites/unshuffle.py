@@ -9,6 +9,7 @@ from torch.fx import GraphModule, Node, map_arg
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, editable_calls, fake_mode
 from xnnquant.graph.nodes import arguments, aten, is_float32, rank, shape, value
+from xnnquant.graph.torch_private import call_on_fakes
 
 
 def fix_channels(module: GraphModule) -> None:
@@ -32,7 +33,6 @@ def _trace_again(stale: list[Node]) -> None:
         stale.remove(node := min(stale))
         if node.op == "call_function" and value(node) is not None:
             before, (args, kwargs) = str(value(node)), map_arg((node.args, node.kwargs), value)
-            with fake_mode(node), torch.no_grad():
-                node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+            node.meta["val"] = call_on_fakes(fake_mode(node), node.target, args, kwargs)
             if str(value(node)) != before:
                 stale += [user for user in node.users if user not in stale]
