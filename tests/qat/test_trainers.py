@@ -66,6 +66,8 @@ def work(folder):
     prepared, trainer = fit(folder, 1, strategy="ddp", devices=2, limit_val_batches=0)
     state = {key: tensor for key, tensor in prepared.state_dict().items() if "running" not in key}
     torch.save(state, f"{folder}/{trainer.global_rank}.pt")
+    torch.distributed.barrier()  # the test waits for the first rank alone
+    torch.distributed.destroy_process_group()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
