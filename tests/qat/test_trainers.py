@@ -42,9 +42,9 @@ class Lit(lightning.LightningModule):
         return torch.optim.Adam(self.parameters(), 0.01)
 
 
-def fit(folder, epochs, checkpoint=None, **options):
+def fit(folder, epochs, checkpoint=None, calibration=None, **options):
     torch.manual_seed(0)
-    prepared, (data,) = prepare_qat(Lit(), images(), everywhere(QAT)), images(8)
+    prepared, (data,) = prepare_qat(Lit(), images(), everywhere(QAT), calibration=calibration), images(8)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=epochs, default_root_dir=folder, **quiet, **options)
     loader = torch.utils.data.DataLoader(data, 2)
@@ -63,9 +63,11 @@ def test_lightning_trains_validates_and_resumes(tmp_path):
 
 
 def work(folder):
-    prepared, trainer = fit(folder, 1, strategy="ddp", devices=2, limit_val_batches=0)
-    state = {key: tensor for key, tensor in prepared.state_dict().items() if "running" not in key}
-    torch.save(state, f"{folder}/{trainer.global_rank}.pt")
+    torch.manual_seed(int(os.environ.get("LOCAL_RANK", 0)))
+    for name, own_samples in (("plain", None), ("calibrated", [images()])):
+        prepared, trainer = fit(folder, 1, calibration=own_samples, strategy="ddp", devices=2, limit_val_batches=0)
+        state = {key: tensor for key, tensor in prepared.state_dict().items() if "running" not in key}
+        torch.save(state, f"{folder}/{name}{trainer.global_rank}.pt")
     torch.distributed.barrier()  # the test waits for the first rank alone
     torch.distributed.destroy_process_group()
 
@@ -74,9 +76,10 @@ def work(folder):
 def test_lightning_ends_with_one_model_on_two_processes(tmp_path):
     environment = {"GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, __file__, tmp_path], env=os.environ | environment, check=True, timeout=300)
-    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
-    assert first["xnnquant.head/output.trained"]
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    for name in ("plain", "calibrated"):
+        first, second = (torch.load(tmp_path / f"{name}{rank}.pt") for rank in (0, 1))
+        assert first["xnnquant.head/output.trained"]
+        torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("adapts", [False, True])

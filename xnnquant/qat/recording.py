@@ -62,7 +62,8 @@ class _Recorder(TorchFunctionMode):
         inner_lines = lines[: len(lines) - self.outer_lines]
         self.recording.calls.append(RecordedCall(self.modules[-1], call.name, inner_lines, producers, call.numbers()))
         running = (frame.f_code for frame in frames_from(inspect.currentframe()))
-        self.recording.code.update(code for code in running if is_the_users(code.co_filename))
+        # Not the training loop's own methods, which are further out if the model is planned again within a step.
+        self.recording.code.update([code for code in running if is_the_users(code.co_filename)][: len(inner_lines)])
         with traceback.preserve_node_meta(), traceback.annotate({marks.COUNTERPART: position}):
             result = call()
         self.producers.update({id(tensor): (tensor, position) for tensor in results_of(result)})
