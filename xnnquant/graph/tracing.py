@@ -6,6 +6,7 @@ While torch traces, it patches `nn.Module` for the whole process. So threads tak
 import contextlib
 import functools
 import gc
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
@@ -16,12 +17,21 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _TURN = threading.RLock()
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
+_FIRST_PROCESS = os.getpid()
+
+
+@functools.cache
+def _renew_thread_pool(process: int) -> None:
+    """A forked process has none. After tracing, autograd's first pass starts threads that race to make it, and abort."""
+    if process != _FIRST_PROCESS:
+        torch.set_num_threads(torch.get_num_threads())
 
 
 @contextlib.contextmanager
 def own_turn() -> Iterator[None]:
     """No other thread is at work in xnnquant, and new tensors are float32, as the runtime's are."""
     with _TURN:
+        _renew_thread_pool(os.getpid())
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)
         try:
