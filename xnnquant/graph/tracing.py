@@ -22,7 +22,7 @@ _FIRST_PROCESS = os.getpid()
 
 @functools.cache
 def _renew_thread_pool(process: int) -> None:
-    """A forked process has none. After tracing, autograd's first pass starts threads that race to make it, and abort."""
+    """A forked process has none. After tracing, autograd starts threads that would race to make it, and abort."""
     if process != _FIRST_PROCESS:
         torch.set_num_threads(torch.get_num_threads())
 

@@ -2,7 +2,8 @@
 
 The delegate has no mean over that dimension, and no slice of a tensor whose size varies. But mean(x) = x u for a column
 u of equal entries, and a cat of slices of x, some negated, as in a rotary embedding, is x P for a matrix P of 0 and ±1.
-These come after accuracy recovery, which looks for the norms as they were written.
+These come after accuracy recovery, which looks for the norms as they were written. They add float linears that the
+model does not have, so they are only for a length that varies, as in a model that generates.
 """
 
 import torch
@@ -19,7 +20,8 @@ _WIDEST_SHUFFLE = 256  # its cost grows with the square of the width
 
 def keep_rows_in_the_delegate(module: GraphModule) -> None:
     for node in calls_to(module, aten.mean.dim):
-        if _is_row_work(node, arguments(node)["dim"]) and arguments(node)["keepdim"] and squared(operand(node)):
+        is_norm = _is_row_work(node, arguments(node)["dim"]) and arguments(node)["keepdim"] and squared(operand(node))
+        if is_norm and not has_fixed_sizes(node):
             _mean_of_squares(Builder(module, node), node)
     for node in calls_to(module, aten.cat.default):
         if _is_row_work(node, [arguments(node)["dim"]]) and not has_fixed_sizes(node):
