@@ -24,12 +24,8 @@ class QuantizedLanguageModel(Deployable):
     """A language model as a program for ExecuTorch's `TextLLMRunner`. `quantize_language_model` makes one."""
 
     def __init__(self, program: Program, tokenizer_json: str, in_float: Captured, held_out: Sequence[Tensor]) -> None:
-        self._program, self._tokenizer_json, self._in_float, self._held_out = (
-            program,
-            tokenizer_json,
-            in_float,
-            held_out,
-        )
+        self._program, self._tokenizer_json = program, tokenizer_json
+        self._in_float, self._held_out = in_float, held_out
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name != "_generator"}  # made on use

@@ -22,10 +22,8 @@ def dynamic_choice() -> Choice:
 
 
 def choose_automatically(module: GraphModule, *, has_data: bool) -> None:
-    static, dynamic = (
-        Choice(read_config(get_symmetric_quantization_config(is_per_channel=True)), AUTOMATIC),
-        dynamic_choice(),
-    )
+    static = Choice(read_config(get_symmetric_quantization_config(is_per_channel=True)), AUTOMATIC)
+    dynamic = dynamic_choice()
     stretches = _convolutional_stretches(module) if has_data else set()
     for node in module.graph.nodes:
         if node.op == "call_function" and not choice_of(node).selector:

@@ -1,1 +1,1 @@
-"""The trainable model, its traces and its checkpoints."""
+"""The trainable model, which rounds its own calls as the deployed graph will, and its checkpoints."""

@@ -143,17 +143,22 @@ def _changed_constants(plain: GraphModule, node: Node, recovered: GraphModule, t
     return found | (_shift(old[1], new[1], found.get("outputs")) if old[1:] else {})
 
 
-def _added_multiplies(recovered: GraphModule) -> Iterator[tuple[str, str, Tensor]]:
-    def named(node: Node) -> list[Node]:
-        return [node] if _NAME in node.meta else [each for user in node.users for each in named(user)]
+def _named_readers(node: Node) -> list[Node]:
+    """The first operators behind this one that the model has too."""
+    found = list(node.users)
+    for reader in found:
+        found += [] if _NAME in reader.meta else [user for user in reader.users if user not in found]
+    return [reader for reader in found if _NAME in reader.meta]
 
+
+def _added_multiplies(recovered: GraphModule) -> Iterator[tuple[str, str, Tensor]]:
     for node in recovered.graph.nodes:
         if _NAME in node.meta or not calls(node, aten.mul.Tensor) or marks.is_constant(node):
             continue
         source, constant = node.args
         if not is_float32(source) or not is_float32(constant) or not marks.is_constant(constant):
             continue
-        factors, readers = evaluate(recovered, constant).clone(), named(node)
+        factors, readers = evaluate(recovered, constant).clone(), _named_readers(node)
         is_for_readers = node.meta.get("nn_module_stack") != source.meta.get("nn_module_stack") or len(source.users) > 1
         if all(map(Layer.of, readers)) and (is_for_readers or not Layer.of(source)):
             yield from ((reader.meta[_NAME], "before", factors) for reader in readers)

@@ -24,10 +24,8 @@ from xnnquant.rewrites.affine import per_weight_element
 # Keys of `node.meta`.
 RESCALING = "xnnquant.rescaling"
 IN_WEIGHT = "xnnquant.in_weight"  # set on a multiply that takes a `Rescaling` into a layer's weight
-BEFORE, AFTER = (
-    "xnnquant.before",
-    "xnnquant.after",
-)  # the factors of an added multiply, beside the operator that it is for
+# The factors of an added multiply, beside the operator that it is for.
+BEFORE, AFTER = "xnnquant.before", "xnnquant.after"
 
 
 class Rescaling(NamedTuple):

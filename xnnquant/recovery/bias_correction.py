@@ -29,10 +29,8 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
     gains = []
     for each in statistics.layers if recovery.correct_bias is not False else ():
         if (layer := each.layer) and (moments := statistics.moments.get(each.node)):
-            error, inherited = (
-                rounding_of(each.fake_quant)(each.weight).sub_(each.weight),
-                statistics.inherited.get(each.node),
-            )
+            error = rounding_of(each.fake_quant)(each.weight).sub_(each.weight)
+            inherited = statistics.inherited.get(each.node)
             unseen = inherited.held_out_errors(error).transpose(0, 1).flatten(1) if inherited else torch.zeros(0)
             drift, scatter = _drift_and_scatter(layer, error, moments)
             drift = drift - inherited.mean if inherited else drift

@@ -47,9 +47,9 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
         moments = statistics.moments.get(each.node)
         if not _is_wanted(each, recovery, float(moments.gram_count) if moments else 0):
             continue
-        moments, inherited = (
-            (None, None) if each.fake_quant.is_shared else (moments, statistics.inherited.get(each.node))
-        )
+        inherited = statistics.inherited.get(each.node)
+        if each.fake_quant.is_shared:
+            moments = inherited = None
         weight, grid = each.weight, each.fake_quant.grid
         key = each.node.meta.get(marks.SHARED_WEIGHT, each.name), grid, zlib.crc32(weight.contiguous().numpy().data)
         found = statistics.rounded.get(key)

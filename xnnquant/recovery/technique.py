@@ -31,9 +31,8 @@ class Moments(NamedTuple):
 
 
 Request = Channels | Moments
-RoundingCache = dict[
-    object, tuple[Tensor, Tensor, float]
-]  # lets methods, and a search's trials, round each weight once
+# Lets methods, and a search's trials, round each weight once.
+RoundingCache = dict[object, tuple[Tensor, Tensor, float]]
 
 
 @dataclass

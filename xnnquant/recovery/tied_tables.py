@@ -47,13 +47,10 @@ def table_noise(module: GraphModule, consumers: Iterable[Layer], scale: Tensor) 
     for layer in consumers:
         if layer.node.meta.get(marks.TIED_TABLE):
             table = evaluate(module, layer.weight)
-            rows, columns = (
-                table[:: -(-len(table) // _SAMPLED_ROWS)],
-                scale.repeat_interleave(len(table.T) // len(scale)),
-            )
-            total += float(
-                (WeightGrid().simulate(rows * columns) / columns - rows).square().sum() / rows.square().sum()
-            )
+            rows = table[:: -(-len(table) // _SAMPLED_ROWS)]
+            columns = scale.repeat_interleave(len(table.T) // len(scale))
+            error = WeightGrid().simulate(rows * columns) / columns - rows
+            total += float(error.square().sum() / rows.square().sum())
     return _LOOKUP_WEIGHT * total
 
 
