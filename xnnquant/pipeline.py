@@ -27,7 +27,7 @@ from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
 from xnnquant.planning import annotation, planner
 from xnnquant.planning.annotation import Placement
-from xnnquant.planning.automatic import choose_automatically
+from xnnquant.planning.automatic import choose_automatically, make_lone_patch_convs_dynamic
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.planning.prequantized import keep_given_grids
 from xnnquant.rewrites import rewrite
@@ -115,6 +115,8 @@ def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data:
             body.meta[IS_BODY] = True
     if settings.selectors.is_automatic:
         choose_automatically(graph, has_data=has_data)
+        if not trainable:  # QAT checkpoints have the ranges of a static one
+            make_lone_patch_convs_dynamic(graph)
     keep_given_grids(graph)
     return resolver
 

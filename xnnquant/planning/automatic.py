@@ -13,6 +13,7 @@ from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.layers import CONVOLUTIONS, weight_of
 from xnnquant.graph.nodes import aten, calls, operator_name, tensor_inputs
+from xnnquant.rewrites.patches import cuts_patches
 
 _STRETCH_BREAKERS = ("layer_norm", "rms_norm", "softmax", "attention", "matmul", "bmm", "einsum", "pow", "sqrt")
 
@@ -28,6 +29,14 @@ def choose_automatically(module: GraphModule, *, has_data: bool) -> None:
     for node in module.graph.nodes:
         if node.op == "call_function" and not choice_of(node).selector:
             node.meta[marks.CHOICE] = static if node in stretches else dynamic
+
+
+def make_lone_patch_convs_dynamic(module: GraphModule) -> None:
+    """With float on both sides, as in a vision transformer, a static one saves no time for its two roundings."""
+    for node in filter(cuts_patches, module.graph.nodes):
+        is_alone = not any(choice_of(each).asks_for_static for each in (*node.all_input_nodes, *node.users))
+        if is_alone and choice_of(node).selector == AUTOMATIC:
+            node.meta[marks.CHOICE] = dynamic_choice()
 
 
 def _is_convolution(node: Node) -> bool:

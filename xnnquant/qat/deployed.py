@@ -19,6 +19,7 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.fake_quant import ActivationFakeQuant
 from xnnquant.planning import planner
 from xnnquant.planning.annotation import Placement, place_fake_quants
+from xnnquant.planning.automatic import make_lone_patch_convs_dynamic
 from xnnquant.qat.recording import Recording, mark_counterparts, recording
 from xnnquant.qat.rescaling import apply_start, hold_weights
 from xnnquant.qat.start import Start, named_nodes
@@ -93,6 +94,7 @@ def _fold_as_ptq_does(graph: GraphModule) -> None:
     """Without a start these operators keep fake quantizers of their own, whose names checkpoints have."""
     marks.mark_constants(graph)
     affine.fold_scales_and_shifts(graph)
+    make_lone_patch_convs_dynamic(graph)
     rewrite(graph, trainable=True)
     planner.plan(graph, all_embeddings=True)
 

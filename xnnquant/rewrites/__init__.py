@@ -23,6 +23,7 @@ from xnnquant.rewrites import (
     movement,
     no_ops,
     operands,
+    patches,
     pooling,
     products,
     recurrent,
@@ -61,6 +62,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     if not trainable:
         fold_norms(module)
         layer_forms.lift_variable_conv1d(module)
+    patches.patches_to_linears(module)
     regions.spell_out_linears_in_control_flow(module)
     duplicates.merge_duplicates(module)
     recurrent.unroll_recurrent_layers(module)
