@@ -88,7 +88,7 @@ def test_sampling_coordinates_keep_their_fine_steps():
 def test_a_patch_conv_whose_range_is_the_limit_becomes_dynamic():
     model = Net(
         lambda m, x: m.body(m.patches(x).flatten(2).mT),
-        patches=conv(3, 32, 4, stride=4, padding=0),
+        patches=conv(3, 32, 5, stride=4, padding=2),
         body=chain(nn.LayerNorm(32), nn.Linear(32, 32)),
     )
     samples = [torch.randn(1, 3, 16, 16) * 4 ** (index % 3 - 1) for index in range(24)]
