@@ -141,6 +141,33 @@ def test_bias_correction(layer, shape, chosen):
     assert techniques(result) == {"bias correction"}
 
 
+@pytest.mark.parametrize("join", [lambda y, x: y, lambda y, x: y + x[:, :1]], ids=["alone", "after a sum"])
+def test_bias_correction_does_not_follow_errors_that_a_relu_cuts_off(join):
+    layer = nn.Linear(64, 1)
+    layer.weight.data.fill_(1)
+    layer.bias.data.fill_(-31)
+    model = Net(lambda m, x: join(m.layer(x), x).relu(), layer=layer)
+
+    def draw():  # three rows in four are faint, are rounded down to zero, and end below the ReLU anyway
+        return torch.where(torch.arange(256)[:, None] % 4 == 0, torch.rand(256, 64), 0.0018)
+
+    assert compare(model, draw, STATIC, correct_bias=True)[0] > -1
+
+
+@pytest.mark.parametrize("layer", [lambda: conv(8, 8), lambda: nn.Linear(8, 8)], ids=["conv", "linear"])
+def test_bias_correction_makes_up_for_what_a_residual_stream_lacks(layer):
+    model = Net(lambda m, x: m.layer(x) + x, layer=layer())
+    model.layer.weight.data *= 0.01
+    model.layer.bias.data.zero_()
+    samples = [torch.where(torch.rand(4, 8, 8, 8) < 0.01, torch.rand(4, 8, 8, 8), 0.0018) for _ in range(9)]
+    biases = []
+    for correct in (False, True):
+        recovery = dataclasses.replace(NONE, correct_bias=correct)
+        module = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(STATIC), recovery=recovery).module
+        biases.append([each for name, each in module.state_dict().items() if name.endswith("bias")][0].mean())
+    assert biases[1] - biases[0] == pytest.approx(0.0018, rel=0.2)
+
+
 @pytest.mark.parametrize("chosen", [FOUR_BIT, GROUPED])
 def test_rounding_compensates_and_lands_on_the_deployed_grid(chosen):
     mixing = torch.randn(16, 160)

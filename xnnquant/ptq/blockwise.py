@@ -16,6 +16,7 @@ from xnnquant.capture.signature import Flat
 from xnnquant.graph import attributes
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
+from xnnquant.observers.fake_quant import fake_quant_at
 from xnnquant.planning.planner import runs_static
 from xnnquant.ptq.lockstep import Lockstep
 from xnnquant.recovery.moments import InputMoments
@@ -83,7 +84,7 @@ def _gather(members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Value
             rows = slice(None, None, -(-patches.shape[1] // quota))
             held_out.append(patches[:, rows].clone())
         for heir in heirs:
-            in_stream = _difference(exact, rounded, heir.residual, factors) if lack is not None else None
+            in_stream = heir.stream_rows(_difference(exact, rounded, heir.residual, factors), lack)
             if is_held_out:
                 heir.hold_out(held_out[-1], lack, in_stream, rows)
             elif lack is not None:
@@ -113,15 +114,24 @@ class _Heir:
 
     def __init__(self, quantized: QuantizedLayer) -> None:
         self.node, layer = quantized.node, Layer(quantized.node)
-        self.residual = _residual_of(self.node) if layer.is_linear else None
+        self.residual = _residual_of(quantized) if layer.groups == 1 else None
+        self.spatial = len(quantized.sizes) - 2
         self.weight = quantized.weight.reshape(layer.groups, -1, quantized.weight[0].numel()).mT
         self.total, self.count = self.weight.new_zeros(layer.groups, self.weight.shape[2]), 0
         self.cross: Tensor | None = None
         self.held_out: list[Tensor] = []
 
+    def stream_rows(self, difference: Tensor | None, of_input: Tensor | None) -> Tensor | None:
+        """What the stream lacks at the positions of the layer's patches. None if the sum broadcasts."""
+        if difference is None or of_input is None:
+            return None
+        if self.spatial and difference.dim() == self.spatial + 2:
+            difference = Window(1, ((1, 1, 0, 1),) * self.spatial).patches(difference)[0]
+        return difference if difference.shape == (of_input.shape[1], self.weight.shape[2]) else None
+
     def _lack(self, of_input: Tensor, in_stream: Tensor | None) -> Tensor:
         found = of_input @ self.weight
-        return found if in_stream is None or in_stream.shape != found.shape[1:] else found.add_(in_stream)
+        return found if in_stream is None else found.add_(in_stream)
 
     def add(self, of_input: Tensor, in_stream: Tensor | None, patches: Tensor | None) -> None:
         sums = of_input.sum(1, keepdim=True), None if in_stream is None else in_stream.sum(0, keepdim=True)
@@ -142,10 +152,12 @@ class _Heir:
         return Inherited(self.total.flatten() / max(self.count, 1), self.cross, rows, lack)
 
 
-def _residual_of(layer: Node) -> str | None:
+def _residual_of(layer: QuantizedLayer) -> str | None:
     """The name of the tensor that this layer's result is added to, and nothing else."""
-    result = layer
-    while calls(reader := sole_user(result), aten.reshape.default):
+    result = layer.node
+    while (reader := sole_user(result)) and (
+        calls(reader, aten.reshape.default) or fake_quant_at(layer.module, reader)
+    ):
         result = reader
     is_plain_sum = calls(reader, aten.add.Tensor) and len(reader.all_input_nodes) == 2 and not reader.kwargs
     return next(each.name for each in reader.all_input_nodes if each is not result) if reader and is_plain_sum else None

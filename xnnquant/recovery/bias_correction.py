@@ -1,20 +1,24 @@
 """Cancel the mean error of weight rounding: E[(Q(W) - W) x] = (Q(W) - W) E[x], which the bias can take back.
 
-Where it is known, the mean error that the layer inherits from those before it goes too.
+Where it is known, the mean error that the layer inherits from those before it goes too. Not before a ReLU: there most
+of that mean may come from the values that it cuts off, and correcting it moves the others the wrong way.
 """
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import aten, calls, sole_user
+from xnnquant.observers.fake_quant import fake_quant_at
 from xnnquant.recovery.channels import add_to_bias
 from xnnquant.recovery.gains import Gain, decibels
 from xnnquant.recovery.moments import InputMoments
 from xnnquant.recovery.quantized_layers import quantized_layers
 from xnnquant.recovery.simulation import rounding_of
 from xnnquant.recovery.technique import Moments, Statistics
+from xnnquant.rewrites.activations import clamp_bounds
 
 _LEAST_GAIN_DB = 0.1
 
@@ -33,7 +37,8 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
             inherited = statistics.inherited.get(each.node)
             unseen = inherited.held_out_errors(error).transpose(0, 1).flatten(1) if inherited else torch.zeros(0)
             drift, scatter = _drift_and_scatter(layer, error, moments)
-            drift = drift - inherited.mean if inherited else drift
+            if inherited and not _is_rectified(module, each.node):
+                drift = drift - inherited.mean
             removed = float(drift.square().sum())
             gain, is_real = decibels(scatter + removed, scatter), removed > 2 * scatter / moments.count
             if len(unseen):
@@ -42,6 +47,12 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
                 add_to_bias(module, layer, -drift)
                 gains.append(Gain("bias correction", each.name, gain))
     return gains
+
+
+def _is_rectified(module: GraphModule, node: Node) -> bool:
+    while (reader := sole_user(node)) and (calls(reader, aten.add.Tensor) or fake_quant_at(module, reader)):
+        node = reader
+    return reader is not None and clamp_bounds(reader) is not None
 
 
 def _drift_and_scatter(layer: Layer, error: Tensor, moments: InputMoments) -> tuple[Tensor, float]:
