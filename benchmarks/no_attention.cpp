@@ -13,7 +13,7 @@ static void shape_like_the_query(KernelRuntimeContext&, Span<EValue*> stack) {
 }
 
 static const Kernel kernels[] = {
-    {"llama::update_cache.out", leave_the_cache},
-    {"llama::custom_sdpa.out", shape_like_the_query},
+    Kernel("llama::update_cache.out", leave_the_cache),
+    Kernel("llama::custom_sdpa.out", shape_like_the_query),
 };
 static const Error registered = register_kernels({kernels, 2});

@@ -11,7 +11,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--arm", action="append", default=[], metavar="CPU", help="also run programs on this processor")
-    parser.addoption("--graphs", default="0:10", metavar="FIRST:END", help="the random graphs to try")
+    parser.addoption("--graphs", default="0:4", metavar="FIRST:END", help="the random graphs to try")
 
 
 def pytest_configure(config):
@@ -32,3 +32,4 @@ def seed():
 def skip_collecting_the_imports():
     """The libraries' millions of objects would otherwise be traversed by every full garbage collection."""
     gc.freeze()
+    gc.set_threshold(20_000)

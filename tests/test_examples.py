@@ -14,6 +14,7 @@ from xnnquant.backend.summary import summarize
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture

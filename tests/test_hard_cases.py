@@ -238,6 +238,7 @@ def test_static_dynamic_and_float_layers_mix(flow):
 
 
 @pytest.mark.parametrize(("flow", "chosen"), [("plugin", STATIC), ("own", DYNAMIC)])
+@pytest.mark.slow
 def test_variable_batch_and_length(flow, chosen):
     model = chain(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
     outcome = deploy(flow, model, tokens(), chosen, ({0: Dim("batch", max=4), 1: Dim("length", max=12)},))

@@ -60,6 +60,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_work_is_linear_in_the_depth(name):
     def work(depth):
         model, inputs, chosen = MODELS[name](depth)
@@ -79,15 +80,16 @@ def test_work_is_linear_in_the_samples():
 
 
 def test_more_samples_cost_no_more_memory():
+    """They are so large that the first 140 go past what is read ahead, and what is kept."""
     held = []
 
     def samples():
-        for count in (140, 360):
-            yield from (images() for _ in range(count))
+        for count in (140, 160):
+            yield from (images(size=64) for _ in range(count))
             gc.collect()
             held.append(sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor))
 
-    xnnquant.quantize(residual(), images(), samples())
+    xnnquant.quantize(residual(), images(size=64), samples())
     assert 0 < held[1] <= held[0]
 
 

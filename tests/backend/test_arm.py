@@ -83,7 +83,8 @@ def test_a_program_that_is_wrong_on_arm_is_not_written(tmp_path, monkeypatch):
 def test_every_kind_of_input_and_output_reaches_arm_and_comes_back():
     def forward(m, image, mask, count, factor, flag, nothing):
         y = m.conv(image) * factor
-        return y, y.argmax(1), mask & (y[:, 0] > 0), y.sum(), y[:0], count, flag, nothing
+        plain = y.contiguous()  # the portable kernels below lack channels-last
+        return y, plain.argmax(1), mask & (plain[:, 0] > 0), plain.sum(), plain[:0], count, flag, nothing
 
     image = images()[0].contiguous(memory_format=torch.channels_last)
     inputs = image, torch.rand(2, 8, 8) > 0.5, 3, 0.5, True, None

@@ -1,5 +1,6 @@
 """The lean lowering gives what ExecuTorch's own gives."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from executorch.backends.xnnpack._passes import XNNPACKPassManager
@@ -12,6 +13,7 @@ from xnnquant.backend.stack import executorch_at_least
 from xnnquant.backend.summary import summarize
 
 
+@pytest.mark.slow
 def test_it_runs_the_same_kernels_to_the_same_result():
     def forward(m, x):
         x = torch.cat([m.body(x), *[F.max_pool2d(x, 2) * factor for factor in range(2, 7)]], 1)

@@ -40,6 +40,7 @@ def command(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_quantize_writes_its_files_and_nothing_but_its_own_words(project, tmp_path):
     model, example = project
     line = "quantize model.pt2 --calibration data.npz -o out.pte --report r.html --json r.json --validation data.pt"

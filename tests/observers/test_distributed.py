@@ -68,6 +68,7 @@ def work(rank, folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_every_rank_holds_the_range_of_all_the_data(tmp_path):
     root = Path(__file__).parents[2]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(root)}

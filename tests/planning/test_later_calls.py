@@ -71,6 +71,7 @@ def calls_and_shapes(variable):
 
 
 @pytest.mark.parametrize(("name", "chosen", "variable"), CASES)
+@pytest.mark.slow
 def test_sizes_that_grow_and_shrink(name, chosen, variable):
     model, (calls, shapes) = MODELS[name](), calls_and_shapes(variable)
     program = program_of("plugin", model, calls[::-1], chosen, shapes)

@@ -188,6 +188,7 @@ def test_the_plugin_flow_quantizes_an_embedding_only_when_named():
         lambda: nn.RNN(16, 16),
     ],
 )
+@pytest.mark.slow
 def test_recurrent_weights_are_quantized_under_a_dynamic_config(make):
     outcome = deploy("plugin", Net(lambda m, x: m.rnn(x), rnn=make()), (torch.randn(2, 2, 16),), DYNAMIC)
     assert outcome.sqnr > 33

@@ -75,6 +75,7 @@ def rebuild(folder):
     load_state(model(), inputs(1), f"{folder}/state").save(f"{folder}/again.pte")
 
 
+@pytest.mark.slow
 def test_a_new_process_rebuilds_the_same_bytes(tmp_path):
     result = quantized()
     result.save_state(tmp_path / "state")

@@ -191,6 +191,7 @@ def test_the_processs_settings_stay_as_they_were():
 
 
 @pytest.mark.parametrize(("fate", "message"), [(signal.SIGSEGV, "SIGSEGV"), (signal.SIGSTOP, "hung")])
+@pytest.mark.slow
 def test_a_crash_or_hang_of_the_runtime_is_an_error_and_the_next_program_runs(fate, message, monkeypatch):
     program, worker = quantize(mlp(16, 8), tokens(), [tokens()]).to_pte(), HOST.start()
 

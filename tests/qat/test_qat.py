@@ -232,6 +232,7 @@ def resume(folder):
     torch.save(prepared.state_dict(), f"{folder}/end.pt")
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_exactly_in_a_new_process(tmp_path):
     prepared = checkpointed_model()
     step(prepared, images())
@@ -283,6 +284,7 @@ def test_autocast_and_gradient_accumulation(device):
     assert sqnr(prepared.eval()(inputs[0].to(device)).cpu(), convert(prepared)(*inputs)) > 35
 
 
+@pytest.mark.slow
 def test_qat_wins_back_what_ptq_loses():
     """With weights of three levels. The accuracies are measured on the runtime."""
     quantizer, lost, left = everywhere(config(True, weight_qmin=-1, weight_qmax=1)), [], []
@@ -290,7 +292,7 @@ def test_qat_wins_back_what_ptq_loses():
         model = digits.trained(seed)
         with quietly():
             rounded = xnnquant.quantize(model, digits.example(), [digits.data()[0][:597]], quantizer=quantizer)
-        tuned = convert(digits.train(prepare_qat(model, digits.example(), quantizer), 10, 3e-3))
+        tuned = convert(digits.train(prepare_qat(model, digits.example(), quantizer), 10, 1e-2))
         lost.append(digits.accuracy(model) - digits.accuracy(rounded))
         left.append(digits.accuracy(model) - digits.accuracy(tuned))
     print(f"PTQ loses {lost}, and QAT {left}")

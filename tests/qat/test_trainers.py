@@ -18,6 +18,7 @@ from xnnquant import convert, prepare_qat
 lightning = pytest.importorskip("lightning")
 transformers = pytest.importorskip("transformers")
 peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.slow
 
 
 class Lit(lightning.LightningModule):

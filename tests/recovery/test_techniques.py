@@ -164,7 +164,7 @@ def test_bias_correction_makes_up_for_what_a_residual_stream_lacks(layer):
     for correct in (False, True):
         recovery = dataclasses.replace(NONE, correct_bias=correct)
         module = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(STATIC), recovery=recovery).module
-        biases.append([each for name, each in module.state_dict().items() if name.endswith("bias")][0].mean())
+        biases.append(next(each for name, each in module.state_dict().items() if name.endswith("bias")).mean())
     assert biases[1] - biases[0] == pytest.approx(0.0018, rel=0.2)
 
 
