@@ -11,6 +11,7 @@ from torch import nn
 import xnnquant
 from tests.kit import DYNAMIC, FOUR_BIT, STATIC, TARGETS, Net, chain, everywhere, least_sqnr, mlp, sqnr
 from xnnquant import CalibrationError, ConfigError, FileFormatError, ModelError, quantize, quantize_submodules
+from xnnquant.backend.stack import executorch_at_least
 from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import Call
 
@@ -186,6 +187,31 @@ def test_a_cache_is_updated_in_place():
     assert least_sqnr(model, program, data) > 35
     operators = summarize(program).operators_outside
     assert (operators["aten::index_put_"], operators["aten::copy_"]) == (1, 1)  # the copy is the position's
+
+
+CACHE_WRITES = {  # each with whether it is done in place
+    "a later dimension": (lambda cache, at, rows: cache.__setitem__((slice(None), at), rows[None]), True),
+    "from the end": (lambda cache, at, rows: cache.__setitem__((slice(None), at - 6), rows), True),
+    "broadcast": (lambda cache, at, rows: cache.__setitem__((slice(None), at), rows[:, :1]), False),
+    "two indices": (lambda cache, at, rows: cache.index_put_((at * 0, at), rows), False),
+    "a matrix of positions": (lambda cache, at, rows: cache.__setitem__((slice(None), at[None]), rows), False),
+    "added": (lambda cache, at, rows: cache.index_put_((at * 0,), rows.repeat(6, 1), True), executorch_at_least("1.6")),
+}
+
+
+@pytest.mark.parametrize("name", CACHE_WRITES)
+def test_a_write_is_in_place_only_where_the_kernel_can_do_it(name):
+    write, is_in_place = CACHE_WRITES[name]
+
+    def forward(m, x, at):
+        write(m.cache, at, m.fc(x))
+        return m.cache.cumsum(1)
+
+    model = Net(forward, fc=nn.Linear(8, 8), cache=torch.zeros(1, 6, 8))
+    data = [(torch.randn(1, 8), torch.tensor([at])) for at in range(6)]
+    program = quantize(model, data[0], data).to_pte()
+    assert least_sqnr(model, program, data) > 25
+    assert ("aten::index_put" not in summarize(program).operators_outside) == is_in_place
 
 
 def test_slices_of_a_cache_are_written_in_place():

@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnquant.backend import executorch_private, state
+from xnnquant.backend.cache_writes import write_in_place
 from xnnquant.backend.casts import use_plain_casts
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.segments import share_segments
@@ -57,6 +58,7 @@ def lower(
         for program in programs.values():
             state.release_state(program)
             state.keep_first_values(program)
+            write_in_place(program)
             use_plain_casts(program)
         order = {name: _layer_order(program.graph_module) for name, program in programs.items()}
         outside = {name: _layers_outside(program) for name, program in programs.items()}

@@ -1,4 +1,4 @@
-"""Buffers that change from call to call: their first values, updating them in place, and sharing them among methods."""
+"""Buffers that change from call to call: their first values, and sharing them among methods."""
 
 import copy
 import dataclasses
@@ -57,10 +57,8 @@ def keep_first_values(program: ExportedProgram) -> None:
 
 
 def config_for_state(config: Any, programs: Collection[ExportedProgram]) -> Any:
-    """The `ExecutorchBackendConfig`, changed so that no cache is copied on a call, and methods have one of each."""
+    """The `ExecutorchBackendConfig`, changed so that methods have one of each buffer."""
     stateful = [program for program in programs if program.graph_signature.buffers_to_mutate]
-    if any("index_put" in str(node.target) for program in stateful for node in program.graph.nodes):
-        config = dataclasses.replace(config, run_reinplace_pass=True)
     # Even one method's state needs an arena of its own, where the methods share the one for their activations.
     if stateful and len(programs) > 1 and _can_share(config):
         planning = copy.deepcopy(config.memory_planning_pass)  # it gathers the buffers of all that it plans
