@@ -1,7 +1,6 @@
 """`quantize_language_model`: from a Hugging Face model to a program that generates."""
 
 import dataclasses
-import gc
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +17,7 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.language import graphs, loading, precisions, text
 from xnnquant.language.cached import use_cached_attention
 from xnnquant.language.generation import runner_constants
+from xnnquant.language.memory import give_back_memory
 from xnnquant.language.result import QuantizedLanguageModel
 from xnnquant.program.program import FORWARD, Program
 from xnnquant.ptq.calibrator import Calibrator
@@ -72,7 +72,7 @@ def quantize_language_model(
                 raise size_budget.too_small(max_bytes, smallest, "at most ")
         windows = _windows(loaded, tokenizer, texts, graphs.chunk_of(context))
         del loaded  # the graph has its own weights
-        gc.collect()
+        give_back_memory()
         job = _Job(captured, settings, windows, context, constants)
         if max_bytes is None:
             program = job.build(None)
@@ -114,12 +114,14 @@ class _Job:
         recovered, self._gains = recover_float_graphs({FORWARD: planned.graph}, exact, self._calibrator)
         self.in_float = dataclasses.replace(planned, graph=recovered[FORWARD])
         self.smallest = precisions.smallest_size(self.in_float.graph)[1]
+        give_back_memory()
 
     def build(self, spare_bytes: float | None) -> Program:
         method, is_rotated = self.in_float.copy(), any(gain.technique == ROTATION for gain in self._gains)
         with progress.stage("Ranking the layers"):
             precisions.spend_bytes(method.graph, self._calibrator.samples, spare_bytes, is_rotated=is_rotated)
             pipeline.decide(self._settings, method.graph)
+        give_back_memory()
         prepared = PreparedModel({FORWARD: method}, self._settings, self._calibrator, gains=self._gains)
         with progress.stage("Calibrating", len(self._calibrator.samples)) as bar:
             for sample in self._calibrator.samples:
@@ -130,4 +132,6 @@ class _Job:
             graphs.keep_last_logits(graph)
         program.calls, program.samples = graphs.runner_calls(self.scored[0], self._context), ()
         program.constants = self._constants
+        del prepared
+        give_back_memory()
         return program

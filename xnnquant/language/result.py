@@ -15,6 +15,7 @@ from xnnquant.errors import FileFormatError
 from xnnquant.files import PathLike, write_together
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
+from xnnquant.language.memory import give_back_memory
 from xnnquant.language.scoring import score
 from xnnquant.program.program import Program
 from xnnquant.report.report import Report, build_report
@@ -54,7 +55,9 @@ class QuantizedLanguageModel(Deployable):
         """KL, agreement and perplexity against float, size and speed, and then each layer's precision and error."""
         size = len(self._program.build().program)
         with progress.stage("Measuring"):
+            give_back_memory()
             figures = score(self._generator, self._in_float, self._held_out, size)
+            give_back_memory()
             return dataclasses.replace(build_report(self._program, compares_outputs=False), language=figures)
 
     def save(self, folder: PathLike, **options: Any) -> None:  # type: ignore[override]
