@@ -73,6 +73,23 @@ def test_a_basis_before_a_logarithm_stays_float():
         assert precisions(quantize(model, samples, quantizer=everywhere(STATIC)).module)["fourier"] == "static int8"
 
 
+@pytest.mark.parametrize(("width", "stays_quantized"), [(64, False), (576, True)])
+def test_a_model_that_is_only_harmed_does_not_grow_by_much(width, stays_quantized):
+    model = chain(*(nn.Linear(width, width, bias=False) for _ in range(5)))
+    model[0].weight.data[:, 0] = 20 / width**0.5  # it takes most of each row's range, and meets only zeros
+    samples = [torch.randn(4, width) * (torch.arange(width) > 0) for _ in range(8)]
+    result = quantize(model, samples, recovery=Recovery(smooth=False, optimize_rounding=False))
+    assert (precisions(result.module)["0"] != "float") == stays_quantized
+
+
+@pytest.mark.parametrize(("groups", "rounded"), [(1, {"0"}), (8, {"0", "1", "2"})])
+def test_8_bit_convs_are_compensated_in_a_stem_or_a_depthwise_network(groups, rounded):
+    model = chain(conv(3, 8), conv(8, 8, groups=groups), conv(8, 8))
+    samples = [F.interpolate(torch.randn(1, 3, 2, 2), size=32, mode="bilinear") for _ in range(8)]
+    gains = quantize(model, samples, quantizer=everywhere(STATIC))._program.gains
+    assert {gain.layer for gain in gains if gain.technique == "error-compensating rounding"} == rounded
+
+
 def test_sampling_coordinates_keep_their_fine_steps():
     def forward(m, x):
         grid = m.grid + m.flow(x).permute(0, 2, 3, 1) * 0.03

@@ -41,9 +41,10 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
                 drift = drift - inherited.mean
             removed = float(drift.square().sum())
             gain, is_real = decibels(scatter + removed, scatter), removed > 2 * scatter / moments.count
-            if len(unseen):
-                gain = decibels(unseen.square().sum(), (unseen - drift).square().sum())
-            if recovery.correct_bias or (is_real and moments.count >= 8 and gain > _LEAST_GAIN_DB):
+            least = _LEAST_GAIN_DB
+            if len(unseen):  # those rows hold all the inherited noise, beside which even a harmful drift looks small
+                gain, least = decibels(unseen.square().sum(), (unseen - drift).square().sum()), 0.0
+            if recovery.correct_bias or (is_real and moments.count >= 8 and gain > least):
                 add_to_bias(module, layer, -drift)
                 gains.append(Gain("bias correction", each.name, gain))
     return gains

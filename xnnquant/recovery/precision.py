@@ -35,6 +35,7 @@ _CLEAN_DB, _HARMED_DB, _RUINED_DB = 45.0, 28.0, 16.0
 _CURE_DB, _GAIN_DB = 6.0, 0.3
 _MOST_CULPRITS, _CHEAP_TRIES, _LEAST_SHARE = 6, 3, 0.08
 _SPARE_TIME, _SPARE_BYTES = 0.02, 0.005  # what all the cheap changes together may add
+_FEW_WEIGHTS = 1 << 18  # a model that is only harmed may grow by this many, or else by a tenth
 _FEW_CHANNELS = 8  # the dynamic kernels are slow on an image's three
 Culprit = frozenset[Node]  # the operators that must all leave static int8 for one rounding to go
 
@@ -123,10 +124,11 @@ def _cure(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: float) -> l
     """The fewest operators whose return to float mends a harmed model, whatever their time."""
     module, chosen, explained = trials.module, set[Node](), 0.0
     total = sum(_weight_count(layer.node) for layer in layers(module) if scheme_of(layer.node))
+    most_weights = 0.99 * total if sqnr < _RUINED_DB else max(0.03 * total, min(0.25 * total, _FEW_WEIGHTS))
     best: tuple[float, frozenset[Node]] = sqnr, frozenset()
     for culprit, share in shares[:_MOST_CULPRITS] if sqnr < _HARMED_DB else ():
         chosen, explained = chosen | culprit, explained + share
-        if sum(map(_weight_count, chosen)) > total * (0.99 if sqnr < _RUINED_DB else 0.25) or best[0] >= _HARMED_DB:
+        if sum(map(_weight_count, chosen)) > most_weights or best[0] >= _HARMED_DB:
             break
         if explained > 0.6:
             with _changed(module, chosen):

@@ -24,13 +24,18 @@ from xnnquant.recovery.technique import Inherited, Moments, Statistics
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72, 0.64, 0.55, 0.45)
 _MOST_AT_ONCE = 1 << 23  # weights; the work takes several times their memory
 _WIDEST_CHEAP, _WIDEST_CHEAP_PATCH, _AMPLE_ROWS_PER_INPUT = 2048, 400, 4
+_STEM_CHANNELS = 4
 _WIDEST_PATCH = 2304  # compensation takes time cubic in the width, and a wider conv has few positions to learn from
 
 
 def wants(module: GraphModule, recovery: Recovery) -> list[Moments]:
-    requests = []
-    for each in quantized_layers(module):
-        if each.layer and _is_wanted(each, recovery):
+    requests, layers = [], quantized_layers(module)
+    # In a network without depthwise layers, each 8-bit conv can gain on its own result while the output loses. A stem
+    # is the exception: neighbouring pixels are so alike that they make up for most of each other's error.
+    is_depthwise = any(each.layer and each.layer.groups > 1 and each.sizes[1] == 1 for each in layers)
+    for each in layers:
+        may_gain = each.layer and (each.layer.is_linear or is_depthwise or each.sizes[1] <= _STEM_CHANNELS)
+        if each.layer and _is_wanted(each, recovery, math.inf if may_gain else 0):
             is_affordable = each.layer.is_linear or math.prod(each.sizes[1:]) <= _WIDEST_PATCH
             requests.append(Moments(each.node, with_gram=is_affordable and not each.fake_quant.is_shared))
     return requests
@@ -64,7 +69,7 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
     return gains
 
 
-def _is_wanted(quantized: QuantizedLayer, recovery: Recovery, rows: float = math.inf) -> bool:
+def _is_wanted(quantized: QuantizedLayer, recovery: Recovery, rows: float) -> bool:
     """Per-channel 8-bit weights gain little, so they get it only where it is cheap and the data is ample."""
     grid, width, layer = quantized.fake_quant.grid, math.prod(quantized.sizes[1:]), quantized.layer
     is_coarse = grid.qmax < 127 or grid.axis is None
