@@ -41,9 +41,10 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
                 drift = drift - inherited.mean
             removed = float(drift.square().sum())
             gain, is_real = decibels(scatter + removed, scatter), removed > 2 * scatter / moments.count
-            least = _LEAST_GAIN_DB
-            if len(unseen):  # those rows hold all the inherited noise, beside which even a harmful drift looks small
-                gain, least = decibels(unseen.square().sum(), (unseen - drift).square().sum()), 0.0
+            if len(unseen):
+                gain = decibels(unseen.square().sum(), (unseen - drift).square().sum())
+            # Beside all the noise in held-out rows, even a harmful drift looks small. But a new bias costs bytes.
+            least = 0.0 if len(unseen) and layer.bias else _LEAST_GAIN_DB
             if recovery.correct_bias or (is_real and moments.count >= 8 and gain > least):
                 add_to_bias(module, layer, -drift)
                 gains.append(Gain("bias correction", each.name, gain))
