@@ -1,6 +1,7 @@
 """Accuracy and latency of a model file on its runtime."""
 
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -63,11 +64,14 @@ def score(workload: Workload, actual: Tensor, reference: Tensor) -> dict[str, fl
 
 
 def interleaved_medians(jobs: dict[str, Callable[[], object]], seconds: float = 10) -> dict[str, float]:
-    """Median milliseconds of each job, taking turns so that all meet the same disturbances."""
+    """Median milliseconds of each job, taking turns so that all meet the same disturbances.
+
+    The order changes, because a job is slowed by what the one before has left in the caches.
+    """
     times: dict[str, list[float]] = {name: [] for name in jobs}
     deadline, rounds = time.perf_counter() + seconds, 0
     while rounds < 8 or time.perf_counter() < deadline:
-        for name, job in jobs.items():
+        for name, job in random.sample(list(jobs.items()), len(jobs)):
             start = time.perf_counter()
             job()
             times[name].append(1000 * (time.perf_counter() - start))

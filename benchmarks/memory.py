@@ -37,7 +37,8 @@ def language_model() -> Case:
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(len(tokenizer), tie_word_embeddings=True, **sizes))
+    llama = transformers.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    model = transformers.LlamaForCausalLM(llama)
     text = [Path(argparse.__file__).read_text(encoding="utf-8")[:5000]]
     return model, lambda: xnnquant.quantize_language_model(model, tokenizer, calibration=text).generate("Hello", 4)
 
