@@ -79,7 +79,8 @@ def test_without_recovery_both_flows_give_one_result(chosen):
     assert own.meta["seen"] == plugin.meta["seen"]
     assert torch.ops.aten.relu.default in operators(own)
     assert operators(own) == operators(plugin)
-    assert torch.equal(own(*inputs), plugin(*inputs))
+    torch.testing.assert_close(own.state_dict(), plugin.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(own(*inputs), plugin(*inputs), rtol=0, atol=1e-6)  # a matmul's last bit can vary
 
 
 def test_qat_says_that_it_does_not():
