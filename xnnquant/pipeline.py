@@ -9,7 +9,6 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch.fx import GraphModule
-from torchao.quantization.pt2e.constant_fold import constant_fold
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
@@ -17,10 +16,10 @@ from xnnquant.backend.lowering import LAYER_TAG
 from xnnquant.config.selectors import Resolver
 from xnnquant.config.settings import Settings
 from xnnquant.conversion import convert_fake_quants
+from xnnquant.conversion.constant_operands import store_quantized_constants
 from xnnquant.errors import ConfigError, warn
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import operator_name
 from xnnquant.graph.torch_private import release_graphs
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.observers.distributed import StepReducer
@@ -198,10 +197,7 @@ def convert(observed: GraphModule) -> GraphModule:
     keep_rows_in_the_delegate(observed)
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
-    # torchao would also fold what comes from state that it does not see written, as by another method.
-    varying = attributes.downstream_of_state(converted)
-    constant_fold(converted, lambda node: operator_name(node.target).startswith("quantize_") and node not in varying)
-    attributes.drop_unused(converted)
+    store_quantized_constants(converted)
     # As buffers, since lowering refuses state that a gradient reaches, and as copies, since the prepared model goes on.
     for path in dict.fromkeys(node.target for node in converted.graph.find_nodes(op="get_attr")):
         if isinstance(tensor := attributes.fetch(converted, path), torch.Tensor) and tensor.is_floating_point():
