@@ -9,6 +9,7 @@ import xnnquant
 from tests.kit import FOUR_BIT, STATIC, Net, chain, conv, everywhere, least_sqnr, mlp, precisions, sqnr
 from xnnquant import Recovery, XnnquantWarning
 from xnnquant.errors import quietly
+from xnnquant.graph.quantized import QUANTIZE, Unit
 from xnnquant.ptq import held_out
 
 
@@ -30,6 +31,22 @@ def test_an_eighth_is_held_out_and_never_an_extreme():
     assert (len(fitted), len(unseen)) == (28, 4)
     assert not {4, 31} & {int(tensor[0]) for (tensor,) in unseen}
     assert held_out.split(samples[:7])[1] == []
+
+
+def test_no_range_is_fitted_to_the_held_out_samples():
+    def steps(samples):
+        result = quantize(model, samples, quantizer=everywhere(STATIC), recovery=Recovery(smooth=False))
+        assert "ranges by their effect" in techniques(result)
+        return [node.args[1:3] for node in result.module.graph.nodes if node.target is QUANTIZE[Unit.TENSOR]]
+
+    def draw():
+        return (torch.randn(1, 4, 32, 32) ** 3).clamp(-60, 60)
+
+    model, samples = chain(conv(4, 16), nn.Tanh(), conv(16, 16), nn.ReLU(), conv(16, 4)), [draw() for _ in range(16)]
+    samples[0].view(-1)[:2] = torch.tensor([-70, 70])  # so the split is the same in both
+    unseen = [id(each) for (each,) in held_out.split([[each] for each in samples])[1]]
+    quiet, quieter = ([each * factor if id(each) in unseen else each for each in samples] for factor in (0.3, 0.01))
+    assert steps(quiet) == steps(quieter)
 
 
 def test_each_layer_makes_up_for_those_before_it():
@@ -112,6 +129,21 @@ def test_a_patch_conv_whose_range_is_the_limit_becomes_dynamic():
     result, static = quantize(model, samples), quantize(model, samples, recovery=Recovery(check_ranges=False))
     assert precisions(result.module)["patches"] != "static int8"
     assert simulated(model, result, faint := torch.randn(1, 3, 16, 16) / 4) > simulated(model, static, faint) + 3
+
+
+def test_convs_stay_static_where_dynamic_ones_gain_little_for_their_time():
+    model = Net(lambda m, x: m.b(m.a(x).sin()), a=conv(16, 16, 1), b=conv(16, 16, 1))
+    result = quantize(model, [torch.randn(1, 16, 16, 16) for _ in range(8)])
+    assert [precisions(result.module)[name] for name in "ab"] == ["static int8"] * 2
+
+
+def test_calibration_skips_what_comes_after_the_last_range():
+    model = Net(lambda m, x: m.a(x).cumsum(1), a=conv())
+    samples = [torch.randn(1, 4, 8, 8) * (1 if index < 150 else 3) for index in range(200)]
+    with torch.profiler.profile() as profile:
+        result = quantize(model, samples, recovery=Recovery(check_ranges=False))
+    assert sum(event.name == "aten::cumsum" for event in profile.events()) < len(samples) / 2
+    assert simulated(model, result, 3 * torch.randn(1, 4, 8, 8)) > 30  # only the last samples were so loud
 
 
 def test_quiet_channels_are_raised_through_a_relu6_and_loud_ones_left():

@@ -24,7 +24,19 @@ def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any]
             visit(node.name, result)
             return result
 
+    _run(Watcher(module), inputs)
+
+
+def run_through(module: GraphModule, inputs: Sequence[Any], last: Node) -> None:
+    """Run a graph for what its modules record, and skip all that comes after `last`."""
+
+    class Beginning(Runner):
+        def run_node(self, node: Node) -> Any:
+            return None if node > last else super().run_node(node)
+
+    _run(Beginning(module), inputs)
+
+
+def _run(runner: Runner, inputs: Sequence[Any]) -> None:
     with torch.no_grad():
-        Watcher(module).run(
-            *(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs), enable_io_processing=False
-        )
+        runner.run(*(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs), enable_io_processing=False)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import ObserverBase
 
 from xnnquant import pipeline, progress
@@ -18,6 +18,7 @@ from xnnquant.config.settings import Settings
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import attributes
 from xnnquant.graph.nodes import aten, calls_to
+from xnnquant.graph.running import run_through
 from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.fake_quant import ActivationFakeQuant
@@ -93,12 +94,15 @@ class PreparedModel(nn.Module):
         self._watches[call.method].add(call.inputs)
 
     def _learn_from(self, sample: Flat) -> None:
-        """Without static ranges, the samples that the calibrator holds are all that is needed."""
-        has_ranges = any(isinstance(each, ObserverBase | ActivationFakeQuant) for each in self.observed.modules())
-        if has_ranges or not self._calibrator.samples or not self._log.count:
+        """Where the calibrator holds samples, only static ranges need more, so the graph runs up to the last one."""
+        if not self._calibrator.samples or not self._log.count:
             self._calibrate(Call(FORWARD, sample), {})
-        else:
-            self._note(Call(FORWARD, sample))
+            return
+        graph = self._observed[FORWARD]
+        if observers := [node for node in graph.graph.find_nodes(op="call_module") if _keeps_ranges(graph, node)]:
+            with blaming_the_sample(graph, earlier_calls=0):
+                run_through(graph, sample, observers[-1])
+        self._note(Call(FORWARD, sample))
 
     def _convert(self, rounded: RoundingCache | None = None, *, reviews: bool = True) -> Program:
         graphs = {name: attributes.copy_graph(graph) for name, graph in self._observed.items()}  # this stays usable
@@ -115,6 +119,11 @@ class PreparedModel(nn.Module):
                 watch.warn()
             warn_of_a_poor_result(program)
         return program
+
+
+def _keeps_ranges(graph: GraphModule, node: Node) -> bool:
+    called = graph.get_submodule(str(node.target))
+    return any(isinstance(each, ObserverBase | ActivationFakeQuant) for each in called.modules())
 
 
 def calibrated(

@@ -32,7 +32,7 @@ from xnnquant.recovery.trial import Trials
 
 _JUDGED_SAMPLES, _GRADIENT_SAMPLES = 4, 2
 _CLEAN_DB, _HARMED_DB, _RUINED_DB = 45.0, 28.0, 16.0
-_CURE_DB, _GAIN_DB = 6.0, 0.3
+_CURE_DB, _WORTH_TIME_DB, _GAIN_DB = 6.0, 3.0, 0.3
 _MOST_CULPRITS, _CHEAP_TRIES, _LEAST_SHARE = 6, 3, 0.08
 _SPARE_TIME, _SPARE_BYTES = 0.02, 0.005  # what all the cheap changes together may add
 _FEW_WEIGHTS = 1 << 18  # a model that is only harmed may grow by this many, or else by a tenth
@@ -152,14 +152,15 @@ def _cheap_changes(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: fl
                 continue
             slower = sum(_work(node) * (_dynamic_cost(node) if to_dynamic else 3) for node in static)
             larger = 0 if to_dynamic else 3 * sum(map(_weight_count, static))
-            if slower > time or larger > room:
+            is_lone = to_dynamic and all(Layer.of(node) and _is_between_floats(node) for node in static)
+            if larger > room or (slower > time and not is_lone):
                 continue
             with _changed(module, static, to_dynamic=to_dynamic) as keep:
-                if (after := trials.sqnr()) > sqnr + _GAIN_DB:
+                if (after := trials.sqnr()) > sqnr + (_GAIN_DB if slower <= time else _WORTH_TIME_DB):
                     gains.append(
                         Gain("dynamic ranges" if to_dynamic else "return to float", _names(static), after - sqnr)
                     )
-                    sqnr, time, room = after, time - slower, room - larger
+                    sqnr, time, room = after, max(time - slower, 0), room - larger
                     keep.append(True)
             if keep:
                 break
@@ -167,16 +168,20 @@ def _cheap_changes(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: fl
 
 
 def _dynamic_cost(node: Node) -> float:
-    """The time that it adds, as a share of its own. A layer with float on both sides converts its tensors anyway."""
+    """The time that it adds, as a share of its own."""
     if not (layer := Layer.of(node)):
         return 3
+    if layer.is_linear and _is_between_floats(node):  # it converts its tensors anyway; a conv's kernels are slower too
+        return 0
+    return 2.5 if shape(layer.weight)[1] < _FEW_CHANNELS else 0.7
+
+
+def _is_between_floats(node: Node) -> bool:
     pending = [*node.all_input_nodes, *fused_chain(node)[-1].users]
     for neighbour in pending:
         if runs_static(neighbour) and kind_of(neighbour) is Kind.MOVEMENT and neighbour > node:
             pending += neighbour.users
-    if not any(runs_static(each) and kind_of(each) is not Kind.MOVEMENT for each in pending):
-        return 0
-    return 2.5 if shape(layer.weight)[1] < _FEW_CHANNELS else 0.7
+    return not any(runs_static(each) and kind_of(each) is not Kind.MOVEMENT for each in pending)
 
 
 def _weight_count(node: Node) -> int:

@@ -25,7 +25,7 @@ from xnnquant.recovery.simulation import rounding_of
 from xnnquant.recovery.technique import Request, Statistics
 from xnnquant.rewrites.activations import clamp_bounds
 
-_GRADIENT_SAMPLES = 8
+_FEWEST_SAMPLES, _MOST_SAMPLES, _AMPLE_VALUES = 3, 8, 1 << 20  # each sample costs a backward pass
 _TAILS = (1e-6, 1e-5, 1e-4, 1e-3)
 _BINS = 1024
 _CLIPPING_WEIGHT = 4.0  # clipping always errs the same way, so it adds up over neighbours where rounding cancels
@@ -47,8 +47,7 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
         return []  # a user who names an estimator gets that one
     if not (tensors := _open_ranges(module)):
         return []
-    samples = [*statistics.held_out, *statistics.samples][:_GRADIENT_SAMPLES]
-    weighed = _weighed_histograms(module, tensors, samples)
+    weighed = _weighed_histograms(module, tensors, statistics.samples[:_MOST_SAMPLES])
     before = {
         fake_quant: _with_headroom(fake_quant, tensor, weighed[tensor][2], statistics)
         for tensor, fake_quant in tensors.items()
@@ -90,13 +89,15 @@ def _weighed_histograms(
         for tensor, each in tensors.items()
     }
     sums = {tensor: torch.zeros(_BINS, dtype=torch.float64) for tensor in tensors}
-    for sample in samples:
+    for count, sample in enumerate(samples, 1):
         for tensor, (values, gradient) in gradients.backward(module, sample, tensors, generator).items():
             values = values.clamp(*clip) if (clip := tensors[tensor].clip) else values
             weights = gradient.square_().mul_(values != 0)  # no grid rounds a zero
             low, high = spans[tensor]
             sums[tensor] += torch.histogram(values.clamp(low, high), _BINS, range=(low, high), weight=weights).hist
             sizes[tensor] = values.numel()
+        if count >= _FEWEST_SAMPLES and count * min(sizes.values()) >= _AMPLE_VALUES:
+            break
     return {
         tensor: (low + (high - low) * (torch.arange(_BINS) + 0.5) / _BINS, sums[tensor], sizes[tensor])
         for tensor, (low, high) in spans.items()
