@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from tabulate import tabulate
 from torch import Tensor, nn
+from torch.export import Dim
 
 import xnnquant
 from benchmarks import instructions, measure
@@ -22,6 +23,8 @@ from xnnquant.backend.targets import Call
 
 CHANNELS = 64
 IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
+FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
+ROWS = ".pipeline.keep_rows_in_the_delegate"
 
 
 class Between(nn.Module):
@@ -40,9 +43,37 @@ class Between(nn.Module):
 
 @dataclass(frozen=True)
 class Case:
-    rewrite: str  # its function, within xnnquant.rewrites
+    rewrite: str  # its function, within xnnquant.rewrites or, with a dot first, within xnnquant
     function: Callable[..., Tensor]
     shape: tuple[int, ...] = IMAGE
+    has_variable_length: bool = False
+
+    def model(self) -> nn.Module:
+        layer = functools.partial(nn.Conv2d, kernel_size=1) if self.shape == IMAGE else nn.Linear
+        return Between(self.function, functools.partial(layer, CHANNELS, CHANNELS))
+
+    def sample(self) -> Tensor:
+        return torch.randn(self.shape)
+
+
+class Stem(nn.Module):
+    """A network's first steps, with layers of its own for them."""
+
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function, self.conv, self.patches = function, nn.Conv2d(3, 16, 3, 2), nn.Conv2d(3, CHANNELS, 8, 8)
+        self.block = nn.Sequential(nn.LayerNorm(CHANNELS), nn.Linear(CHANNELS, CHANNELS))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(self, x)
+
+
+class StemCase(Case):
+    def model(self) -> nn.Module:
+        return Stem(self.function)
+
+    def sample(self) -> Tensor:
+        return torch.randint(256, FRAME, dtype=torch.uint8) if self.shape == FRAME else super().sample()
 
 
 CASES = {
@@ -68,22 +99,32 @@ CASES = {
     "Matmul of activations": Case("attention.use_batched_matmul", lambda m, x: m.a(x) @ x, TOKENS),
     "Cube": Case("operands.unify_arithmetic", lambda _, x: x**3, TOKENS),
     "GRU": Case("recurrent.unroll_recurrent_layers", lambda m, x: m.rnn(x)[0], (2, 16, CHANNELS)),
+    "RMS norm": Case(ROWS, lambda _, x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), SEQUENCE, True),
+    "Rotary embedding": Case(ROWS, lambda _, x: x + torch.cat([-x[..., 32:], x[..., :32]], -1), SEQUENCE, True),
+    "Camera frame": StemCase(
+        "frames.read_frames_in_place", lambda m, x: m.conv((x.permute(2, 0, 1)[None] / 255 - 0.45) / 0.22), FRAME
+    ),
+    "Patch conv": StemCase(
+        "patches.patches_to_linears", lambda m, x: m.block(m.patches(x).flatten(2).mT), (1, 3, 96, 96)
+    ),
 }
 
 
 def program(case: Case, sample: Tensor, *, is_rewritten: bool) -> bytes:
     torch.manual_seed(0)
-    layer = functools.partial(nn.Conv2d, kernel_size=1) if case.shape == IMAGE else nn.Linear
-    model = Between(case.function, functools.partial(layer, CHANNELS, CHANNELS)).eval()
-    with contextlib.nullcontext() if is_rewritten else mock.patch(f"xnnquant.rewrites.{case.rewrite}"):
-        return xnnquant.quantize(model, sample, [sample], recovery=xnnquant.Recovery(smooth=False)).to_pte()
+    target = f"xnnquant{'' if case.rewrite.startswith('.') else '.rewrites.'}{case.rewrite}"
+    shapes = ({1: Dim.DYNAMIC(max=64)},) if case.has_variable_length else None
+    same_precisions = xnnquant.Recovery(smooth=False, rotate=False, check_ranges=False)
+    with contextlib.nullcontext() if is_rewritten else mock.patch(target):
+        model = case.model().eval()
+        return xnnquant.quantize(model, sample, [sample], dynamic_shapes=shapes, recovery=same_precisions).to_pte()
 
 
 def main() -> None:
     measure.use_threads(1)
     rows = []
     for name in sys.argv[1:] or CASES:
-        sample = torch.randn(CASES[name].shape)
+        sample = CASES[name].sample()
         programs = [program(CASES[name], sample, is_rewritten=flag) for flag in (False, True)]
         jobs = {str(index): functools.partial(LoadedMethod(each), [sample]) for index, each in enumerate(programs)}
         without, with_it = measure.interleaved_medians(jobs, seconds=1).values()

@@ -33,6 +33,7 @@ def pytest_generate_tests(metafunc):
 def own_flow(model, samples, shapes, quantizer, everything):
     if everything == "qat":
         prepared = xnnquant.prepare_qat(model, samples[0], quantizer, dynamic_shapes=shapes)
+        xnnquant.freeze_batch_norm(prepared)  # one step's own statistics would give ranges for another network
         first_state = {name: tensor.clone() for name, tensor in prepared.named_buffers() if name.endswith(STATE)}
         calibrate(prepared.train(), *samples).load_state_dict(first_state, strict=False)
         result = xnnquant.convert(prepared)
@@ -159,6 +160,12 @@ FOUND = {
         "twist": "variable sizes",
     },
     "a 4-bit linear of odd width, on three rows": {"shape": (1, 3, 1, 7), "steps": [("linear", 0, "4-bit")]},
+    "batch norms in one step of QAT": {
+        "flow": "own",
+        "everything": "qat",
+        "shape": (1, 4, 1, 4),
+        "steps": [("silu", 1, "static"), *[("batch norm", 3, None), ("offset", 2, None)] * 2],
+    },
 }
 
 
