@@ -110,8 +110,10 @@ def test_high_biases_are_absorbed():
 
 
 @pytest.mark.parametrize(("later", "is_absorbed"), [(0.01, True), (1.0, False)])
-def test_absorption_must_suit_the_samples_beyond_those_that_chose_it(later, is_absorbed):
-    model, samples = mlp(64, 64, 8), [rows() * (0.01 if index < 32 else later) for index in range(36)]
+@pytest.mark.parametrize("first_later", [32, 140], ids=["among the kept samples", "after them"])
+def test_absorption_must_suit_the_samples_beyond_those_that_chose_it(later, is_absorbed, first_later):
+    model = mlp(64, 64, 8)
+    samples = [rows() * (0.01 if index < first_later else later) for index in range(first_later + 4)]
     result = xnnquant.quantize(model, rows(), iter(samples))
     assert any("absorption" in gain.technique for gain in result._program.gains) == is_absorbed
     assert sqnr(model(samples[-1]), result.module(samples[-1])) > 38

@@ -121,6 +121,20 @@ class PreparedModel(nn.Module):
         return program
 
 
+class _AbsorptionCheck:
+    """Whether a graph with absorbed biases still gives the model's results, on samples that come in order."""
+
+    def __init__(self, exact: Captured, absorbed: GraphModule) -> None:
+        self._signature, self._count = exact.signature, 0
+        self._graphs = [attributes.copy_graph(graph) for graph in (exact.graph, absorbed)]
+
+    def suits(self, sample: Flat) -> bool:
+        with blaming_the_sample(self._graphs[0], earlier_calls=self._count):
+            exact, absorbed = (pytree.tree_leaves(self._signature.call(graph, sample)) for graph in self._graphs)
+        self._count += 1
+        return not output_sqnr(exact, absorbed) < _UNCHANGED_DB
+
+
 def _keeps_ranges(graph: GraphModule, node: Node) -> bool:
     called = graph.get_submodule(str(node.target))
     return any(isinstance(each, ObserverBase | ActivationFakeQuant) for each in called.modules())
@@ -135,22 +149,26 @@ def calibrated(
     calibrator = Calibrator.of_samples(kept) if has_state else Calibrator.of_independent(fitted, unseen)
     with blaming_the_sample(planned.graph, earlier_calls=0):
         scored = Scored.of(planned, unseen) if unseen else None
+    later = itertools.islice(stream, len(kept), None)
+    first_later = list(itertools.islice(later, 1))
     spare = planned.copy() if calls_to(planned.graph, aten.relu.default) else None
-    models = [PreparedModel({FORWARD: planned}, settings, calibrator, absorbs=True)]
+    models, check = [PreparedModel({FORWARD: planned}, settings, calibrator, absorbs=True)], None
     if spare and any(smoothing.ABSORPTION in gain.technique for gain in models[0]._gains):
-        # Biases that were absorbed for the first samples must suit all the others. The stream is read once, by both.
-        models.append(PreparedModel({FORWARD: spare}, settings, calibrator))
+        # Biases that were absorbed for the first samples must suit all the others.
+        check = _AbsorptionCheck(spare, models[0]._float[FORWARD].graph)
+        if not all(map(check.suits, kept if has_state else [*fitted[MOST_REPLAYED:], *unseen])):
+            models = [PreparedModel({FORWARD: spare}, settings, calibrator)]
+        elif first_later:  # the stream is read once, by both
+            models.append(PreparedModel({FORWARD: spare}, settings, calibrator))
     del spare
-    running = [attributes.runnable_copy(model._float[FORWARD].graph) for model in models]
-    samples = itertools.chain(fitted, unseen, itertools.islice(stream, len(kept), None))
+    check = check if len(models) > 1 else None
     with progress.stage("Calibrating", total) as bar:
-        for index, sample in enumerate(samples):
-            for model in () if len(fitted) <= index < len(kept) else models:
+        bar.update(len(unseen))
+        for index, sample in enumerate(itertools.chain(fitted, first_later, later)):
+            for model in models:
                 model._learn_from(sample)
-            if len(models) > 1 and (has_state or index >= min(len(fitted), MOST_REPLAYED)):
-                absorbed, exact = (pytree.tree_leaves(planned.signature.call(graph, sample)) for graph in running)
-                if output_sqnr(exact, absorbed) < _UNCHANGED_DB:
-                    del models[0]
+            if check and index >= len(fitted) and not check.suits(sample):
+                models, check = models[1:], None
             bar.update()
     model, model._scored = models[0], scored
     model._gains += steps.recover_ranges(model._observed, settings.recovery, calibrator)
