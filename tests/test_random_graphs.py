@@ -160,6 +160,17 @@ FOUND = {
         "twist": "variable sizes",
     },
     "a 4-bit linear of odd width, on three rows": {"shape": (1, 3, 1, 7), "steps": [("linear", 0, "4-bit")]},
+    "int8 arithmetic on a channels-last input": {
+        "steps": [("add in place", 2, None), ("conv", 0, None)],
+        "twist": "channels last",
+    },
+    "a float 1-D conv that is called twice": {
+        "flow": "own",
+        "steps": [("causal conv1d", 0, "float"), ("again", 0, "float")],
+    },
+    "a float transposed 1-D conv that is called twice": {
+        "steps": [("transposed conv1d", 0, "float"), ("again", 0, "float")]
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

@@ -4,6 +4,7 @@ from torch.fx import GraphModule
 
 from xnnquant.conversion.barriers import insert_barriers
 from xnnquant.conversion.emission import Emitter
+from xnnquant.conversion.layouts import enter_channels_last_in_float, separate_1d_weights
 from xnnquant.conversion.range_check import return_to_float
 from xnnquant.conversion.scales import settle_scales
 from xnnquant.conversion.weight_cache import separate_cache_keys
@@ -26,8 +27,10 @@ def convert_fake_quants(module: GraphModule, *, check_ranges: bool = True, is_pl
     return_to_float(module, wiring, compare_operands=check_ranges)
     float_weights = {node: evaluate(module, operand(node, 1)) for node in wiring.dynamic}
     Emitter(module, wiring, settle_scales(module, wiring)).emit_all()
+    separate_1d_weights(module)
     separate_cache_keys(module, float_weights, from_other_graphs=is_plugin)
     copy_permutes(module)
     insert_barriers(module)
+    enter_channels_last_in_float(module)
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)
