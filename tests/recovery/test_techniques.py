@@ -143,6 +143,13 @@ def test_bias_correction(layer, shape, chosen):
     assert techniques(result) == {"bias correction"}
 
 
+@pytest.mark.parametrize("has_bias", [True, False])
+def test_a_slight_drift_is_corrected_only_where_that_costs_no_bytes(has_bias):
+    model = chain(nn.Linear(64, 256, bias=has_bias))
+    _, result = compare(model, lambda: torch.randn(1024, 64) + 0.1, DYNAMIC, correct_bias=None)
+    assert [0 < gain.decibels < 0.1 for gain in result._program.gains] == [True] * has_bias
+
+
 @pytest.mark.parametrize("join", [lambda y, x: y, lambda y, x: y + x[:, :1]], ids=["alone", "after a sum"])
 def test_bias_correction_does_not_follow_errors_that_a_relu_cuts_off(join):
     layer = nn.Linear(64, 1)
