@@ -171,6 +171,7 @@ FOUND = {
     "a float transposed 1-D conv that is called twice": {
         "steps": [("transposed conv1d", 0, "float"), ("again", 0, "float")]
     },
+    "a clamp after a float ReLU": {"everything": "dynamic", "steps": [("mul relu", 1, None), ("clamp", 0, None)]},
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

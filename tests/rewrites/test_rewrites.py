@@ -11,7 +11,21 @@ from torch import nn
 from torch.export import Dim
 
 import xnnquant
-from tests.kit import DYNAMIC, STATIC, Net, chain, conv, deploy, everywhere, exported, images, norm, sqnr, tokens
+from tests.kit import (
+    DYNAMIC,
+    STATIC,
+    Net,
+    chain,
+    conv,
+    deploy,
+    everywhere,
+    exported,
+    images,
+    least_sqnr,
+    norm,
+    sqnr,
+    tokens,
+)
 from xnnquant.graph.nodes import operator_name
 
 
@@ -50,6 +64,18 @@ def test_a_scale_and_shift_fold_only_along_the_channels():
 
     assert rewritten(scaled((4, 1, 1)), images(size=4)) == {"conv2d": 1}
     assert rewritten(scaled((4,)), images(size=4))["mul"] == 2
+
+
+@pytest.mark.parametrize("chosen", [DYNAMIC, STATIC], ids=["dynamic", "static"])
+@pytest.mark.parametrize(
+    "activations",
+    [(nn.ReLU, nn.Hardtanh), (nn.Hardtanh, nn.ReLU), (nn.Hardsigmoid, nn.ReLU6), (nn.Hardtanh, nn.ReLU6, nn.ReLU)],
+    ids=lambda kinds: " ".join(kind.__name__ for kind in kinds),
+)
+def test_each_activation_of_a_row_is_applied(activations, chosen):
+    model, sample = chain(nn.Linear(16, 16), *(kind() for kind in activations)), 4 * torch.randn(32, 16)
+    program = xnnquant.quantize(model, sample, [sample], quantizer=everywhere(chosen)).to_pte()
+    assert least_sqnr(model, program, [(sample,)]) > 30
 
 
 def test_even_padding_joins_the_conv():

@@ -80,6 +80,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
         fold_constants(module)
         no_ops.remove_identity_arithmetic(module)
     activations.move_activations_before_cat(module)
+    activations.keep_clamps_apart(module)
     operands.give_each_call_its_operands(module)
     softmax.guard_feature_map_softmax(module)
     if not trainable:

@@ -73,6 +73,20 @@ def unify_activations(module: GraphModule) -> None:
                 emit.replace(emit(aten.hardtanh.default, source, *bounds))
 
 
+def keep_clamps_apart(module: GraphModule) -> None:
+    """Lowering fuses a row of activations into the operator before them, and keeps only the last one's limits."""
+    for node in filter(is_float32, editable_calls(module, *FUSABLE)):
+        source, own = operand(node), clamp_bounds(node)
+        if (
+            own
+            and calls(source, *FUSABLE)
+            and (first := clamp_bounds(source))
+            and (own[0] < first[0] or own[1] > first[1])
+        ):
+            emit = Builder(module, node)
+            emit.replace(emit(aten.clamp.default, source, *(limit if math.isfinite(limit) else None for limit in own)))
+
+
 def _expand_hardsigmoid(module: GraphModule, emit: Builder, source: Node) -> None:
     layer = Layer.of(source)
     if not (layer and sole_user(source) and len(layer.weight.users) == 1 and choice_of(source).scheme):
