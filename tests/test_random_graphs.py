@@ -85,7 +85,7 @@ def add_rounding_noise(tensor, levels):
 def assert_close_to_float(model, samples, actual, *, weight_levels):
     """Within a few times the error that rounding every tensor of the float model would cause."""
     expected, bounds = outputs_of(model, samples), []
-    for _ in range(4):
+    for _ in range(16):  # a value near a threshold crosses it in only some of the draws
         noisy = copy.deepcopy(model)
         for weight in noisy.parameters():
             add_rounding_noise(weight, weight_levels)
@@ -172,6 +172,19 @@ FOUND = {
         "steps": [("transposed conv1d", 0, "float"), ("again", 0, "float")]
     },
     "a clamp after a float ReLU": {"everything": "dynamic", "steps": [("mul relu", 1, None), ("clamp", 0, None)]},
+    "a value within one rounding step of a narrow clamp": {
+        "flow": "own",
+        "shape": (1, 3, 5, 2),
+        "steps": [
+            ("huge", 2, None),
+            ("group norm", 1, None),
+            ("scaled", 0, None),
+            ("add", 2, "from -128"),
+            ("clamp", 1, "static"),
+        ],
+        "also_returns": 1,
+        "twist": "variable image",
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",
