@@ -292,7 +292,9 @@ def test_qat_wins_back_what_ptq_loses():
         model = digits.trained(seed)
         with quietly():
             rounded = xnnquant.quantize(model, digits.example(), [digits.data()[0][:597]], quantizer=quantizer)
-        tuned = convert(digits.train(prepare_qat(model, digits.example(), quantizer), 10, 1e-2))
+        prepared = digits.train(prepare_qat(model, digits.example(), quantizer), 10, 1e-2)
+        # Such weights flip until the last step. An epoch at a rate of zero lets batch norm's statistics catch up.
+        tuned = convert(digits.train(prepared, 1, 0))
         lost.append(digits.accuracy(model) - digits.accuracy(rounded))
         left.append(digits.accuracy(model) - digits.accuracy(tuned))
     print(f"PTQ loses {lost}, and QAT {left}")
