@@ -92,7 +92,9 @@ def assert_close_to_float(model, samples, actual, *, weight_levels):
         with RoundingEverywhere():
             outputs = [leaf * 1 for (x,) in samples for leaf in tree_leaves(noisy(x * 1))]
         bounds.append([torch.dist(*pair) for pair in zip(outputs, expected, strict=True)])
-    for got, wanted, bound in zip(actual, expected, torch.tensor(bounds).amax(0), strict=True):
+    # A static range serves all samples, so a quiet one is rounded as coarsely as the loudest.
+    worst = torch.tensor(bounds).view(len(bounds) * len(samples), -1).amax(0)
+    for got, wanted, bound in zip(actual, expected, worst.repeat(len(samples)), strict=True):
         assert torch.dist(got, wanted) <= 4 * bound + 0.02 * wanted.norm() + 1e-9, "far from the float model"
 
 
@@ -184,6 +186,14 @@ FOUND = {
         ],
         "also_returns": 1,
         "twist": "variable image",
+    },
+    "an output that is ten times smaller in one sample": {
+        "flow": "own",
+        "everything": "symmetric",
+        "shape": (1, 4, 1, 2),
+        "steps": [("bottleneck", 0, None), ("stack", 1, "static")],
+        "also_returns": 1,
+        "twist": "variable sizes",
     },
     "batch norms in one step of QAT": {
         "flow": "own",
