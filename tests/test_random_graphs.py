@@ -92,8 +92,9 @@ def assert_close_to_float(model, samples, actual, *, weight_levels):
         with RoundingEverywhere():
             outputs = [leaf * 1 for (x,) in samples for leaf in tree_leaves(noisy(x * 1))]
         bounds.append([torch.dist(*pair) for pair in zip(outputs, expected, strict=True)])
+    errors = torch.tensor(bounds).nan_to_num(0, 0)  # unlike rounding, noise can make a variance negative
     # A static range serves all samples, so a quiet one is rounded as coarsely as the loudest.
-    worst = torch.tensor(bounds).view(len(bounds) * len(samples), -1).amax(0)
+    worst = errors.view(len(bounds) * len(samples), -1).amax(0)
     for got, wanted, bound in zip(actual, expected, worst.repeat(len(samples)), strict=True):
         assert torch.dist(got, wanted) <= 4 * bound + 0.02 * wanted.norm() + 1e-9, "far from the float model"
 
@@ -194,6 +195,14 @@ FOUND = {
         "steps": [("bottleneck", 0, None), ("stack", 1, "static")],
         "also_returns": 1,
         "twist": "variable sizes",
+    },
+    "a mean square within one rounding step of zero": {
+        "flow": "own",
+        "everything": "static 4-bit",
+        "shape": (2, 4, 4, 7),
+        "steps": [("batch norm", 2, None), ("centre", 2, None), ("rms", 3, None), ("where", 2, None)],
+        "also_returns": 2,
+        "twist": "variable image",
     },
     "batch norms in one step of QAT": {
         "flow": "own",
