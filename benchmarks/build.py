@@ -1,7 +1,6 @@
 """Build and score one program. It runs as a process of its own, so that peak memory is its own."""
 
 import json
-import resource
 import sys
 import time
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import measure
+from benchmarks.memory import peak_megabytes
 from benchmarks.variants import BUILDERS, model_file
 from benchmarks.workloads import WORKLOADS
 
@@ -20,7 +20,7 @@ def main(data: Path, folder: Path, model: str, variant: str, every: str = "1") -
     record = BUILDERS[variant](workload, path) or {}
     record |= {
         "build_seconds": record.pop("end", time.perf_counter()) - start,
-        "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "peak_mb": peak_megabytes(),
         "mb": path.stat().st_size / 1e6,
         "parameter_mb": sum(parameter.nbytes for parameter in workload.model.parameters()) / 1e6,
     }

@@ -6,7 +6,7 @@ The weights are random. Each case runs in a process of its own.
 """
 
 import argparse
-import resource
+import re
 import subprocess
 import sys
 import time
@@ -53,7 +53,9 @@ CASES: dict[str, Callable[[], Case]] = {
 
 
 def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    """This process's own peak. `ru_maxrss` would start at the peak of the process that started it."""
+    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
+    return int(kibibytes) * 1024 / 1e6
 
 
 def row(name: str) -> str:
