@@ -7,7 +7,6 @@ The model is exported beforehand and not lowered, which leaves xnnquant's code a
 
 import gc
 import multiprocessing
-import resource
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -17,6 +16,7 @@ from tabulate import tabulate
 from torch import nn
 
 import xnnquant
+from benchmarks.memory import peak_megabytes
 
 WIDTH = 16
 BLOCKS, SAMPLES = 10, 32
@@ -50,7 +50,7 @@ def cost(name: str, blocks: int, samples: int) -> tuple[float, float]:
         start = time.process_time()
         xnnquant.quantize(program, torch.randn(shape), (torch.randn(shape) for _ in range(samples)))
         seconds.append(time.process_time() - start)
-    return min(seconds), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    return min(seconds), peak_megabytes()
 
 
 def main() -> None:
