@@ -16,8 +16,8 @@ from xnnquant.graph import torch_private
 
 PACKAGE = Path(xnnquant.__file__).parent
 # Each may import only from those after it.
-LAYERS = """__main__ cli language api tuning qat ptq report program recovery capture quantizer pipeline conversion
-training planning rewrites config observers backend graph progress files errors"""
+LAYERS = """__main__ cli language api tuning qat ptq report program algorithms calibration capture quantizer pipeline
+conversion training planning rewrites config observers backend graph progress files errors"""
 
 
 def imports(path):

@@ -25,9 +25,9 @@ from tests.kit import (
     tokens,
 )
 from xnnquant import XNNPACKQuantizer, XnnquantWarning, quantize
+from xnnquant.algorithms.technique import Channels
+from xnnquant.calibration.gains import Gain
 from xnnquant.ptq import steps
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.technique import Channels
 
 
 def test_a_result_stays_as_it_is_when_the_model_trains_on():

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from xnnquant.algorithms import equalization
 from xnnquant.errors import ConfigError, ModelError
 from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import tidy
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.quantizer import editable_copy
-from xnnquant.recovery import equalization
 from xnnquant.rewrites import fold_norms, normalize
 from xnnquant.rewrites.movement import unify_movement
 from xnnquant.rewrites.regions import inline_regions

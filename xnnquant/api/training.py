@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
+from xnnquant.calibration.moments import InputMoments, sum_over_ranks
 from xnnquant.capture.exporting import Model
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import ModelError
@@ -19,7 +20,6 @@ from xnnquant.qat.model import prepare, training_of
 from xnnquant.qat.state import QuantizationState
 from xnnquant.qat.torch_private import compiled_module
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.recovery.moments import InputMoments, sum_over_ranks
 from xnnquant.training.modes import freeze_shielded_norms
 
 

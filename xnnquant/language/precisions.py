@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.tied_tables import mark_tied_tables
 from xnnquant.capture.signature import Flat
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import read_config
@@ -15,7 +16,6 @@ from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer, weight_of
 from xnnquant.graph.nodes import is_tensor, shape
 from xnnquant.planning.decisions import decided_nodes
-from xnnquant.recovery.tied_tables import mark_tied_tables
 from xnnquant.tuning import size_budget
 from xnnquant.tuning.sensitivity import weight_noise
 from xnnquant.tuning.tradeoffs import (

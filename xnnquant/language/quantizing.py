@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from xnnquant import pipeline, progress
+from xnnquant.algorithms.rotation import ROTATION
 from xnnquant.api.options import checked_settings
 from xnnquant.capture.exporting import Captured
 from xnnquant.config.recovery import Recovery
@@ -24,7 +25,6 @@ from xnnquant.ptq.calibrator import Calibrator
 from xnnquant.ptq.prepared import PreparedModel
 from xnnquant.ptq.steps import recover_float_graphs
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.recovery.rotation import ROTATION
 from xnnquant.tuning import size_budget
 
 _TOKENS_PER_CHANNEL = 10  # of the residual stream: rounding learns how the channels go together

@@ -12,6 +12,7 @@ from xnnquant.backend.lowering import Lowered, lower
 from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.state import require_sharing
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
+from xnnquant.calibration.gains import Gain
 from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, ProgramError, warn
@@ -22,7 +23,6 @@ from xnnquant.planning.decisions import decided_nodes, layers_off_plan
 from xnnquant.program import verification
 from xnnquant.program.method import Method
 from xnnquant.program.scored import Scored
-from xnnquant.recovery.gains import Gain
 
 FORWARD = "forward"  # the method of a program that has only one
 

@@ -18,6 +18,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.backend.lowering import LAYER_TAG
 from xnnquant.backend.operators import load_kernels
+from xnnquant.calibration.gains import Gain
 from xnnquant.capture.fingerprint import Fingerprint
 from xnnquant.capture.signature import Signature, TensorInput, Variable, leaf_names
 from xnnquant.config import recipes
@@ -33,7 +34,6 @@ from xnnquant.observers.grids import ActivationGrid, WeightGrid
 from xnnquant.planning.decisions import Decision, decided_nodes, decision_of
 from xnnquant.program.method import Method
 from xnnquant.program.program import FORWARD, Program
-from xnnquant.recovery.gains import Gain
 
 STATE_VERSION = 1
 _KEY = "xnnquant"

@@ -12,6 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.technique import Inherited, Moments, Request, Statistics
+from xnnquant.calibration.moments import InputMoments
+from xnnquant.calibration.quantized_layers import QuantizedLayer, quantized_layers
+from xnnquant.calibration.windows import Window
 from xnnquant.capture.signature import Flat
 from xnnquant.graph import attributes
 from xnnquant.graph.layers import Layer
@@ -19,10 +23,6 @@ from xnnquant.graph.nodes import aten, calls, sole_user
 from xnnquant.observers.fake_quant import fake_quant_at
 from xnnquant.planning.planner import runs_static
 from xnnquant.ptq.lockstep import Lockstep
-from xnnquant.recovery.moments import InputMoments
-from xnnquant.recovery.quantized_layers import QuantizedLayer, quantized_layers
-from xnnquant.recovery.technique import Inherited, Moments, Request, Statistics
-from xnnquant.recovery.windows import Window
 
 _LEAST_BYTES = 256 << 20  # for each graph's values; a large model gets a quarter of its weights' size
 _HELD_OUT_ROWS, _HELD_OUT_VALUES = 1024, 1 << 23

@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.shared_weights import sharing_layers
+from xnnquant.algorithms.technique import Channels, Moments, Request, RoundingCache, Statistics
 from xnnquant.backend.targets import Call
+from xnnquant.calibration import moments, statistics
+from xnnquant.calibration.quantized_layers import quantized_layers
 from xnnquant.capture.signature import Flat
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.layers import Layer
 from xnnquant.planning.planner import fused_chain
 from xnnquant.program.program import FORWARD
-from xnnquant.recovery import moments, statistics
-from xnnquant.recovery.quantized_layers import quantized_layers
-from xnnquant.recovery.shared_weights import sharing_layers
-from xnnquant.recovery.technique import Channels, Moments, Request, RoundingCache, Statistics
 
 Graphs = Mapping[str, GraphModule]
 State = Mapping[str, Tensor]  # the buffers' values before a call; without any, they carry over from the last call

@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
+from xnnquant.calibration.simulation import Rounding, rounding_of
 from xnnquant.capture.signature import Flat
 from xnnquant.graph import attributes
 from xnnquant.graph.nodes import operand
 from xnnquant.graph.torch_private import pytree
-from xnnquant.recovery.simulation import Rounding, rounding_of
 
 
 class Lockstep:

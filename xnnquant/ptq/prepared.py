@@ -10,7 +10,10 @@ from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import ObserverBase
 
 from xnnquant import pipeline, progress
+from xnnquant.algorithms import smoothquant
+from xnnquant.algorithms.technique import RoundingCache
 from xnnquant.backend.targets import Call
+from xnnquant.calibration.gains import Gain
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Flat
@@ -28,9 +31,6 @@ from xnnquant.program.scored import Scored
 from xnnquant.ptq import held_out, steps
 from xnnquant.ptq.calibrator import MOST_REPLAYED, Calibrator, CallLog, Graphs, State, blaming_the_sample
 from xnnquant.ptq.constant_inputs import InputWatch
-from xnnquant.recovery import smoothing
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.technique import RoundingCache
 from xnnquant.report.layer_error import output_sqnr
 from xnnquant.report.review import warn_of_a_poor_result
 
@@ -153,7 +153,7 @@ def calibrated(
     first_later = list(itertools.islice(later, 1))
     spare = planned.copy() if calls_to(planned.graph, aten.relu.default) else None
     models, check = [PreparedModel({FORWARD: planned}, settings, calibrator, absorbs=True)], None
-    if spare and any(smoothing.ABSORPTION in gain.technique for gain in models[0]._gains):
+    if spare and any(smoothquant.ABSORPTION in gain.technique for gain in models[0]._gains):
         # Biases that were absorbed for the first samples must suit all the others.
         check = _AbsorptionCheck(spare, models[0]._float[FORWARD].graph)
         if not all(map(check.suits, kept if has_state else [*fitted[MOST_REPLAYED:], *unseen])):

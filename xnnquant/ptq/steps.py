@@ -8,32 +8,31 @@ import torch
 from torch.fx import GraphModule
 
 from xnnquant import progress
+from xnnquant.algorithms import (
+    bias_correction,
+    equalization,
+    gptq,
+    mixed_precision,
+    outliers,
+    ranges,
+    rotation,
+    smoothquant,
+)
+from xnnquant.algorithms.structure import shared_weights, tied_tables
+from xnnquant.algorithms.technique import Request, RoundingCache, Statistics, Technique
+from xnnquant.calibration.gains import Gain
+from xnnquant.calibration.moments import remove_moments
+from xnnquant.calibration.quantized_layers import quantized_layers
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import tidy
 from xnnquant.ptq import blockwise
 from xnnquant.ptq.calibrator import Calibrator, Graphs, blaming_the_sample
-from xnnquant.recovery import (
-    bias_correction,
-    equalization,
-    outliers,
-    precision,
-    ranges,
-    rotation,
-    rounding,
-    shared_weights,
-    smoothing,
-    tied_tables,
-)
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.moments import remove_moments
-from xnnquant.recovery.quantized_layers import quantized_layers
-from xnnquant.recovery.technique import Request, RoundingCache, Statistics, Technique
 
 # These change the float graph, and so come before any range is observed. Each list gets one pass over the data.
-BEFORE_CALIBRATION: list[list[Technique]] = [[rotation, equalization], [outliers, smoothing], [precision]]
+BEFORE_CALIBRATION: list[list[Technique]] = [[rotation, equalization], [outliers, smoothquant], [mixed_precision]]
 ON_RANGES: list[Technique] = [ranges]
-AFTER_CALIBRATION: list[Technique] = [rounding, bias_correction]
+AFTER_CALIBRATION: list[Technique] = [gptq, bias_correction]
 
 _TRIES_AT_SHARING = 3
 

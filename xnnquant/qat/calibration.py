@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from xnnquant import progress
 from xnnquant.backend.targets import Call
+from xnnquant.calibration.gains import Gain
 from xnnquant.capture import samples
 from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
@@ -23,7 +24,6 @@ from xnnquant.qat.conversion import converted
 from xnnquant.qat.deployed import Deployed, Deployment
 from xnnquant.qat.rescaling import hold_weights
 from xnnquant.qat.start import Start
-from xnnquant.recovery.gains import Gain
 from xnnquant.report.layer_error import output_sqnr
 
 _COMPARED_SAMPLES = 4

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.channels import scaled_arguments
 from xnnquant.capture.signature import Flat
 from xnnquant.conversion.weights import weight_at
 from xnnquant.graph import attributes, marks
@@ -22,7 +23,6 @@ from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.qat.deployed import Deployed
 from xnnquant.qat.rescaling import weight_fake_quant
 from xnnquant.qat.start import Start
-from xnnquant.recovery.channels import scaled_arguments
 
 _NAME = "xnnquant.name_in_start"
 _FITTING_ROUNDS = 30

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xnnquant.algorithms import equalization
+from xnnquant.algorithms.structure.channels import ChannelGroup, scaled_arguments
+from xnnquant.calibration.gains import Gain
 from xnnquant.capture.exporting import export_graph, in_mode
 from xnnquant.graph import attributes
 from xnnquant.graph.torch_private import pytree
-from xnnquant.recovery import equalization
-from xnnquant.recovery.channels import ChannelGroup, scaled_arguments
-from xnnquant.recovery.gains import Gain
 from xnnquant.rewrites import normalize
 from xnnquant.rewrites.movement import unify_movement
 from xnnquant.rewrites.regions import inline_regions

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from xnnquant.calibration.gains import Gain
 from xnnquant.capture.exporting import (
     Model,
     Place,
@@ -43,7 +44,6 @@ from xnnquant.qat.simulation import Simulation
 from xnnquant.qat.start import Start
 from xnnquant.qat.state import QuantizationState
 from xnnquant.qat.torch_private import in_backward
-from xnnquant.recovery.gains import Gain
 from xnnquant.report.review import warn_of_a_poor_result
 
 

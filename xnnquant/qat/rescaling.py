@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.channels import scaled_arguments
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, tidy
@@ -18,7 +19,6 @@ from xnnquant.observers.grids import WeightGrid
 from xnnquant.planning import planner
 from xnnquant.planning.annotation import Placement
 from xnnquant.qat.start import Start
-from xnnquant.recovery.channels import scaled_arguments
 from xnnquant.rewrites.affine import per_weight_element
 
 # Keys of `node.meta`.

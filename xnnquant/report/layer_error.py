@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.backend.targets import Call
+from xnnquant.calibration.gains import decibels
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import runnable_copies
 from xnnquant.graph.constants import evaluate
@@ -20,7 +21,6 @@ from xnnquant.graph.running import watch
 from xnnquant.planning.decisions import Decision, decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, runs_static
-from xnnquant.recovery.gains import decibels
 from xnnquant.rewrites.activations import visible_range
 
 EXACT_DB = 120.0  # about what float32 itself can tell apart

@@ -11,10 +11,12 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from xnnquant import progress
+from xnnquant.algorithms.structure.shared_weights import digest
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import ProgramSummary, summarize
 from xnnquant.backend.targets import HOST, Call
+from xnnquant.calibration.gains import Gain
 from xnnquant.config.selectors import FLOAT
 from xnnquant.conversion.weights import weight_at
 from xnnquant.errors import ProgramError
@@ -24,8 +26,6 @@ from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
 from xnnquant.program.program import FORWARD, Program
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.shared_weights import digest
 from xnnquant.report import page
 from xnnquant.report.language import LanguageReport
 from xnnquant.report.layer_error import LayerError, measure_layers

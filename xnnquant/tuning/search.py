@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from xnnquant import pipeline
+from xnnquant.algorithms.technique import RoundingCache
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Flat
 from xnnquant.config.recovery import Recovery
@@ -20,7 +21,6 @@ from xnnquant.program.program import FORWARD, Program
 from xnnquant.ptq.calibrator import Calibrator
 from xnnquant.ptq.prepared import calibrated
 from xnnquant.ptq.steps import recover_float_graphs
-from xnnquant.recovery.technique import RoundingCache
 from xnnquant.report.report import build_report
 from xnnquant.tuning import size_budget, tradeoffs
 from xnnquant.tuning.budget import Budget, simulation

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.gptq import search_clipping
+from xnnquant.calibration.gradients import Projection, at_random, backward
 from xnnquant.capture.signature import Flat
 from xnnquant.config.schemes import Scheme
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, operand
 from xnnquant.observers.grids import simulate_dynamic
-from xnnquant.recovery.gradients import Projection, at_random, backward
-from xnnquant.recovery.rounding import search_clipping
 
 _PASSES = 8
 _SAMPLED_ROWS = 256

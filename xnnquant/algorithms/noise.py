@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from xnnquant.algorithms.structure.channels import ChannelGroup
+from xnnquant.calibration.statistics import ByTensor, ChannelStatistics
 from xnnquant.config.schemes import Scheme
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.observers.grids import simulate_dynamic
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import fused_chain, runs_static
-from xnnquant.recovery.channels import ChannelGroup
-from xnnquant.recovery.statistics import ByTensor, ChannelStatistics
 
 # A channel that was quiet in the sample may be louder later, so it is never amplified by more than this.
 _QUIETEST = 1 / 8

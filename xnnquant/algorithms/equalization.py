@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.channels import ChannelGroup, find_groups, rescale
+from xnnquant.algorithms.technique import Request, Statistics
+from xnnquant.calibration.gains import Gain, decibels
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import ConfigError, closest
 from xnnquant.graph.constants import evaluate
@@ -17,9 +20,6 @@ from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import arguments
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import layer_name
-from xnnquant.recovery.channels import ChannelGroup, find_groups, rescale
-from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.technique import Request, Statistics
 
 _DEAD = 1e-6  # a channel this far below the largest is left as it is
 _THRESHOLD = 1e-2  # finer changes vanish in the rounding

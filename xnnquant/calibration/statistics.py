@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.calibration.row_limit import RowLimit
 from xnnquant.graph.running import watch
-from xnnquant.recovery.row_limit import RowLimit
 
 # How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
 _ROWS, _VALUES = 512, 1 << 18

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.channels import add_to_bias
+from xnnquant.algorithms.technique import Moments, Statistics
+from xnnquant.calibration.gains import Gain, decibels
+from xnnquant.calibration.moments import InputMoments
+from xnnquant.calibration.quantized_layers import quantized_layers
+from xnnquant.calibration.simulation import rounding_of
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
 from xnnquant.observers.fake_quant import fake_quant_at
-from xnnquant.recovery.channels import add_to_bias
-from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.moments import InputMoments
-from xnnquant.recovery.quantized_layers import quantized_layers
-from xnnquant.recovery.simulation import rounding_of
-from xnnquant.recovery.technique import Moments, Statistics
 from xnnquant.rewrites.activations import clamp_bounds
 
 _LEAST_GAIN_DB = 0.1

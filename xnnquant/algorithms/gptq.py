@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from xnnquant.algorithms.compensation import Compensation
+from xnnquant.algorithms.technique import Inherited, Moments, Statistics
+from xnnquant.calibration.gains import Gain, decibels
+from xnnquant.calibration.moments import InputMoments
+from xnnquant.calibration.quantized_layers import QuantizedLayer, quantized_layers
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
 from xnnquant.observers.grids import WeightGrid
-from xnnquant.recovery.compensation import Compensation
-from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.moments import InputMoments
-from xnnquant.recovery.quantized_layers import QuantizedLayer, quantized_layers
-from xnnquant.recovery.technique import Inherited, Moments, Statistics
 
 _SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72, 0.64, 0.55, 0.45)
 _MOST_AT_ONCE = 1 << 23  # weights; the work takes several times their memory

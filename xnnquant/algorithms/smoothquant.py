@@ -13,6 +13,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms import noise
+from xnnquant.algorithms.structure.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
+from xnnquant.algorithms.structure.tied_tables import table_noise
+from xnnquant.algorithms.technique import Channels, Statistics
+from xnnquant.calibration.gains import Gain, decibels
+from xnnquant.calibration.statistics import ByTensor, ChannelStatistics
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder
@@ -21,12 +27,6 @@ from xnnquant.graph.nodes import arguments, aten, calls, rank, shape
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
-from xnnquant.recovery import noise
-from xnnquant.recovery.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
-from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.statistics import ByTensor, ChannelStatistics
-from xnnquant.recovery.technique import Channels, Statistics
-from xnnquant.recovery.tied_tables import table_noise
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
 _FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0

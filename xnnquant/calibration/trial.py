@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node, map_arg
 
+from xnnquant.calibration.gains import decibels
+from xnnquant.calibration.gradients import answers
+from xnnquant.calibration.simulation import Rounding, rounding_of, static_rounding
 from xnnquant.capture.signature import Flat
 from xnnquant.graph.running import watch
 from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, PassThroughFakeQuant
 from xnnquant.planning.annotation import Placement, place_fake_quants
-from xnnquant.recovery.gains import decibels
-from xnnquant.recovery.gradients import answers
-from xnnquant.recovery.simulation import Rounding, rounding_of, static_rounding
 
 _RANGE_SAMPLES = 4
 _HEADROOM = 1.1  # the real ranges come from more samples

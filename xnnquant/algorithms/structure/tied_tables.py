@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.shared_weights import digest
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import Builder
@@ -17,7 +18,6 @@ from xnnquant.graph.layers import LINEAR, Layer, weight_of
 from xnnquant.graph.nodes import aten, calls_to, operand, shape
 from xnnquant.observers.grids import WeightGrid
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.recovery.shared_weights import digest
 
 # Noise in the rows that are looked up reaches the output diluted. In a trained language model, a table at 24 dB cost
 # far less than an output layer at 35 dB.

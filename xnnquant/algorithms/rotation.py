@@ -14,6 +14,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.structure.channels import add_to_bias
+from xnnquant.algorithms.structure.residual_streams import Stream, find_streams
+from xnnquant.algorithms.technique import Request, Statistics
+from xnnquant.calibration.gains import Gain, decibels
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, fold_constants, set_argument
@@ -23,10 +27,6 @@ from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, value
 from xnnquant.observers.grids import WeightGrid
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import layer_name, plan
-from xnnquant.recovery.channels import add_to_bias
-from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.residual_streams import Stream, find_streams
-from xnnquant.recovery.technique import Request, Statistics
 
 ROTATION = "rotation"
 _SAMPLED_ROWS = 128

@@ -12,6 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
+from xnnquant.algorithms.technique import Request, Statistics
+from xnnquant.calibration import gradients
+from xnnquant.calibration.gains import Gain, decibels
+from xnnquant.calibration.simulation import rounding_of
 from xnnquant.capture.signature import Flat
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
@@ -19,10 +23,6 @@ from xnnquant.graph.nodes import operand
 from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant, fake_quant_at
 from xnnquant.planning.decisions import decided_nodes
-from xnnquant.recovery import gradients
-from xnnquant.recovery.gains import Gain, decibels
-from xnnquant.recovery.simulation import rounding_of
-from xnnquant.recovery.technique import Request, Statistics
 from xnnquant.rewrites.activations import clamp_bounds
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _AMPLE_VALUES = 3, 8, 1 << 20  # each sample costs a backward pass

@@ -12,6 +12,10 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.technique import Request, Statistics
+from xnnquant.calibration import gradients
+from xnnquant.calibration.gains import Gain
+from xnnquant.calibration.trial import Trials
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.selectors import AUTOMATIC, choice_of
 from xnnquant.graph import attributes, marks
@@ -25,10 +29,6 @@ from xnnquant.planning.automatic import dynamic_choice
 from xnnquant.planning.decisions import decided_nodes, scheme_of
 from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
-from xnnquant.recovery import gradients
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.technique import Request, Statistics
-from xnnquant.recovery.trial import Trials
 
 _JUDGED_SAMPLES, _GRADIENT_SAMPLES = 4, 2
 _CLEAN_DB, _HARMED_DB, _RUINED_DB = 45.0, 28.0, 16.0

@@ -2,14 +2,14 @@
 
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.noise import activation_error
+from xnnquant.algorithms.technique import Channels, Statistics
+from xnnquant.calibration.gains import Gain
 from xnnquant.config.recovery import Recovery
 from xnnquant.graph import marks
 from xnnquant.graph.nodes import aten, calls_to, shape
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.planner import fused_chain, plan, read_whole_by_layers, runs_static
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.noise import activation_error
-from xnnquant.recovery.technique import Channels, Statistics
 
 _LEAST_DB = 33.0  # a Gaussian tensor gets about 38
 

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
+from xnnquant.calibration.row_limit import RowLimit
+from xnnquant.calibration.windows import Window
 from xnnquant.graph.attributes import unused_path
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import shape
-from xnnquant.recovery.row_limit import RowLimit
-from xnnquant.recovery.windows import Window
 
 _MOST_GRAM_ROWS = 16384
 

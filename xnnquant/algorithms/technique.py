@@ -7,12 +7,12 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.calibration.gains import Gain
+from xnnquant.calibration.moments import InputMoments
+from xnnquant.calibration.quantized_layers import QuantizedLayer
+from xnnquant.calibration.statistics import ChannelStatistics
 from xnnquant.capture.signature import Flat
 from xnnquant.config.recovery import Recovery
-from xnnquant.recovery.gains import Gain
-from xnnquant.recovery.moments import InputMoments
-from xnnquant.recovery.quantized_layers import QuantizedLayer
-from xnnquant.recovery.statistics import ChannelStatistics
 
 
 class Channels(NamedTuple):

@@ -1,0 +1,1 @@
+"""The accuracy techniques, one to a file."""

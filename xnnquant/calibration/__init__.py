@@ -1,0 +1,1 @@
+"""The samples of a calibration, and all that is measured by running them."""
