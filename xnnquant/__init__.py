@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from xnnquant.api.results import QuantizedModel
     from xnnquant.api.training import convert, freeze_batch_norm, freeze_observers, prepare_qat, sync_observers
     from xnnquant.api.tuning import tune
+    from xnnquant.api.verifying import verify
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
     from xnnquant.language.quantizing import quantize_language_model
@@ -50,6 +51,7 @@ _HOMES = {
     "load_state": "xnnquant.api.loading",
     "quantize_submodules": "xnnquant.api.parts",
     "tune": "xnnquant.api.tuning",
+    "verify": "xnnquant.api.verifying",
     "Recovery": "xnnquant.config.recovery",
     "quantize_language_model": "xnnquant.language.quantizing",
     "QuantizedLanguageModel": "xnnquant.language.result",
@@ -83,6 +85,7 @@ __all__ = [
     "quantize_submodules",
     "sync_observers",
     "tune",
+    "verify",
 ]
 
 

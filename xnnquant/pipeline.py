@@ -19,11 +19,12 @@ from xnnquant.conversion import convert_fake_quants
 from xnnquant.conversion.constant_operands import store_quantized_constants
 from xnnquant.errors import ConfigError, warn
 from xnnquant.graph import attributes, marks
+from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.torch_private import release_graphs
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
+from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, WeightFakeQuant
 from xnnquant.planning import annotation, planner
 from xnnquant.planning.annotation import Placement
 from xnnquant.planning.automatic import choose_automatically, make_lone_patch_convs_dynamic
@@ -108,7 +109,9 @@ def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data:
     for node in graph.graph.nodes:
         if node.op == "call_function":
             node.meta.setdefault(marks.OPERATOR, node.target)
-            node.meta[marks.CHOICE] = resolver.choose(node)
+            choice = resolver.choose(node)
+            if not (is_annotated(node) and marks.CHOICE in node.meta):  # or an earlier quantizer of our kind has it
+                node.meta[marks.CHOICE] = choice
     for body in graph.children():
         if isinstance(body, GraphModule):
             body.meta[IS_BODY] = True
@@ -139,14 +142,19 @@ def decide(settings: Settings, graph: GraphModule) -> None:
         raise ConfigError("\n".join(["These layers cannot have what their selectors ask for:", *lines, advice]))
 
 
-def annotate(settings: Settings, graph: GraphModule, placement: Placement | None = None) -> None:
+def annotate(
+    settings: Settings,
+    graph: GraphModule,
+    placement: Placement | None = None,
+    converter: Callable[[GraphModule], None] | None = None,
+) -> list[FakeQuant]:
     """Mark the graph for torchao, which then inserts the fake quantizers of the `placement`, or else new ones."""
     placement = placement or annotation.place_fake_quants(graph, train_all=None if settings.is_plugin else False)
     fake_quants = placement.fake_quants()
     if not fake_quants:  # so no conversion will follow
         copy_permutes(graph)
         graph.recompile()
-        return
+        return []
     for (source, reader), fake_quant in list(placement.edges.items()):
         if isinstance(fake_quant, WeightFakeQuant) and (layer := Layer.of(reader)):
             del placement.edges[source, reader]
@@ -159,9 +167,9 @@ def annotate(settings: Settings, graph: GraphModule, placement: Placement | None
         graph.add_module(name, StepReducer(trained))
         with graph.graph.inserting_before(graph.graph.output_node()):
             graph.graph.call_module(name)
-    checks, is_plugin = settings.recovery.check_ranges is not False, settings.is_plugin
-    annotation.annotate(placement, functools.partial(convert_fake_quants, check_ranges=checks, is_plugin=is_plugin))
+    annotation.annotate(placement, converter or functools.partial(convert_fake_quants, is_plugin=settings.is_plugin))
     graph.recompile()
+    return fake_quants
 
 
 class _AlreadyAnnotated(Quantizer):

@@ -12,10 +12,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import OperatorConfig, QuantizationConfig, Quantizer
 
-from xnnquant import pipeline
+from xnnquant import pipeline, plugin
 from xnnquant.config import recipes
 from xnnquant.config.presets import get_symmetric_quantization_config
-from xnnquant.config.recovery import Recovery
+from xnnquant.config.recovery import Recovery, checked_recovery
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import Name, Selectors
 from xnnquant.config.settings import Settings
@@ -42,11 +42,14 @@ class XNNPACKQuantizer(Quantizer):
 
     Args:
         strict: Raise an error for any layer that cannot have what its selector asks for.
+        recovery: Switches for the accuracy techniques. By default each stays where the calibration data shows a gain.
     """
 
-    def __init__(self, *, strict: bool = False) -> None:
+    recovery: Recovery | None = None  # for a quantizer that was pickled without one
+
+    def __init__(self, *, strict: bool = False, recovery: Recovery | None = None) -> None:
         super().__init__()
-        self.strict = strict
+        self.strict, self.recovery = strict, checked_recovery(recovery)
         self.global_config: QuantizationConfig | None = None
         self.operator_type_config: dict[Any, QuantizationConfig | None] = {}
         self.module_type_config: dict[Any, QuantizationConfig | None] = {}
@@ -125,7 +128,11 @@ class XNNPACKQuantizer(Quantizer):
             pipeline.select(settings, model, trainable=_trains(self, model))
             model.meta[_REWRITTEN_BY] = _token(self)
         pipeline.decide(settings, model)
-        pipeline.annotate(settings, model)
+        if settings.is_plugin:
+            keeps_ours = type(self).prepare_obs_or_fq_callback is Quantizer.prepare_obs_or_fq_callback
+            plugin.annotate(settings, model, trains=was_shielded or _trains(self, model), may_observe_anew=keeps_ours)
+        else:
+            pipeline.annotate(settings, model)
         if was_shielded:
             modes.shield_batch_norms(model)
         return model
@@ -219,21 +226,24 @@ def _with_selectors(quantizer: _Quantizer, selectors: Selectors) -> _Quantizer:
 
 
 def _plugin_settings(quantizer: XNNPACKQuantizer) -> Settings:
-    return Settings(_selectors(quantizer), quantizer.strict, is_plugin=True)
+    return Settings(_selectors(quantizer), quantizer.strict, quantizer.recovery or Recovery(), is_plugin=True)
 
 
-def settings_of(quantizer: XNNPACKQuantizer, recovery: Recovery) -> Settings:
+def settings_of(quantizer: XNNPACKQuantizer, recovery: Recovery | None) -> Settings:
     """For the own flow. Later `set_*` calls leave them alone."""
     selectors, is_subclass = _selectors(quantizer), type(quantizer) is not XNNPACKQuantizer
     subclass = _with_selectors(copy.copy(quantizer), selectors) if is_subclass else None
-    return Settings(selectors, quantizer.strict, recovery, subclass=subclass)
+    return Settings(selectors, quantizer.strict, recovery or quantizer.recovery or Recovery(), subclass=subclass)
 
 
 def quantizer_of(settings: Settings) -> XNNPACKQuantizer:
     """A new quantizer that gives these settings again."""
     template = settings.subclass if isinstance(settings.subclass, XNNPACKQuantizer) else XNNPACKQuantizer()
     quantizer = _with_selectors(copy.copy(template), settings.selectors)
-    quantizer.strict = settings.strict
+    quantizer.strict, quantizer.recovery = (
+        settings.strict,
+        None if settings.recovery == Recovery() else settings.recovery,
+    )
     return quantizer
 
 

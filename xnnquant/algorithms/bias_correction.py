@@ -9,12 +9,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.algorithms.structure.channels import add_to_bias
-from xnnquant.algorithms.technique import Moments, Statistics
-from xnnquant.calibration.gains import Gain, decibels
+from xnnquant.calibration.blockwise import LayerInput
+from xnnquant.calibration.gains import Gain
 from xnnquant.calibration.moments import InputMoments
-from xnnquant.calibration.quantized_layers import quantized_layers
 from xnnquant.calibration.simulation import rounding_of
-from xnnquant.config.recovery import Recovery
+from xnnquant.graph.closeness import decibels
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
 from xnnquant.observers.fake_quant import fake_quant_at
@@ -23,32 +22,25 @@ from xnnquant.rewrites.activations import clamp_bounds
 _LEAST_GAIN_DB = 0.1
 
 
-def wants(module: GraphModule, recovery: Recovery) -> list[Moments]:
-    return [
-        Moments(each.node) for each in quantized_layers(module) if each.layer and recovery.correct_bias is not False
-    ]
-
-
-def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
-    gains = []
-    for each in statistics.layers if recovery.correct_bias is not False else ():
-        if (layer := each.layer) and (moments := statistics.moments.get(each.node)):
-            error = rounding_of(each.fake_quant)(each.weight).sub_(each.weight)
-            inherited = statistics.inherited.get(each.node)
-            unseen = inherited.held_out_errors(error).transpose(0, 1).flatten(1) if inherited else torch.zeros(0)
-            drift, scatter = _drift_and_scatter(layer, error, moments)
-            if inherited and not _is_rectified(module, each.node):
-                drift = drift - inherited.mean
-            removed = float(drift.square().sum())
-            gain, is_real = decibels(scatter + removed, scatter), removed > 2 * scatter / moments.count
-            if len(unseen):
-                gain = decibels(unseen.square().sum(), (unseen - drift).square().sum())
-            # Beside all the noise in held-out rows, even a harmful drift looks small. But a new bias costs bytes.
-            least = 0.0 if len(unseen) and layer.bias else _LEAST_GAIN_DB
-            if recovery.correct_bias or (is_real and moments.count >= 8 and gain > least):
-                add_to_bias(module, layer, -drift)
-                gains.append(Gain("bias correction", each.name, gain))
-    return gains
+def apply(known: LayerInput, *, is_forced: bool) -> list[Gain]:
+    quantized, moments, inherited = known.layer, known.moments, known.inherited
+    if not (layer := quantized.layer) or not moments:
+        return []
+    error = rounding_of(quantized.fake_quant)(quantized.weight).sub_(quantized.weight)
+    unseen = inherited.held_out_errors(error).transpose(0, 1).flatten(1) if inherited else torch.zeros(0)
+    drift, scatter = _drift_and_scatter(layer, error, moments)
+    if inherited and not _is_rectified(quantized.module, layer.node):
+        drift = drift - inherited.mean
+    removed = float(drift.square().sum())
+    gain, is_real = decibels(scatter + removed, scatter), removed > 2 * scatter / moments.count
+    if len(unseen):
+        gain = decibels(unseen.square().sum(), (unseen - drift).square().sum())
+    # Beside all the noise in held-out rows, even a harmful drift looks small. But a new bias costs bytes.
+    least = 0.0 if len(unseen) and layer.bias else _LEAST_GAIN_DB
+    if not (is_forced or (is_real and moments.count >= 8 and gain > least)):
+        return []
+    add_to_bias(quantized.module, layer, -drift)
+    return [Gain("bias correction", quantized.name, gain)]
 
 
 def _is_rectified(module: GraphModule, node: Node) -> bool:

@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.algorithms.structure.channels import ChannelGroup, find_groups, rescale
-from xnnquant.algorithms.technique import Request, Statistics
-from xnnquant.calibration.gains import Gain, decibels
-from xnnquant.config.recovery import Recovery
+from xnnquant.calibration.gains import Gain
 from xnnquant.errors import ConfigError, closest
+from xnnquant.graph.closeness import decibels
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import arguments
@@ -27,14 +26,9 @@ _MOST_ROUNDS = 2000
 _WORTHWHILE_DB = 6  # without data, only a clear imbalance justifies moving per-channel layers
 
 
-def wants(module: GraphModule, recovery: Recovery) -> list[Request]:
-    return []  # the weights alone decide
-
-
-def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
-    if recovery.equalize is False:
-        return []
-    return equalize_groups(module, (equalizable_groups if recovery.equalize else groups_in_need)(module), _THRESHOLD)
+def apply(module: GraphModule, *, is_forced: bool) -> list[Gain]:
+    """The weights alone decide."""
+    return equalize_groups(module, (equalizable_groups if is_forced else _groups_in_need)(module), _THRESHOLD)
 
 
 def equalizable_groups(module: GraphModule) -> list[ChannelGroup]:
@@ -98,7 +92,7 @@ def _imbalance(leaving: Tensor, entering: Tensor) -> float:
     return float(leaving.max() ** 2 * entering.square().sum() + entering.max() ** 2 * leaving.square().sum())
 
 
-def groups_in_need(module: GraphModule) -> list[ChannelGroup]:
+def _groups_in_need(module: GraphModule) -> list[ChannelGroup]:
     """Those with per-tensor weights, and those whose weights alone show that channels will be lost."""
     chosen = []
     for group in equalizable_groups(module):

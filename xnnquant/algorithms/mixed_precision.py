@@ -9,28 +9,27 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.algorithms.technique import Request, Statistics
-from xnnquant.calibration import gradients
 from xnnquant.calibration.gains import Gain
-from xnnquant.calibration.trial import Trials
-from xnnquant.config.recovery import Recovery
+from xnnquant.calibration.judge import Trial
+from xnnquant.calibration.runner import elements
+from xnnquant.calibration.sensitivity import gradients
+from xnnquant.calibration.simulation import rounding_of
 from xnnquant.config.selectors import AUTOMATIC, choice_of
-from xnnquant.graph import attributes, marks
+from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer, layers
-from xnnquant.graph.nodes import is_tensor, shape
+from xnnquant.graph.nodes import shape
 from xnnquant.observers.fake_quant import FakeQuant, PassThroughFakeQuant, WeightFakeQuant
 from xnnquant.planning import fallbacks
 from xnnquant.planning.annotation import Placement
 from xnnquant.planning.automatic import dynamic_choice
 from xnnquant.planning.decisions import decided_nodes, scheme_of
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
+from xnnquant.planning.planner import fused_chain, layer_name, plan_again, runs_static
 
-_JUDGED_SAMPLES, _GRADIENT_SAMPLES = 4, 2
+_GRADIENT_SAMPLES = 2
 _CLEAN_DB, _HARMED_DB, _RUINED_DB = 45.0, 28.0, 16.0
 _CURE_DB, _WORTH_TIME_DB, _GAIN_DB = 6.0, 3.0, 0.3
 _MOST_CULPRITS, _CHEAP_TRIES, _LEAST_SHARE = 6, 3, 0.08
@@ -40,42 +39,39 @@ _FEW_CHANNELS = 8  # the dynamic kernels are slow on an image's three
 Culprit = frozenset[Node]  # the operators that must all leave static int8 for one rounding to go
 
 
-def wants(module: GraphModule, recovery: Recovery) -> list[Request]:
-    return []
+def is_open(module: GraphModule) -> bool:
+    """Whether xnnquant has chosen any of this graph's precisions."""
+    return any(each.scheme and each.selector == AUTOMATIC for _, each in decided_nodes(module))
 
 
-def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
-    is_ours = any(each.scheme and each.selector == AUTOMATIC for _, each in decided_nodes(module))
-    if recovery.check_ranges is False or not is_ours or not statistics.samples or attributes.state_paths(module):
+def apply(trial: Trial, method: str) -> list[Gain]:
+    """Changes the decisions of one of the trial's graphs."""
+    sqnr = trial.score(method).sqnr
+    if sqnr > (_CLEAN_DB if any(map(runs_static, trial.graphs[method].graph.nodes)) else _HARMED_DB):
         return []
-    trials = Trials(module, statistics.samples, (statistics.held_out or statistics.samples)[:_JUDGED_SAMPLES])
-    sqnr = trials.sqnr()
-    if sqnr > (_CLEAN_DB if any(map(runs_static, module.graph.nodes)) else _HARMED_DB):
-        return []
-    shares = _noise_shares(trials)
-    return _cure(trials, shares, sqnr) or _cheap_changes(trials, shares, sqnr)
+    shares = _noise_shares(trial, method)
+    return _return_culprits_to_float(trial, method, shares) or _cheap_changes(trial, method, shares)
 
 
-def _noise_shares(trials: Trials) -> list[tuple[Culprit, float]]:
+def _noise_shares(trial: Trial, method: str) -> list[tuple[Culprit, float]]:
     """The largest first."""
-    placement, generator, noises = trials.placement(), torch.Generator().manual_seed(0), Counter[Culprit]()
+    module, placement, noises = trial.graphs[method], trial.placement(method), Counter[Culprit]()
     sites: dict[tuple[Node, FakeQuant], set[Node]] = defaultdict(set)  # each rounding, and who needs it
     for (source, reader), fake_quant in placement.edges.items():
         if not isinstance(fake_quant, PassThroughFakeQuant):
             sites[source, fake_quant].update(_through_movement(reader, placement))
-    for node in filter(runs_static, trials.module.graph.nodes):
+    for node in filter(runs_static, module.graph.nodes):
         own = placement.outputs.get(last := fused_chain(node)[-1])
         if own and not isinstance(own, PassThroughFakeQuant):
             sites[last, own].add(node)
     weights = {key: Layer.of(min(readers)) for key, readers in sites.items() if isinstance(key[1], WeightFakeQuant)}
     wanted = [source for source, fake_quant in sites if not isinstance(fake_quant, WeightFakeQuant)]
     wanted += [node for layer in filter(None, weights.values()) for node in (layer.node, layer.input)]
-    for sample in trials.judged_on[:_GRADIENT_SAMPLES]:
-        found = gradients.backward(trials.module, sample, dict.fromkeys(wanted), generator)
+    for found in gradients(module, trial.judge.samples[method][:_GRADIENT_SAMPLES], wanted):
         for (source, fake_quant), operators in sites.items():
-            rounded = trials.rounding(source, fake_quant)
+            rounded = rounding_of(fake_quant)
             if layer := weights.get((source, fake_quant)):
-                weight = evaluate(trials.module, source)
+                weight = evaluate(module, source)
                 error, gradient = layer.apply(found[layer.input][0], rounded(weight) - weight), found[layer.node][1]
             elif source in found:
                 error, gradient = rounded(found[source][0]) - found[source][0], found[source][1]
@@ -87,7 +83,8 @@ def _noise_shares(trials: Trials) -> list[tuple[Culprit, float]]:
 
 
 def _is_ours(culprit: Culprit) -> bool:
-    return all(choice_of(node).selector == AUTOMATIC for node in culprit)
+    """A weight that several methods share stays as it is, or it would be stored twice."""
+    return all(choice_of(node).selector == AUTOMATIC and marks.SHARED_WEIGHT not in node.meta for node in culprit)
 
 
 def _through_movement(reader: Node, placement: Placement) -> set[Node]:
@@ -108,21 +105,21 @@ def _changed(module: GraphModule, operators: Iterable[Node], *, to_dynamic: bool
             node.meta[marks.CHOICE] = dynamic_choice()
         else:
             node.meta[marks.KEEP_FLOAT] = "int8 would cost too much accuracy here, as a trial showed"
-    plan(module, all_embeddings=True)
+    plan_again(module)
     yield keep
     if not keep:
         for node, meta in before.items():
             node.meta = meta
-        plan(module, all_embeddings=True)
+        plan_again(module)
 
 
 def _names(operators: Iterable[Node]) -> str:
     return ", ".join(layer_name(node) for node in sorted(operators) if Layer.of(node)) or layer_name(min(operators))
 
 
-def _cure(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: float) -> list[Gain]:
+def _return_culprits_to_float(trial: Trial, method: str, shares: list[tuple[Culprit, float]]) -> list[Gain]:
     """The fewest operators whose return to float mends a harmed model, whatever their time."""
-    module, chosen, explained = trials.module, set[Node](), 0.0
+    module, sqnr, chosen, explained = trial.graphs[method], trial.score(method).sqnr, set[Node](), 0.0
     total = sum(_weight_count(layer.node) for layer in layers(module) if scheme_of(layer.node))
     most_weights = 0.99 * total if sqnr < _RUINED_DB else max(0.03 * total, min(0.25 * total, _FEW_WEIGHTS))
     best: tuple[float, frozenset[Node]] = sqnr, frozenset()
@@ -132,7 +129,7 @@ def _cure(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: float) -> l
             break
         if explained > 0.6:
             with _changed(module, chosen):
-                if (after := trials.sqnr()) > best[0] + _CURE_DB / (2 if best[1] else 1):
+                if (after := trial.score(method).sqnr) > best[0] + _CURE_DB / (2 if best[1] else 1):
                     best = after, frozenset(chosen)
     if best[0] < min(_RUINED_DB, sqnr + 2 * _CURE_DB) or not best[1]:  # a chaotic model has no few culprits
         return []
@@ -141,8 +138,8 @@ def _cure(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: float) -> l
     return [Gain("return to float", _names(best[1]), best[0] - sqnr)]
 
 
-def _cheap_changes(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: float) -> list[Gain]:
-    module, gains = trials.module, []
+def _cheap_changes(trial: Trial, method: str, shares: list[tuple[Culprit, float]]) -> list[Gain]:
+    module, score, gains = trial.graphs[method], trial.score(method), []
     time = _SPARE_TIME * sum(_work(node) for node, each in decided_nodes(module) if each.scheme)
     room = _SPARE_BYTES * sum(_weight_count(layer.node) for layer in layers(module))
     for culprit, share in shares[:_CHEAP_TRIES]:
@@ -156,11 +153,10 @@ def _cheap_changes(trials: Trials, shares: list[tuple[Culprit, float]], sqnr: fl
             if larger > room or (slower > time and not is_lone):
                 continue
             with _changed(module, static, to_dynamic=to_dynamic) as keep:
-                if (after := trials.sqnr()) > sqnr + (_GAIN_DB if slower <= time else _WORTH_TIME_DB):
-                    gains.append(
-                        Gain("dynamic ranges" if to_dynamic else "return to float", _names(static), after - sqnr)
-                    )
-                    sqnr, time, room = after, max(time - slower, 0), room - larger
+                gain = (after := trial.score(method)).gain_over(score)
+                if gain > (_GAIN_DB if slower <= time else _WORTH_TIME_DB):
+                    gains.append(Gain("dynamic ranges" if to_dynamic else "return to float", _names(static), gain))
+                    score, time, room = after, max(time - slower, 0), room - larger
                     keep.append(True)
             if keep:
                 break
@@ -190,12 +186,7 @@ def _weight_count(node: Node) -> int:
 
 def _work(node: Node) -> float:
     """Its time in int8, roughly, in units of one element's trip through memory."""
-    results = (
-        math.prod(size if isinstance(size, int) else size.node.hint or 1 for size in shape(node))
-        if is_tensor(node)
-        else 0
-    )
     if (layer := Layer.of(node)) is None:
-        return results
+        return elements(node)
     products = _weight_count(node) / layer.out_channels
-    return results * (1 + products / (4 if layer.groups > 1 else 32))
+    return elements(node) * (1 + products / (4 if layer.groups > 1 else 32))

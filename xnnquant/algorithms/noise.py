@@ -3,7 +3,6 @@
 Errors in different channels are taken as independent, so each noise is a vector of powers.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -23,7 +22,6 @@ from xnnquant.planning.planner import fused_chain, runs_static
 _QUIETEST = 1 / 8
 # Clipping always errs the same way, so it adds up over neighbouring positions where rounding cancels.
 _CLIPPING_WEIGHT = 8
-_CLEARANCE = 1.25
 
 
 def activation_error(statistics: ChannelStatistics, scheme: Scheme) -> Tensor:
@@ -83,7 +81,7 @@ class GroupNoise:
         self.reach = torch.zeros(group.channels)
         self.signal, columns = 0.0, []
         for layer in consumers:
-            found = statistics[layer.input, layer.channel_dim]
+            found = statistics[layer.input.name, layer.channel_dim]
             weight = evaluate(module, layer.weight)
             reach = input_weights(layer, weight)
             self.reach += self.per_channel(reach).sum(1)
@@ -96,7 +94,7 @@ class GroupNoise:
         self.inner = []  # int8 tensors of the group that no layer reads, such as the branches of a residual sum
         for layer in group.producing_layers:
             scheme, last = scheme_of(layer.node), fused_chain(layer.node)[-1]
-            made, fed = (statistics.get((tensor, layer.channel_dim)) for tensor in (last, layer.input))
+            made, fed = (statistics.get((tensor.name, layer.channel_dim)) for tensor in (last, layer.input))
             if made and scheme and runs_static(layer.node) and all(last is not other.input for other in consumers):
                 self.inner.append((made, scheme))
             if scheme and scheme.weights.axis is None and fed:
@@ -115,12 +113,7 @@ class GroupNoise:
             for found in seen
         ]
         magnitude = torch.stack([self.per_channel(found.magnitude).amax(1) for found in seen]).amax(0)
-        scale = relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
-        if self.group.ceiling == math.inf:
-            return scale
-        # A channel that comes near the ceiling stays as it is, and the others stay clear of it.
-        least = magnitude * _CLEARANCE / self.group.ceiling
-        return torch.where(least < 1, (scale / scale[magnitude.argmax()]).maximum(least), 1.0)
+        return relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
 
     def noise(self, strength: float, shift: Tensor | None) -> float:
         """Scales that fit a sample closely clip what comes later, so each half is judged by the other's."""

@@ -3,33 +3,30 @@
 from torch.fx import GraphModule, Node
 
 from xnnquant.algorithms.noise import activation_error
-from xnnquant.algorithms.technique import Channels, Statistics
-from xnnquant.calibration.gains import Gain
-from xnnquant.config.recovery import Recovery
+from xnnquant.calibration.statistics import ByTensor, Request
 from xnnquant.graph import marks
 from xnnquant.graph.nodes import aten, calls_to, shape
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.planning.planner import fused_chain, plan, read_whole_by_layers, runs_static
+from xnnquant.planning.planner import fused_chain, plan_again, read_whole_by_layers, runs_static
 
 _LEAST_DB = 33.0  # a Gaussian tensor gets about 38
 
 
-def _candidates(module: GraphModule) -> list[Node]:
-    """Only where float goes on afterwards: a layer that reads the result would quantize it anyway."""
+def _candidates(module: GraphModule) -> dict[Node, Node]:
+    """Sums and their results, only where float goes on afterwards: a layer would quantize its input anyway."""
     sums, quantized_anyway = calls_to(module, aten.add.Tensor, aten.sub.Tensor), read_whole_by_layers(module)
-    return [node for node in sums if runs_static(node) and fused_chain(node)[-1] not in quantized_anyway]
+    results = {node: fused_chain(node)[-1] for node in sums if runs_static(node)}
+    return {node: result for node, result in results.items() if result not in quantized_anyway}
 
 
-def wants(module: GraphModule, recovery: Recovery) -> list[Channels]:
-    sums = _candidates(module) if recovery.check_ranges is not False else []
-    return [Channels(fused_chain(node)[-1], -1) for node in sums if isinstance(shape(node)[-1], int)]
+def requests(module: GraphModule) -> list[Request]:
+    return [Request(result, -1) for result in _candidates(module).values() if isinstance(shape(result)[-1], int)]
 
 
-def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+def apply(module: GraphModule, statistics: ByTensor) -> None:
     reasons = {}
-    for node in _candidates(module) if recovery.check_ranges is not False else ():
-        found, scheme = statistics.channels.get((fused_chain(node)[-1], -1)), scheme_of(node)
-        if found and scheme:
+    for node, result in _candidates(module).items():
+        if (found := statistics.get((result.name, -1))) and (scheme := scheme_of(node)):
             signal, noise = found.rows.square().sum(1), activation_error(found, scheme).square().sum(1)
             typical = 10 * (signal / noise)[signal > 0].log10().median()
             if typical < _LEAST_DB:
@@ -37,5 +34,4 @@ def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> li
     for node, reason in reasons.items():
         node.meta[marks.KEEP_FLOAT] = reason
     if reasons:
-        plan(module, all_embeddings=True)
-    return []
+        plan_again(module)

@@ -16,38 +16,33 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.algorithms.structure.channels import add_to_bias
 from xnnquant.algorithms.structure.residual_streams import Stream, find_streams
-from xnnquant.algorithms.technique import Request, Statistics
-from xnnquant.calibration.gains import Gain, decibels
-from xnnquant.config.recovery import Recovery
-from xnnquant.graph import marks
+from xnnquant.calibration.gains import Gain
+from xnnquant.graph import history, marks
+from xnnquant.graph.closeness import decibels
 from xnnquant.graph.constants import evaluate, fold_constants, set_argument
 from xnnquant.graph.editing import Builder, bypass
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, value
+from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, tensor_inputs, value
 from xnnquant.observers.grids import WeightGrid
 from xnnquant.planning.decisions import scheme_of
-from xnnquant.planning.planner import layer_name, plan
+from xnnquant.planning.planner import layer_name, plan_again
 
 ROTATION = "rotation"
 _SAMPLED_ROWS = 128
 
 
-def wants(module: GraphModule, recovery: Recovery) -> list[Request]:
-    return []
-
-
-def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
+def apply(module: GraphModule, *, is_forced: bool) -> list[Gain]:
     gains: list[Gain] = []
     done: set[Node] = set()
-    while recovery.rotate is not False:  # turning one stream changes where the next one starts
+    while True:  # turning one stream changes where the next one starts
         fresh = (each for each in find_streams(module) if each.sums[0] not in done)
-        if (stream := next((each for each in fresh if recovery.rotate or _has_coarse_rows(each)), None)) is None:
+        if (stream := next((each for each in fresh if is_forced or _has_coarse_rows(each)), None)) is None:
             break
         done.add(stream.sums[0])
         gains.append(Gain(ROTATION, layer_name(stream.sums[0]), _rotate(module, stream)))
     if gains:
         fold_constants(module)
-        plan(module, all_embeddings=True)
+        plan_again(module)
     return gains
 
 
@@ -115,7 +110,19 @@ def _rotate(module: GraphModule, stream: Stream) -> float:
         _redirect(users, tensor, turn.emit(_builder(module, min(users)), tensor, back=True))
     for node in (node for branch in stream.branches.values() for node in branch.affine):
         _strip_affine(module, node)
+    history.withdraw(_between(stream))
     return decibels(*errors)
+
+
+def _between(stream: Stream) -> set[Node]:
+    """The tensors from the writers to the readers, which are now turned."""
+    found = {*stream.sums, *(layer.node for layer in stream.writers)}
+    pending = [reader.layer.input for reader in stream.readers]
+    for node in pending:
+        if node not in found and node not in stream.entries and not marks.is_constant(node):
+            found.add(node)
+            pending += tensor_inputs(node)
+    return found
 
 
 def _rounding_error(weight: Tensor) -> Tensor:

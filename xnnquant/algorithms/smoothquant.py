@@ -5,7 +5,6 @@ the least rounding noise is kept. It is folded into the producer where that is e
 added to the graph only for a large gain.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,17 +15,16 @@ from torch.fx import GraphModule, Node
 from xnnquant.algorithms import noise
 from xnnquant.algorithms.structure.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
 from xnnquant.algorithms.structure.tied_tables import table_noise
-from xnnquant.algorithms.technique import Channels, Statistics
-from xnnquant.calibration.gains import Gain, decibels
-from xnnquant.calibration.statistics import ByTensor, ChannelStatistics
-from xnnquant.config.recovery import Recovery
-from xnnquant.graph import marks
+from xnnquant.calibration.gains import Gain
+from xnnquant.calibration.statistics import ByTensor, ChannelStatistics, Request
+from xnnquant.graph import edits, history, marks
+from xnnquant.graph.closeness import decibels
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import arguments, aten, calls, rank, shape
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.planning.planner import fused_chain, layer_name, plan, runs_static
+from xnnquant.planning.planner import fused_chain, layer_name, plan_again, runs_static
 
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)  # how much of the activations' imbalance moves into the weights
 _FOLD_GAIN_DB, _MULTIPLY_GAIN_DB = 0.5, 1.0
@@ -35,27 +33,23 @@ _WIPED_GAIN_DB = 12.0
 _CLEAN_DB = 45.0  # a layer this accurate is not worth a multiply
 _POOR_CONV_DB = 33.0
 _FEWEST_ROWS = 16
+_MOVEMENT = (aten.reshape.default, aten.permute.default, aten.slice.Tensor)
 
-ABSORPTION = " with bias absorption"  # the one step here that is exact only for data like the sample
 
-
-def wants(module: GraphModule, recovery: Recovery) -> Iterator[Channels]:
-    for layer in layers(module) if recovery.smooth is not False else ():
+def requests(module: GraphModule) -> Iterator[Request]:
+    for layer in layers(module):
         if scheme := scheme_of(layer.node):
-            yield Channels(layer.input, layer.channel_dim, is_per_token=scheme.is_dynamic and layer.is_linear)
+            yield Request(layer.input, layer.channel_dim, is_per_token=scheme.is_dynamic and layer.is_linear)
         if runs_static(layer.node):
-            yield Channels(fused_chain(layer.node)[-1], layer.channel_dim)
+            yield Request(fused_chain(layer.node)[-1], layer.channel_dim)
 
 
-def apply(module: GraphModule, statistics: Statistics, recovery: Recovery) -> list[Gain]:
-    if recovery.smooth is False or not statistics.channels:
-        return []
-    smoother, folded = _Smoother(module, statistics.channels, recovery), set()
-    for group in find_groups(module, through_ceilings=True):
-        if not group.obstacle and (group.ceiling == math.inf or _is_one_clamp(group)):
+def apply(module: GraphModule, statistics: ByTensor, *, is_forced: bool) -> list[Gain]:
+    smoother, folded = _Smoother(module, dict(statistics), is_forced), set()
+    for group in find_groups(module) if statistics else ():
+        if not group.obstacle:
             folded.update(group.producers)
-            if not group.is_between_layers or recovery.equalize is not False or recovery.smooth:
-                smoother.fold(group)
+            smoother.fold(group)
             continue
         for source in dict.fromkeys(layer.input for layer in group.consumers):
             smoother.multiply_input(source, [layer for layer in group.consumers if layer.input is source])
@@ -75,38 +69,37 @@ class _Rescaling(NamedTuple):
 
 
 class _Smoother:
-    def __init__(self, module: GraphModule, statistics: ByTensor, recovery: Recovery) -> None:
-        self.module, self.statistics, self.recovery = module, statistics, recovery
+    def __init__(self, module: GraphModule, statistics: ByTensor, is_forced: bool) -> None:
+        self.module, self.statistics, self.is_forced = module, statistics, is_forced
         self.gains: list[Gain] = []
         self.is_planned = True
 
     def plan_multiplies(self) -> None:
         if not self.is_planned:
-            plan(self.module, all_embeddings=True)
+            plan_again(self.module)
         self.is_planned = True
 
     def seen(self, node: Node, dim: int) -> ChannelStatistics | None:
-        found = self.statistics.get((node, dim))
-        return found if found and (len(found.rows) >= _FEWEST_ROWS or self.recovery.smooth) else None
+        found = self.statistics.get((node.name, dim))
+        return found if found and (len(found.rows) >= _FEWEST_ROWS or self.is_forced) else None
 
     def is_worth(self, gain: float, least: float, group: ChannelGroup) -> bool:
         is_fixed = any(runs_static(layer.node) for layer in (*group.consumers, *group.producing_layers))
-        return gain > (0 if self.recovery.smooth else _STATIC_GAIN_DB if is_fixed else least)
+        return gain > (0 if self.is_forced else _STATIC_GAIN_DB if is_fixed else least)
 
     def fold(self, group: ChannelGroup) -> None:
         best = self.search(group, self.shifts(group))
         if best and self.is_worth(best.gain, _FOLD_GAIN_DB, group):
             self.apply(group, best.scale, best.shift)
             technique = "activation-aware equalization" if group.is_between_layers else "smoothing"
-            is_absorbed = best.shift is not None and group.is_between_layers
-            self.gains.append(Gain(technique + ABSORPTION * is_absorbed, group.name, best.gain))
+            self.gains.append(Gain(technique, group.name, best.gain))
 
     def apply(self, group: ChannelGroup, scale: Tensor, shift: Tensor | None = None) -> None:
         rescale(self.module, group, scale, shift)
         for tensor, (dim, repeat) in group.tensors.items():
-            if found := self.statistics.get((tensor, dim)):
+            if found := self.statistics.get((tensor.name, dim)):
                 moved = 0.0 if shift is None else shift
-                self.statistics[tensor, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
+                self.statistics[tensor.name, dim] = found.rescaled(scale.repeat_interleave(repeat), moved)
 
     def multiply_input(self, source: Node, readers: list[Layer]) -> None:
         readers = [layer for layer in readers if scheme_of(layer.node) and not layer.shares_weight]
@@ -118,13 +111,14 @@ class _Smoother:
         if (best := self.search(group, [None])) is None:
             return
         # Beside a conv, a float multiply costs about as much as the layer, so that layer must be in real need.
-        is_needed = best.sqnr < (_CLEAN_DB if readers[0].is_linear else _POOR_CONV_DB) or self.recovery.smooth
+        is_needed = best.sqnr < (_CLEAN_DB if readers[0].is_linear else _POOR_CONV_DB) or self.is_forced
         if is_needed and self.is_worth(best.gain, _MULTIPLY_GAIN_DB, group):
             rescale(self.module, group, best.scale)
             scaled = self.multiply(min(layer.node for layer in readers), source, 1 / best.scale, dim)
-            self.statistics[scaled, dim] = self.statistics[source, dim].rescaled(best.scale)
+            self.statistics[scaled.name, dim] = self.statistics[source.name, dim].rescaled(best.scale)
             for layer in readers:
                 layer.node.update_arg(0, scaled)
+                edits.record_factors(layer.node, "before", _along(1 / best.scale, source, dim))
             self.gains.append(Gain("smoothing with a multiply", group.name, best.gain))
 
     def multiply_output(self, layer: Layer) -> None:
@@ -159,35 +153,30 @@ class _Smoother:
         restored = self.multiply(last.next, last, scale, layer.channel_dim, like=layer.node)
         for reader in readers:
             reader.replace_input_with(last, restored)
+        edits.record_factors(last, "after", _along(scale, last, layer.channel_dim))
+        history.hand_over(last, restored)
+        history.withdraw(fused_chain(layer.node))
 
     def multiply(self, before: Node, source: Node, factors: Tensor, dim: int, like: Node | None = None) -> Node:
-        emit, sizes = Builder(self.module, before), [1] * rank(source)
-        sizes[dim] = len(factors)
+        emit = Builder(self.module, before)
         emit.keep_float("added by smoothing")
-        product = emit(aten.mul.Tensor, source, emit.constant(factors.view(sizes)))
+        product = emit(aten.mul.Tensor, source, emit.constant(_along(factors, source, dim)))
         for key in ("nn_module_stack", marks.CHOICE):
             product.meta[key] = (like or before).meta.get(key)
         product.meta[marks.OPERATOR], self.is_planned = aten.mul.Tensor, False
         return product
 
     def shifts(self, group: ChannelGroup) -> list[Tensor | None]:
-        """No shift, and one that the consumers' biases can make up for."""
+        """No shift, and a norm's mean, if only movement lies between it and biases that can make up for it."""
         producer, *others = group.producers
         found = self.seen(group.consumers[0].input, group.consumers[0].channel_dim)
         is_padded = any(not layer.is_linear and _has_borders(layer) for layer in group.consumers)
-        is_flattened = any(layout.repeat > 1 for layout in group.tensors.values())
-        if others or is_padded or is_flattened or not found or len(scaled_arguments(producer)) < 2:
-            return [None]
-        between = [tensor for tensor in group.tensors if tensor is not producer]
-        if not group.is_between_layers:
-            is_plain = all(
-                calls(tensor, aten.reshape.default, aten.permute.default, aten.slice.Tensor) for tensor in between
-            )
-            return [None, found.rows.mean(0)] if is_plain else [None]
-        # High-bias absorption: relu(x - c) = relu(x) - c wherever x stays above c, so c keeps a wide margin.
-        floor = (found.low - (found.high - found.low) / 4).clamp(min=0)
-        is_plain = all(calls(tensor, aten.relu.default) for tensor in between)
-        return [None, floor] if is_plain and floor.any() and self.recovery.correct_bias is not False else [None]
+        is_moved = all(
+            layout.repeat == 1 and (tensor is producer or calls(tensor, *_MOVEMENT))
+            for tensor, layout in group.tensors.items()
+        )
+        is_shifting_norm = not others and not group.is_between_layers and len(scaled_arguments(producer)) == 2
+        return [None, found.rows.mean(0)] if found and is_shifting_norm and is_moved and not is_padded else [None]
 
     def search(self, group: ChannelGroup, shifts: Sequence[Tensor | None]) -> _Rescaling | None:
         consumers = [layer for layer in group.consumers if scheme_of(layer.node)]
@@ -205,9 +194,9 @@ class _Smoother:
         return _Rescaling(model.scale_for(strength, shift), shift, gain, sqnr)
 
 
-def _is_one_clamp(group: ChannelGroup) -> bool:
-    """Whether the layers read the very tensor that has the ceiling, so that their statistics show who reaches it."""
-    return len(group.producers) == 1 and len(group.tensors) == 2
+def _along(factors: Tensor, tensor: Node, dim: int) -> Tensor:
+    """Shaped to multiply that dimension of the tensor."""
+    return factors.view([-1 if each == dim % rank(tensor) else 1 for each in range(rank(tensor))])
 
 
 def _has_borders(layer: Layer) -> bool:

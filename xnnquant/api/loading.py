@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from xnnquant.api.results import QuantizedModel
-from xnnquant.capture.exporting import Model, capture_as_is, check_model, example_call, in_mode, own_tensors
+from xnnquant.capture.exporting import FORWARD, Model, capture_as_is, check_model, example_call, in_mode, own_tensors
 from xnnquant.errors import FileFormatError, summary
 from xnnquant.files import PathLike
 from xnnquant.graph.attributes import runnable_copy
@@ -14,7 +14,8 @@ from xnnquant.graph.torch_private import copy_call_structure
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.mending import mend
 from xnnquant.program.method import Method
-from xnnquant.program.state_file import output_names, read_state
+from xnnquant.program.state_file import read_state
+from xnnquant.program.truth import Answered, ask_the_graphs
 
 
 @takes_turns
@@ -38,9 +39,12 @@ def load_state(model: Model, example_inputs: Any, path: PathLike) -> QuantizedMo
         example = signature.check(captured.example)
         signature.call(runnable_copy(graph), example)  # a damaged graph fails here
         mend(graph, signature, example)
-        if (names := output_names(signature)) != state.header["outputs"]:
+        if (names := signature.output_names) != state.header["outputs"]:
             raise ValueError(f"the outputs were {state.header['outputs']}, and are {names}")
-        program = state.program(Method(graph, dataclasses.replace(captured, signature=signature, example=example)))
+        method = Method(graph, dataclasses.replace(captured, signature=signature, example=example))
+        # The model may have other weights, so the program is held to the saved graph.
+        truth = ask_the_graphs({FORWARD: dataclasses.replace(method.source, graph=graph)})
+        program = state.program(method, dataclasses.replace(truth, scored=Answered()))
     except (ValueError, KeyError, IndexError, TypeError, AttributeError, RuntimeError, StopIteration) as error:
         raise FileFormatError(
             f"{path} does not fit this model and these example inputs, or is damaged. {summary(error)}"

@@ -6,23 +6,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from xnnquant import pipeline
+from xnnquant import pipeline, progress
 from xnnquant.api.options import checked_settings
 from xnnquant.api.results import Deployable, QuantizedModel
-from xnnquant.capture.exporting import Place, require_eval_mode
-from xnnquant.capture.parts import Arguments, Part, find_parts
+from xnnquant.backend.targets import Call
+from xnnquant.calibration.whole_model import WholeModel
+from xnnquant.capture.exporting import FORWARD, Captured, Place, require_eval_mode
+from xnnquant.capture.parts import find_parts
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes
 from xnnquant.graph.tracing import takes_turns
+from xnnquant.planning.decisions import decided_nodes
+from xnnquant.program.making import make_program
 from xnnquant.program.method import Method
-from xnnquant.program.program import FORWARD, Program
-from xnnquant.ptq.parts import WholeModel
-from xnnquant.ptq.prepared import PreparedModel
+from xnnquant.program.program import Program
+from xnnquant.program.truth import ask_the_graphs, ask_the_model, require_faithful_export
 from xnnquant.qat.parts import TrainableParts
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.report.report import Report, build_report
+from xnnquant.report.review import warn_of_a_poor_result
 
 
 class QuantizedParts(Deployable):
@@ -63,7 +67,16 @@ class QuantizedParts(Deployable):
 
 
 def _separate(program: Program) -> dict[str, QuantizedModel]:
-    return {name: QuantizedModel(program.only(name, FORWARD)) for name in program.methods}
+    """Without the other methods, a part is held to its float graph, as the whole program was to the model."""
+    found = {}
+    for name, method in program.methods.items():
+        calls = [Call(FORWARD, call.inputs) for call in program.truth.scored.calls if call.method == name]
+        truth = ask_the_graphs({FORWARD: method.source}, calls)
+        layers = {decision.name for _, decision in decided_nodes(method.graph)}
+        gains = [gain for gain in program.gains if gain.layer in layers]
+        alone = Program({FORWARD: method}, program.settings, truth, gains)
+        alone.fault, found[name] = program.fault, QuantizedModel(alone)
+    return found
 
 
 @takes_turns
@@ -98,19 +111,22 @@ def quantize_submodules(
     if not qat:
         require_eval_mode(model)
     whole = WholeModel(model, parts, calibration, dynamic_shapes or {})
+    exported = {name: captured.copy() for name, captured in whole.captured.items()}
     pipeline.plan(settings, [captured.graph for captured in whole.captured.values()])
-    return QuantizedParts(whole.model, TrainableParts(whole, settings) if qat else _quantized(whole, settings))
+    return QuantizedParts(
+        whole.model, TrainableParts(whole, settings) if qat else _quantized(whole, exported, settings)
+    )
 
 
-def _quantized(whole: WholeModel, settings: Settings) -> Program:
-    prepared = PreparedModel(whole.captured, settings, whole.calibrator())
-
-    def calibrate(part: Part, arguments: Arguments, running: nn.Module) -> None:
-        for call in whole.calls_of(part, arguments):
-            prepared._calibrate(call, whole.state_of(part, running))
-
-    whole.run_all(calibrate)
-    program = prepared._convert()
+def _quantized(whole: WholeModel, exported: dict[str, Captured], settings: Settings) -> Program:
+    dataset, reference = whole.read(), whole.reference()
+    with progress.stage("Running the model"):
+        truth = ask_the_model(reference, whole.captured, dataset)
+        require_faithful_export(truth, reference, exported)
+    del reference
+    exported.clear()  # each holds a copy of the weights
+    program = make_program(whole.captured, dataset, truth, settings)
+    warn_of_a_poor_result(program)
     for part, place in whole.places.items():
         converted = _ConvertedPart(program.methods[part.name], part.owner(whole.model), place)
         part.replace(whole.model, converted)

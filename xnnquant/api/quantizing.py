@@ -5,18 +5,17 @@ from typing import Any
 
 from torch import nn
 
-from xnnquant import pipeline, progress
-from xnnquant.api.options import checked_settings, scored_on
+from xnnquant.api.options import checked_settings
+from xnnquant.api.prepared import Job, PreparedModel, quantized
 from xnnquant.api.results import QuantizedModel
-from xnnquant.capture import samples
-from xnnquant.capture.exporting import Model, capture
+from xnnquant.calibration.dataset import Dataset
+from xnnquant.capture.attribute_state import capture_with_state
+from xnnquant.capture.exporting import Model
+from xnnquant.capture.reference import reference_of
 from xnnquant.capture.variable_sizes import capture_with_data
 from xnnquant.config.recovery import Recovery
-from xnnquant.errors import CalibrationError, ConfigError, warn
+from xnnquant.errors import CalibrationError, warn
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.program.program import FORWARD
-from xnnquant.ptq.calibrator import Calibrator
-from xnnquant.ptq.prepared import PreparedModel, calibrated
 from xnnquant.quantizer import XNNPACKQuantizer
 
 _NO_DATA = (
@@ -34,21 +33,17 @@ def prepare(
     dynamic_shapes: Any = None,
     recovery: Recovery | None = None,
 ) -> nn.Module:
-    """A module to calibrate by calling it, already folded and equalized. The model is not changed.
+    """A module to calibrate by calling it. `convert` then gives what `quantize` would. The model is not changed.
 
     Args:
         model: An `nn.Module` in eval mode, an `ExportedProgram`, or its `.module()`.
         example_inputs: A tuple of positional inputs, a dict of keyword inputs, or one tensor.
         quantizer: Without one, xnnquant chooses each layer's precision.
         dynamic_shapes: As for `torch.export.export`.
-        recovery: Switches for the accuracy techniques.
+        recovery: Switches for the accuracy techniques. By default the quantizer's.
     """
-    settings = checked_settings(quantizer, recovery)
-    if settings.recovery.smooth:
-        raise ConfigError("Recovery(smooth=True) needs the data before calibration starts. Use quantize, not prepare.")
-    captured = capture(model, example_inputs, dynamic_shapes)
-    pipeline.plan(settings, [captured.graph])
-    return PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())
+    settings, reference = checked_settings(quantizer, recovery), reference_of(model)
+    return PreparedModel(Job(reference, capture_with_state(reference, model, example_inputs, dynamic_shapes), settings))
 
 
 @takes_turns
@@ -67,27 +62,22 @@ def quantize(
     Args:
         calibration: An iterable of input tuples, tensors or keyword dicts, which is read once.
         dynamic_shapes: As for `torch.export.export`. Without it, a size that varies among the samples is variable.
-        validation: Samples in the same form that only the report sees. Without any, a few of the others are held out.
+        validation: Samples in the same form that the accuracy is measured on. Without any, a few of the others are held out.
 
     The other arguments are those of `prepare`.
     """
     settings = checked_settings(quantizer, recovery)
     if calibration is None and (settings.recovery.smooth or settings.recovery.correct_bias):
         raise CalibrationError("Smoothing and bias correction were forced, and need data. Pass calibration samples.")
-    if calibration is None:
-        captured = capture(model, example_inputs, dynamic_shapes)
-        pipeline.plan(settings, [captured.graph], has_data=False)
-        notes = [_NO_DATA] if settings.selectors.is_automatic else []
-        for note in notes:
-            warn(note)
-        scored = scored_on(captured, validation)
-        program = PreparedModel({FORWARD: captured}, settings, Calibrator.of_samples())._convert()
-    else:
-        given = capture_with_data(model, example_inputs, dynamic_shapes, calibration)
-        pipeline.plan(settings, [given.captured.graph])
-        scored, notes = scored_on(given.captured, validation), given.notes
-        kept, stream = samples.keep_some(given.samples)
-        program = calibrated(given.captured, settings, kept, stream, progress.length_of(calibration))._convert()
+    reference = reference_of(model)
+    exported, data, notes = capture_with_data(reference, model, example_inputs, dynamic_shapes, calibration)
+    job = Job(reference, exported, settings, has_data=data is not None)
+    if data is None and settings.selectors.is_automatic:
+        notes.append(_NO_DATA)
+        warn(_NO_DATA)
+    dataset = Dataset() if data is None else job.read(data)
+    truth, planned = job.truth(dataset, validation), job.planned
+    del reference, exported, job  # each holds a copy of the weights
+    program = quantized(planned, dataset, truth, settings)
     program.notes += notes
-    program.scored = scored or program.scored
     return QuantizedModel(program)

@@ -10,16 +10,20 @@ from typing import Any
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from xnnquant.backend.lowering import Lowered
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.signature import Flat
 from xnnquant.conversion.weights import QuantizedWeight, read_weights
-from xnnquant.errors import FileFormatError, warn
+from xnnquant.errors import ConfigError, FileFormatError, warn
 from xnnquant.files import PathLike, write_together
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.torch_private import pytree
-from xnnquant.program.program import FORWARD, Program
+from xnnquant.graph.tracing import takes_turns
+from xnnquant.program.program import Program
 from xnnquant.program.state_file import write_state
 from xnnquant.quantizer import quantizer_of
 from xnnquant.report.report import Report, build_report
+from xnnquant.report.review import check_min_sqnr, require_accuracy
 from xnnquant.tuning.advice import tried_advice
 
 
@@ -37,8 +41,9 @@ class Deployable:
         etrecord: PathLike | None = None,
         verify: bool = True,
         verify_on: Iterable[str] = (),
+        min_sqnr: float | None = None,
     ) -> bytes:
-        """Lower to an ExecuTorch program, run it, and compare it with the converted graph.
+        """Lower to an ExecuTorch program, run it as an app would, and compare it with the model.
 
         Args:
             partitioners: Further partitioners, which get what XNNPACK's leaves.
@@ -47,17 +52,19 @@ class Deployable:
             etrecord: Where to write an ETRecord, for ExecuTorch's debugging tools.
             verify: False for a program whose kernels exist only in the app.
             verify_on: Arm processors to verify on as well, by qemu's names, such as "cortex-a76".
+            min_sqnr: The least accuracy of any output, in dB. By default only a ruined program, under 12, is refused.
 
         Raises:
-            ProgramError: If the program does not lower, does not run, or disagrees.
+            ProgramError: If the program does not lower, does not run, is not the model, or is too inaccurate.
         """
-        lowered = self._program.build(
+        lowered = self._accepted(
             partitioners=partitioners,
             constant_methods=constant_methods,
             backend_config=backend_config,
             etrecord=etrecord,
             verify=verify,
             verify_on=verify_on,
+            min_sqnr=min_sqnr,
         )
         if lowered.data_files:
             warn("The program has external constants, which these bytes lack. Use save, which writes them beside it.")
@@ -70,8 +77,25 @@ class Deployable:
         """
         write_together(self._files(path, options))
 
+    @takes_turns
+    def _accepted(self, *, min_sqnr: float | None = None, verify: bool = True, **options: Any) -> Lowered:
+        program = self._program
+        check_min_sqnr(min_sqnr)
+        if min_sqnr is not None and not (verify and program.truth.scored.calls):
+            raise ConfigError(
+                "min_sqnr needs a verified run beside the model's answers. "
+                + ("This result has none, so use xnnquant.verify." if verify else "Drop it, or drop verify=False.")
+            )
+        # A subclass may change the graph on purpose. Its user then says how far from the model that may take it.
+        if verify and (min_sqnr is None or not program.settings.subclass):
+            program.require_no_fault()
+        lowered = program.build(verify=verify, **options)
+        if verify and (min_sqnr is not None or program.truth.basis != "example"):
+            require_accuracy(program, program.errors_on_the_runtime(lowered), min_sqnr)
+        return lowered
+
     def _files(self, path: PathLike, options: Mapping[str, Any]) -> dict[PathLike, bytes]:
-        lowered = self._program.build(**options)
+        lowered = self._accepted(**options)
         suffixes = [f".{tag}.ptd" if len(lowered.data_files) > 1 else ".ptd" for tag in lowered.data_files]
         beside = [Path(path).with_suffix(suffix) for suffix in suffixes]
         if Path(path) in beside:
@@ -100,11 +124,17 @@ class QuantizedModel(Deployable):
 
     def export(self) -> ExportedProgram:
         """The converted graph, exported with the model's dynamic shapes, to lower by hand."""
+        self._require_the_model()
         return self._method.export()
 
     def save_state(self, path: PathLike) -> None:
         """Write one safetensors file from which `load_state` rebuilds this model without data."""
+        self._require_the_model()
         write_state(path, self._program)
+
+    def _require_the_model(self) -> None:
+        if not self._program.settings.subclass:
+            self._program.require_no_fault()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Run the program on the ExecuTorch runtime, and return what the model's `forward` would."""
@@ -114,6 +144,7 @@ class QuantizedModel(Deployable):
 
     @functools.cached_property
     def _runtime(self) -> Callable[[Flat], list[Any]]:
+        self._require_the_model()
         return self._program.load(FORWARD)
 
     @functools.cached_property

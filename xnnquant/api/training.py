@@ -3,19 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 from torch.fx import GraphModule
 
 from xnnquant.api.options import checked_settings
+from xnnquant.api.prepared import PreparedModel
 from xnnquant.api.results import QuantizedModel
-from xnnquant.calibration.moments import InputMoments, sum_over_ranks
 from xnnquant.capture.exporting import Model
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import ModelError
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.distributed import merge_statistics
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
-from xnnquant.ptq.prepared import PreparedModel
+from xnnquant.plugin import InputRecorder
 from xnnquant.qat.model import prepare, training_of
 from xnnquant.qat.state import QuantizationState
 from xnnquant.qat.torch_private import compiled_module
@@ -56,7 +57,7 @@ def convert(prepared: nn.Module) -> QuantizedModel:
             f"Expected what xnnquant.prepare or prepare_qat returned, and got a {type(prepared).__name__}. "
             "A graph from prepare_pt2e goes to torchao's convert_pt2e."
         )
-    return QuantizedModel(found._convert())
+    return QuantizedModel(found.convert())
 
 
 def _unwrapped(prepared: object) -> object:
@@ -90,7 +91,12 @@ def freeze_batch_norm(prepared: nn.Module) -> None:
 
 
 def sync_observers(prepared: nn.Module) -> None:
-    """Merge the statistics of all ranks after sharded calibration. Every rank must call it."""
+    """Merge the samples and ranges of all ranks after sharded calibration. Every rank must call it."""
     modules = _prepared_parts(prepared)
     merge_statistics([module for module in modules if isinstance(module, ActivationFakeQuant)])
-    sum_over_ranks([module for module in modules if isinstance(module, InputMoments)])
+    for module in modules if dist.is_available() and dist.is_initialized() else ():
+        if isinstance(module, PreparedModel | InputRecorder):
+            collector = module.recording.collector if isinstance(module, PreparedModel) else module.collector
+            gathered: list[Any] = [None] * dist.get_world_size()
+            dist.all_gather_object(gathered, collector)
+            collector.merge(gathered)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 from torch import nn
 
 from xnnquant import progress
-from xnnquant.api.options import checked_settings, scored_on
+from xnnquant.api.options import checked_settings
+from xnnquant.api.prepared import Job
 from xnnquant.api.results import QuantizedModel
-from xnnquant.capture import samples as data
 from xnnquant.capture.exporting import Model
+from xnnquant.capture.reference import reference_of
 from xnnquant.capture.variable_sizes import capture_with_data
 from xnnquant.config.recovery import Recovery
 from xnnquant.errors import CalibrationError, ConfigError, warn
@@ -20,7 +21,7 @@ from xnnquant.tuning.budget import Budget
 from xnnquant.tuning.search import Search
 from xnnquant.tuning.size_budget import check_max_bytes
 
-_SCORED_SAMPLES = 16
+_ALL_FLOAT = "Only a float program meets the budget, so nothing was quantized. Allow more error to get a smaller one."
 
 
 @takes_turns
@@ -42,10 +43,8 @@ def tune(
 ) -> QuantizedModel:
     """Choose each layer's precision among 4-bit, static int8, dynamic int8 and float.
 
-    If no trial meets the budget, this warns and returns the most accurate one.
-
     Args:
-        min_sqnr: The least SQNR of any output against float, in dB, on calibration samples.
+        min_sqnr: The least SQNR of any output against the model, in dB. It holds on `validation`, if there is any.
         evaluate: Scores a module that is called like the model. Higher is better.
         max_drop: How far that score may fall below the float model's.
         objective: "size" for the smallest program, or "speed" for the fastest on this machine.
@@ -54,6 +53,9 @@ def tune(
         max_bytes: Find the most accurate program of at most this size. An accuracy budget is then only checked.
 
     The other arguments are those of `quantize`.
+
+    Raises:
+        ConfigError: If no trial meets the budget.
     """
     if (evaluate is None) != (max_drop is None) or (min_sqnr is None and evaluate is None and max_bytes is None):
         raise ConfigError("tune needs a budget: pass min_sqnr, max_bytes, or both evaluate and max_drop.")
@@ -62,22 +64,26 @@ def tune(
     if max_bytes is not None and objective == "speed":
         raise ConfigError("max_bytes asks for the most accurate program that fits. Leave objective='speed' out.")
     settings = checked_settings(quantizer, recovery).with_selectors(global_config=None, is_automatic=True)
-    given = capture_with_data(model, example_inputs, dynamic_shapes, calibration, data.MOST_KEPT_SAMPLES)
-    captured, (samples, _) = given.captured, data.keep_some(given.samples)
-    budget = Budget(captured, samples[-_SCORED_SAMPLES:], min_sqnr, evaluate, max_drop)
-    search = Search(captured, settings, samples, budget)
-    scored = scored_on(captured, validation)
+    reference = reference_of(model)
+    exported, data, notes = capture_with_data(reference, model, example_inputs, dynamic_shapes, calibration)
+    job = Job(reference, exported, settings)
+    truth = job.truth(dataset := job.read(data), validation)
+    search = Search(job.exported, settings, dataset, Budget(job.exported, truth, min_sqnr, evaluate, max_drop))
     with progress.stage("Ranking the layers"):
-        options = search.options()
+        options = search.options(job.planned)
+    del reference, job  # each holds a copy of the weights
     with progress.stage("Tuning", None if max_bytes else max_trials) as bar:
         if max_bytes is not None:
             best = search.fit(options, max_bytes)
         else:
             best = search.run(search.timed(options) if objective == "speed" else options, max_trials, bar)
-    best.program.scored = scored or best.program.scored
     if best.margin < 0:
-        warn(best.note)
-    best.program.notes += [*given.notes, best.note]
+        raise ConfigError(f"{best.note} Allow more error, {'or more bytes' if max_bytes else 'or more trials'}.")
+    best.program.notes += [*notes, best.note]
+    best.program.dataset = dataset.smaller()
+    if not best.program.is_quantized:
+        best.program.notes.append(_ALL_FLOAT)
+        warn(_ALL_FLOAT)
     return QuantizedModel(best.program)
 
 

@@ -1,15 +1,17 @@
 """What the calibration sample shows about the channels of a graph's tensors."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.calibration import runner
+from xnnquant.calibration.dataset import Sample
 from xnnquant.calibration.row_limit import RowLimit
-from xnnquant.graph.running import watch
 
 # How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
 _ROWS, _VALUES = 512, 1 << 18
@@ -77,30 +79,28 @@ class _Collector:
         return ChannelStatistics(lows, highs, torch.cat([rows for _, rows in self.rows]), halves)
 
 
-class Recorder:
-    """Gathers the statistics of some tensors, each along a channel dimension, over runs of their graph."""
+class Request(NamedTuple):
+    tensor: Node
+    dim: int  # where its channels are
+    is_per_token: bool = False  # each row is quantized on its own, so a huge one counts for no more
 
-    def __init__(self, wanted: Iterable[tuple[Node, int, bool]], sample_count: int) -> None:
-        self._collectors: dict[str, dict[tuple[Node, int], _Collector]] = {}
-        for node, dim, is_per_token in sorted(wanted, key=lambda request: not request[2]):  # true extremes win
-            collector = _Collector(dim, sample_count, is_per_token=is_per_token)
-            self._collectors.setdefault(node.name, {})[node, dim] = collector
-        self._generator = torch.Generator().manual_seed(0)
 
-    def run(self, module: GraphModule, inputs: Sequence[Any]) -> None:
-        watch(module, inputs, self._visit)
+ByTensor = dict[tuple[str, int], ChannelStatistics]  # by the tensor's name and its channel dimension
 
-    def _visit(self, name: str, tensor: Any) -> None:
-        if isinstance(tensor, Tensor) and tensor.numel():
-            for collector in self._collectors.get(name, {}).values():
-                collector.add(tensor, self._generator)
 
-    def result(self) -> dict[tuple[Node, int], ChannelStatistics]:
-        """A tensor that was empty or not finite is left out."""
-        found = {
-            key: each.result() for by_key in self._collectors.values() for key, each in by_key.items() if each.rows
-        }
-        return {key: each for key, each in found.items() if each.magnitude.isfinite().all()}
+def channel_statistics(graph: GraphModule, samples: Sequence[Sample], requests: Iterable[Request]) -> ByTensor:
+    """From one pass over the samples. A tensor that was empty or not finite is left out."""
+    collectors, generator = defaultdict[str, dict[int, _Collector]](dict), torch.Generator().manual_seed(0)
+    for node, dim, is_per_token in sorted(requests, key=lambda request: not request.is_per_token):  # true extremes win
+        collectors[node.name][dim] = _Collector(dim, len(samples), is_per_token=is_per_token)
+
+    def visit(node: Node, tensor: Any) -> None:
+        for collector in collectors[node.name].values() if node.name in collectors and tensor.numel() else ():
+            collector.add(tensor, generator)
+
+    runner.run(graph, samples if collectors else (), visit)
+    found = {(name, dim): each.result() for name, own in collectors.items() for dim, each in own.items() if each.rows}
+    return {key: each for key, each in found.items() if each.magnitude.isfinite().all()}
 
 
 def pooled(parts: Sequence[ChannelStatistics]) -> ChannelStatistics:
@@ -109,6 +109,3 @@ def pooled(parts: Sequence[ChannelStatistics]) -> ChannelStatistics:
     highs = torch.stack([part.highs.expand(2, -1) for part in parts]).amax(0)
     rows, halves = torch.cat([part.rows for part in parts]), torch.cat([part.halves for part in parts])
     return ChannelStatistics(lows, highs, rows, halves)
-
-
-ByTensor = dict[tuple[Node, int], ChannelStatistics]  # by tensor and channel dimension

@@ -28,8 +28,7 @@ from xnnquant.graph.tracing import any_batch_size
 from xnnquant.training.modes import training_nodes
 
 Model = nn.Module | ExportedProgram
-
-
+FORWARD = "forward"  # the method of a program that has only one
 Copies = dict[object, tuple[Tensor, Tensor]]  # each of the caller's tensors, and the one copy that all methods read
 
 
@@ -42,6 +41,7 @@ class Captured:
     example: Flat
     masks: set[int]  # the positions of the inputs that are additive masks
     fingerprint: Fingerprint
+    from_one: frozenset[str] = frozenset()  # the symbols of the sizes that the user lets start at 1
 
     def copy(self) -> "Captured":
         return dataclasses.replace(self, graph=attributes.copy_graph(self.graph))
@@ -263,4 +263,17 @@ def capture_as_is(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], d
             attributes.store(graph, node.target, tensor.detach().contiguous())  # the serializer assumes it
     marks.mark_constants(graph)
     example = signature.check(signature.flatten(args, kwargs))
-    return Captured(graph, signature, example, additive_masks(graph), fingerprint_of(graph))
+    from_one = _sizes_from_one(signature, model, dynamic_shapes)
+    return Captured(graph, signature, example, additive_masks(graph), fingerprint_of(graph), from_one)
+
+
+def _sizes_from_one(signature: Signature, model: Model, dynamic_shapes: Any) -> frozenset[str]:
+    """The graph records a least size of 2 whether or not the user asked for it, so this looks at what they gave."""
+    sizes = [size for size in signature.variables() if size.low <= 2 and (size.factor, size.offset) == (1, 0)]
+    if is_exported(model):
+        ranges = dict(getattr(model, "range_constraints", ()))
+        symbols = {str(symbol) for symbol, bounds in ranges.items() if bounds.lower < 2}
+        return frozenset(size.symbol for size in sizes if size.symbol in symbols)
+    ends = [dim.max for dim in pytree.tree_leaves(dynamic_shapes) if getattr(dim, "min", None) == 2]
+    has_open_end = not all(isinstance(end, int) for end in ends)
+    return frozenset(size.symbol for size in sizes if size.high not in ends and (size.high or not has_open_end))

@@ -33,12 +33,15 @@ class Part:
     def owner(self, model: nn.Module) -> nn.Module:
         return model.get_submodule(self.path)
 
+    def function(self, model: nn.Module) -> Callable[..., Any]:
+        return getattr(self.owner(model), self.method) if self.method else self.owner(model)
+
     def as_module(self, model: nn.Module) -> nn.Module:
         """For export, which traces only `forward`. A method gets a second face of its module, with the same tensors."""
         if self.method is None:
             return self.owner(model)
         face = copy.copy(self.owner(model))
-        vars(face).update(_no_hooks(face), forward=getattr(self.owner(model), self.method))  # they are `forward`'s
+        vars(face).update(_no_hooks(face), forward=self.function(model))  # they are `forward`'s
         return face
 
     def replace(self, model: nn.Module, function: Callable[..., Any]) -> None:
@@ -75,7 +78,9 @@ def find_parts(model: object, names: Sequence[str]) -> list[Part]:
 
 
 @contextlib.contextmanager
-def listening(model: nn.Module, parts: Sequence[Part], listener: Callable[[Part, Arguments], None]) -> Iterator[None]:
+def listening(
+    model: nn.Module, parts: Sequence[Part], listener: Callable[[Part, Arguments], None], after: Callable[[], None]
+) -> Iterator[None]:
     """Tell `listener` of each call of a part, before it runs. A call from within another part is that one's work."""
     depth = 0
 
@@ -88,6 +93,8 @@ def listening(model: nn.Module, parts: Sequence[Part], listener: Callable[[Part,
     def leave(*_: object) -> None:
         nonlocal depth
         depth -= 1
+        if not depth:
+            after()
 
     def heard(names: list[Part], method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

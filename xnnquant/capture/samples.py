@@ -1,7 +1,6 @@
 """Calibration data as users bring it, turned into checked samples that fit the graph."""
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +15,6 @@ from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import is_float32, operator_name
 from xnnquant.graph.torch_private import pytree
 
-# The steps that read the data again keep at most this much of it.
-MOST_KEPT_SAMPLES = 128
-_MOST_KEPT_BYTES = 256 << 20
 EMPTY = "The calibration data is empty. Pass a few dozen real samples; a generator can be read only once."
 
 
@@ -70,19 +66,19 @@ def samples_of_call(
     return (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
 
 
-def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Iterator[Flat]:
+def read_samples(calibration: Any, signature: Signature, masks: set[int]) -> Iterator[tuple[int, Flat]]:
     count = 0
     for count, sample in enumerate(as_iterable(calibration), 1):
         flat = flatten_sample(signature, sample, count - 1)
         with _naming_sample(count - 1):
-            yield from (check_sample(signature, batch, masks) for batch, _ in _rebatched(signature, flat))
+            yield from ((count - 1, check_sample(signature, each, masks)) for each, _ in _rebatched(signature, flat))
     if not count:
         raise CalibrationError(EMPTY)
 
 
 def flatten_sample(signature: Signature, sample: Any, index: int) -> Flat:
     with _naming_sample(index):
-        args, kwargs = _without_labels(signature, *split_call(sample))
+        args, kwargs, _ = split_labels(signature, *split_call(sample))
         return signature.flatten(args, kwargs, CalibrationError)
 
 
@@ -110,13 +106,16 @@ def snapshot(sample: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda leaf: leaf.detach().clone(), sample)
 
 
-def _without_labels(signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A DataLoader's batch ends with its labels, or has keys that the model does not take."""
-    if kwargs.keys() > set(signature.names):
-        return args, {name: kwargs[name] for name in signature.names}
-    if len(args) == 2 and isinstance(args[0], Mapping) and args[0].keys() >= set(signature.names):
-        return _without_labels(signature, (), dict(args[0]))
-    return args[:-1] if len(args) == len(signature.names) + 1 else args, kwargs
+def split_labels(
+    signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any], dict[int | str, Any]]:
+    """The inputs, and by key or position what a DataLoader's batch has besides: more keys, or one last item."""
+    names = set(signature.names)
+    if kwargs.keys() > names:
+        return args, {name: kwargs[name] for name in signature.names}, {k: kwargs[k] for k in kwargs if k not in names}
+    if len(args) == 2 and isinstance(args[0], Mapping) and args[0].keys() >= names:
+        return split_labels(signature, (), dict(args[0]))
+    return (args[:-1], kwargs, {len(names): args[-1]}) if len(args) == len(names) + 1 else (args, kwargs, {})
 
 
 def _rebatched(signature: Signature, flat: Flat) -> Iterator[tuple[Flat, int | None]]:
@@ -156,12 +155,11 @@ def run_in_batches(signature: Signature, flat: Flat, run: Callable[[Flat], list[
     return [None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
 
-def keep_some(samples: Iterator[Flat], most: int = MOST_KEPT_SAMPLES) -> tuple[list[Flat], Iterator[Flat]]:
-    """A bounded number of the first samples, and an iterator that still yields all of them."""
-    kept, size = [], 0
-    for sample in itertools.islice(samples, most):
-        kept.append(sample)
-        size += sum(leaf.nbytes for leaf in sample if isinstance(leaf, Tensor))
-        if size > _MOST_KEPT_BYTES:
-            break
-    return kept, itertools.chain(kept, samples)
+def carried_over(state: Sequence[str], earlier_samples: int) -> str:
+    if not state or not earlier_samples:
+        return ""
+    return (
+        f"Its state ({', '.join(map(repr, state[:3]))}) carries over from sample to sample, so the {earlier_samples} "
+        "before may have filled a cache. Pass no more samples than it holds, or use quantize_submodules on a model "
+        "whose forward resets the state and then runs a whole sequence. "
+    )

@@ -1,11 +1,12 @@
 """How an exported graph is called, and whether a sample fits it."""
 
 import contextlib
+import hashlib
 import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -89,13 +90,22 @@ class TensorInput:
         return fits and tensor.dtype == self.dtype and tensor.dim() == len(self.sizes)
 
 
+def content_key(inputs: Flat, salt: int = 0) -> int:
+    """A hash of the values, which is the same in every process."""
+    digest = hashlib.sha256(str([salt, *(getattr(leaf, "shape", leaf) for leaf in inputs)]).encode())
+    for leaf in inputs:
+        if isinstance(leaf, Tensor):
+            digest.update(leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+    return int.from_bytes(digest.digest()[:8])
+
+
 def described(leaf: object) -> str:
     return f"{leaf.dtype} {list(leaf.shape)}" if isinstance(leaf, Tensor) else type(leaf).__name__
 
 
 def size_up_to(largest: int) -> Any:
     """An entry of `dynamic_shapes`. Export counts from 2, so a limit of 2 would fix the size."""
-    return Dim.DYNAMIC(max=max(largest, 3))
+    return Dim.DYNAMIC(min=2, max=max(largest, 3))
 
 
 def is_variable(spec: object) -> bool:
@@ -139,6 +149,30 @@ class Signature:
             raise error(f"The inputs are not nested like the example inputs. {summary(cause)}") from cause
         return [as_dtype(leaf, self.widened) if self.widened else leaf for leaf in map(_from_numpy, leaves)]
 
+    @property
+    def output_names(self) -> list[str]:
+        return leaf_names("output", pytree.tree_unflatten(range(self.out_spec.num_leaves), self.out_spec))
+
+    def variables(self) -> list[Variable]:
+        """The sizes of the input tensors that may vary."""
+        return [size for spec in filter(is_variable, self.inputs) for size in spec.sizes if isinstance(size, Variable)]
+
+    def with_room_for(self, samples: Sequence[Flat]) -> "Signature":
+        """A size without a limit has room for what export sees, so let that be the largest of these samples."""
+
+        def widened(position: int, dim: int, size: int | Variable) -> int | Variable:
+            if isinstance(size, int) or size.high:
+                return size
+            return replace(size, traced=max([size.traced, *(each[position].shape[dim] for each in samples)]))
+
+        inputs = [
+            replace(spec, sizes=tuple(widened(position, *each) for each in enumerate(spec.sizes)))
+            if is_variable(spec)
+            else spec
+            for position, spec in enumerate(self.inputs)
+        ]
+        return replace(self, inputs=tuple(inputs))
+
     def unflatten(self, flat: Flat) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return pytree.tree_unflatten(flat, self.in_spec)
 
@@ -171,7 +205,7 @@ class Signature:
 
     def export(self, module: nn.Module, example: Flat) -> ExportedProgram:
         """Export a graph that has this signature, with the same sizes left variable."""
-        sizes = [size for spec in filter(is_variable, self.inputs) for size in spec.sizes if isinstance(size, Variable)]
+        sizes = self.variables()
         counts = Counter(size.symbol for size in sizes if size.symbol.isidentifier())
         derived = {size.symbol: size for size in sizes if (size.factor, size.offset) != (1, 0)}
         if shared := {size.symbol: size for size in sizes if counts[size.symbol] > 1 and size.symbol not in derived}:

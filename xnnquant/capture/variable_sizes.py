@@ -2,45 +2,45 @@
 
 import collections
 import contextlib
+import functools
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 from torch.export import ShapesCollection
 
 from xnnquant.capture import samples
-from xnnquant.capture.exporting import Captured, Model, capture, is_exported
-from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable, is_variable, size_up_to
+from xnnquant.capture.attribute_state import capture_with_state
+from xnnquant.capture.exporting import Captured, Model, is_exported
+from xnnquant.capture.reference import Reference
+from xnnquant.capture.signature import Signature, TensorInput, Variable, is_variable, size_up_to
 from xnnquant.errors import CalibrationError, ModelError, warn
 
 # A stream can be read only once, so what is read ahead is kept: this much, and more once a size has varied.
 _FIRST_BYTES, _MOST_BYTES = 16 << 20, 256 << 20
 
 _Axis = tuple[int, int]  # an input's position, and one of its dimensions
-
-
-@dataclass(frozen=True)
-class WithData:
-    captured: Captured
-    samples: Iterator[Flat]  # all of the calibration data, checked
-    notes: list[str]  # what was inferred, for the report
+_Export = Callable[[Any, Any], Captured]  # from example inputs and dynamic shapes
 
 
 def capture_with_data(
-    model: Model, example_inputs: Any, dynamic_shapes: Any, calibration: Any, most: int | None = None
-) -> WithData:
-    """Sizes are inferred only from samples that would otherwise be refused, and from at most the first `most`."""
-    captured, notes = capture(model, example_inputs, dynamic_shapes), []
-    if dynamic_shapes is None and not is_exported(model):
+    reference: Reference, model: Model, example_inputs: Any, dynamic_shapes: Any, calibration: Any
+) -> tuple[Captured, Any, list[str]]:
+    """The capture, the same data from its start, and a note on the sizes that were inferred.
+
+    Sizes are inferred only from samples that would otherwise be refused.
+    """
+    export = functools.partial(capture_with_state, reference, model)
+    captured, notes = export(example_inputs, dynamic_shapes), []
+    if calibration is not None and dynamic_shapes is None and not is_exported(model):
         survey = _Survey(captured.signature)
-        calibration = survey.read(samples.as_iterable(calibration), most)
+        calibration = survey.read(samples.as_iterable(calibration))
         if survey.refusal and survey.varying:
-            captured = _capture_variable(model, captured, survey)
+            captured = _capture_variable(export, captured, survey)
             notes.append(_note(captured.signature))
             warn(notes[0])
-    return WithData(captured, samples.read_samples(calibration, captured.signature, captured.masks), notes)
+    return captured, calibration, notes
 
 
 class _Survey:
@@ -55,14 +55,14 @@ class _Survey:
         """The largest of each size that varies."""
         return {axis: max(seen) for axis, seen in self.sizes.items() if len(seen) > 1}
 
-    def read(self, data: Iterable[Any], most: int | None) -> Iterable[Any]:
+    def read(self, data: Iterable[Any]) -> Iterable[Any]:
         """Returns the same data, from its start."""
         if isinstance(data, list | tuple):
-            for index, sample in enumerate(data[:most]):
+            for index, sample in enumerate(data):
                 self._add(index, sample)
             return data
         stream, ahead, size = iter(data), collections.deque[Any](), 0
-        for index, sample in enumerate(itertools.islice(stream, most)):
+        for index, sample in enumerate(stream):
             ahead.append(samples.snapshot(sample))
             size += self._add(index, sample)
             if size > (_MOST_BYTES if self.varying else _FIRST_BYTES):
@@ -80,14 +80,14 @@ class _Survey:
         return sum(getattr(leaf, "nbytes", 8) for leaf in flat)
 
 
-def _capture_variable(model: Model, fixed: Captured, survey: _Survey) -> Captured:
+def _capture_variable(export: _Export, fixed: Captured, survey: _Survey) -> Captured:
     """If the model needs a fixed batch, batches of other sizes are cut to it, as they are without variable sizes."""
     varying = survey.varying
     if (unbatched := {axis: size for axis, size in varying.items() if axis[1]}) and unbatched != varying:
         with contextlib.suppress(ModelError):
-            return _capture_up_to(model, fixed, varying)
+            return _capture_up_to(export, fixed, varying)
     try:
-        return _capture_up_to(model, fixed, unbatched or varying)
+        return _capture_up_to(export, fixed, unbatched or varying)
     except ModelError as error:
         raise CalibrationError(
             f"{survey.refusal} Its sizes vary, and the model does not export with variable ones. Pad or resize the "
@@ -95,7 +95,7 @@ def _capture_variable(model: Model, fixed: Captured, survey: _Survey) -> Capture
         ) from error
 
 
-def _capture_up_to(model: Model, fixed: Captured, largest: dict[_Axis, int]) -> Captured:
+def _capture_up_to(export: _Export, fixed: Captured, largest: dict[_Axis, int]) -> Captured:
     example, shapes = list(fixed.example), ShapesCollection()
     for position in {position for position, _ in largest}:
         leaf = example[position]
@@ -106,7 +106,7 @@ def _capture_up_to(model: Model, fixed: Captured, largest: dict[_Axis, int]) -> 
         example[position] = leaf
         shapes[leaf] = {dim: size_up_to(max(limit, leaf.shape[dim])) for dim, limit in limits.items()}
     args, kwargs = fixed.signature.unflatten(example)
-    return capture(model, kwargs or args, shapes)
+    return export(kwargs or args, shapes)
 
 
 def _note(signature: Signature) -> str:

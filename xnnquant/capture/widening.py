@@ -20,6 +20,7 @@ from xnnquant.planning.prequantized import grid_of
 
 # Attributes of a widened copy: of the whole, and of each module that had quantized weights.
 _DTYPES, _GRIDS = "_xnnquant_widened_dtypes", "_xnnquant_weight_grids"
+OTHER_FLOATS = (torch.float16, torch.bfloat16, torch.float64)
 
 
 def other_dtypes(model: Any) -> frozenset[torch.dtype]:

@@ -34,10 +34,12 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = command("quantize", "quantize an exported model, verify it on the runtime, and write a .pte")
     explain = command("explain", "print what quantize would do to each layer; needs no data")
+    verify = command("verify", "run any .pte as an app would, and fail if it is too far from the model")
     llm = command("llm", "quantize a language model, verify it, and write model.pte and tokenizer.json")
     generate = command("generate", "print the reply of a language model that the llm command wrote")
     llm.add_argument("model", help="a Hugging Face name, or a folder")
-    for each in (quantize, explain):
+    verify.add_argument("program", type=Path, help="a .pte file, from any quantizer")
+    for each in (quantize, explain, verify):
         each.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
     for each in (quantize, explain, llm):
         each.add_argument(
@@ -50,9 +52,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help=".npz, .npy, .safetensors or .pt, with one array for each input, and samples along axis 0",
     )
-    quantize.add_argument("--validation", type=Path, metavar="FILE", help="more such samples, only for the report")
+    quantize.add_argument(
+        "--validation", type=Path, metavar="FILE", help="more such samples, to measure the accuracy on"
+    )
     quantize.add_argument("--min-sqnr", type=float, metavar="DB", help="search for the smallest program this accurate")
     quantize.add_argument("--save-recipe", type=Path, metavar="FILE", help="write the selectors that were chosen")
+    verify.add_argument("--samples", type=Path, metavar="FILE", required=True, help="as for quantize's --calibration")
+    verify.add_argument("--min-sqnr", type=float, metavar="DB", help="the least accuracy; by default 12")
     llm.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="the folder to write")
     llm.add_argument(
         "--calibration", type=Path, metavar="TEXT", help="a text file; by default the model writes its own"
@@ -60,6 +66,8 @@ def _parser() -> argparse.ArgumentParser:
     llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
     for each in (quantize, llm):
         each.add_argument("--max-size", type=_size, metavar="SIZE", help="the most accurate program that fits, as 90MB")
+        each.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
+    for each in (quantize, llm, verify):
         each.add_argument(
             "--verify-on",
             action="append",
@@ -67,7 +75,6 @@ def _parser() -> argparse.ArgumentParser:
             metavar="CPU",
             help="also verify on this Arm processor under qemu, such as cortex-a76; may be repeated",
         )
-        each.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
         each.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     generate.add_argument("folder", type=Path, help="with model.pte and tokenizer.json")
     generate.add_argument("prompt", help="a user's turn, or text to continue for a model without a chat template")

@@ -1,7 +1,6 @@
 """What each command does. Each returns the text to print."""
 
 import functools
-import warnings
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch.export import ExportedProgram
 
 from xnnquant import pipeline, progress
-from xnnquant.api import quantizing, tuning
+from xnnquant.api import quantizing, tuning, verifying
 from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
 from xnnquant.backend.summary import summarize
@@ -19,7 +18,7 @@ from xnnquant.backend.targets import arm_targets
 from xnnquant.capture.exporting import capture
 from xnnquant.capture.signature import Signature
 from xnnquant.cli.data_files import read_calibration
-from xnnquant.errors import FileFormatError, XnnquantError, XnnquantWarning, summary
+from xnnquant.errors import FileFormatError, summary
 from xnnquant.graph.torch_private import pytree
 from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
 from xnnquant.language.loading import DEFAULT_CONTEXT, import_transformers
@@ -27,7 +26,6 @@ from xnnquant.language.quantizing import quantize_language_model
 from xnnquant.language.result import QuantizedLanguageModel, check_folder
 from xnnquant.planning.decisions import Plan
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.tuning.search import MISSED
 
 
 def _load_model(path: Path) -> ExportedProgram:
@@ -62,8 +60,10 @@ def _check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]
         taken.add(path.resolve())
 
 
-def _deliver(result: QuantizedModel | QuantizedLanguageModel, arguments: Namespace) -> str:
-    result.save(arguments.output, verify_on=arguments.verify_on)
+def _deliver(
+    result: QuantizedModel | QuantizedLanguageModel, arguments: Namespace, min_sqnr: float | None = None
+) -> str:
+    result.save(arguments.output, verify_on=arguments.verify_on, min_sqnr=min_sqnr)
     result.report.to_html(arguments.report)
     result.report.to_json(arguments.json)
     return f"{result.report}\n\nWrote {arguments.output}"
@@ -85,16 +85,23 @@ def quantize(arguments: Namespace) -> str:
         result = quantizing.quantize(model, example, samples, quantizer=quantizer, validation=validation)
     else:
         budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", f".*{MISSED}", XnnquantWarning)
-            try:
-                result = tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
-            except XnnquantWarning as miss:
-                raise XnnquantError(f"{miss} Nothing was written. Lower --min-sqnr.") from None
-    text = _deliver(result, arguments)
+        result = tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
+    text = _deliver(result, arguments, arguments.min_sqnr)
     if arguments.save_recipe:
         result.quantizer.save_recipe(arguments.save_recipe)
     return text
+
+
+def verify(arguments: Namespace) -> str:
+    _check_outputs((arguments.program, arguments.model, arguments.samples), [arguments.json])
+    model = _load_model(arguments.model)
+    signature = Signature.of(model.module())
+    samples = read_calibration(arguments.samples, signature, _example(model, signature, arguments.model))
+    report = verifying.verify(
+        arguments.program, model, samples, min_sqnr=arguments.min_sqnr, verify_on=arguments.verify_on
+    )
+    report.to_json(arguments.json)
+    return f"{report}\n\n{arguments.program} agrees with the model."
 
 
 def llm(arguments: Namespace) -> str:

@@ -8,15 +8,17 @@ from xnnquant.errors import ConfigError
 
 @dataclass(frozen=True)
 class Recovery:
-    """Switches for accuracy recovery. None is automatic, True forces and False forbids.
+    """Switches for the accuracy techniques. True forces one, and False forbids it. With None, it stays if the whole
+    model gains on held-out samples. No switch turns a safety check off.
 
     Attributes:
-        equalize: Even out channel ranges between neighbouring layers.
-        smooth: Rescale channels from calibration statistics. Only `quantize` has the data for it.
-        correct_bias: Cancel the mean error of weight rounding, and absorb high biases.
-        optimize_rounding: Search for clipping, and compensate rounding errors. Automatic for 4-bit weights.
-        check_ranges: Return to float an operator whose range wipes out an operand, and warn of a poor result.
-        rotate: Rotate a transformer's residual stream, where that is exact. Automatic for 4-bit weights per channel.
+        equalize: Even out the weights' channel ranges between neighbouring layers.
+        smooth: Rescale channels from the statistics of the activations, as in SmoothQuant.
+        correct_bias: Cancel the mean error of each layer.
+        optimize_rounding: Search for clipping, and compensate rounding errors, as in GPTQ.
+        check_ranges: Choose each static range by its effect on the output.
+        rotate: Rotate a transformer's residual stream. It is tried for 4-bit weights per channel.
+        mix_precisions: Make a few operators dynamic or float, where xnnquant chooses and int8 would harm them.
     """
 
     equalize: bool | None = None
@@ -25,8 +27,18 @@ class Recovery:
     optimize_rounding: bool | None = None
     check_ranges: bool | None = None
     rotate: bool | None = None
+    mix_precisions: bool | None = None
 
     def __post_init__(self) -> None:
         for name, switch in dataclasses.asdict(self).items():
             if switch is not None and not isinstance(switch, bool):
                 raise ConfigError(f"Recovery({name}={switch!r}) is unknown. Use None, True or False.")
+
+
+PLAIN_ROUNDING = Recovery(*[False] * len(dataclasses.fields(Recovery)))
+
+
+def checked_recovery(recovery: object) -> Recovery | None:
+    if recovery is not None and not isinstance(recovery, Recovery):
+        raise ConfigError(f"recovery={recovery!r} is not a Recovery. Pass one such as Recovery(smooth=False).")
+    return recovery

@@ -28,3 +28,7 @@ class Settings:
 
     def with_recovery(self, **switches: bool | None) -> "Settings":
         return dataclasses.replace(self, recovery=dataclasses.replace(self.recovery, **switches))
+
+    def without_rescaling(self) -> "Settings":
+        """For a graph that has been through that step of the engine."""
+        return self.with_recovery(rotate=False, equalize=False, smooth=False)

@@ -17,14 +17,14 @@ from xnnquant.rewrites.movement import copy_permutes
 
 
 @takes_turns
-def convert_fake_quants(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
+def convert_fake_quants(module: GraphModule, *, is_plugin: bool = True) -> None:
     """Replace every fake quantizer of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
 
     A plugin's graph may become a method beside any other that this process converts. In the own flow,
     `backend/weight_names.py` keeps methods apart.
     """
     wiring = take_apart(module)
-    return_to_float(module, wiring, compare_operands=check_ranges)
+    return_to_float(module, wiring)
     float_weights = {node: evaluate(module, operand(node, 1)) for node in wiring.dynamic}
     Emitter(module, wiring, settle_scales(module, wiring)).emit_all()
     separate_1d_weights(module)

@@ -32,7 +32,7 @@ def require_ranges(wiring: Wiring, followers: set[ActivationFakeQuant]) -> None:
             )
 
 
-def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bool) -> None:
+def return_to_float(module: GraphModule, wiring: Wiring) -> None:
     spans: dict[ActivationFakeQuant, float] = {}
     undone: dict[Node, str] = {}
     quantized_anyway = read_whole_by_layers(module)
@@ -44,7 +44,7 @@ def return_to_float(module: GraphModule, wiring: Wiring, *, compare_operands: bo
         reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
         if any(fake_quant.has_data and not fake_quant.has_range for fake_quant in (*inputs, output) if fake_quant):
             reason = f"{decision.name} saw infinite values"
-        elif not reason and compare_operands and node.target in _WIDEST and chain[-1] not in quantized_anyway:
+        elif not reason and node.target in _WIDEST and chain[-1] not in quantized_anyway:
             widths = [width for fake_quant in inputs if (width := spans.setdefault(fake_quant, _span(fake_quant)))]
             if widths and max(widths) > _WIDEST[node.target] * min(widths):
                 reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"

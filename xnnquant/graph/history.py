@@ -3,11 +3,11 @@
 The debugger compares an exported node's value with that of the last node that comes from it.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph.nodes import value
+from xnnquant.graph.nodes import is_tensor, value
 from xnnquant.graph.torch_private import pytree
 
 KEY = "from_node"
@@ -17,6 +17,13 @@ def hand_over(origin: Node, node: Node) -> None:
     """Record that `node` now computes the value of `origin`, and no longer its own."""
     if KEY in origin.meta:
         node.meta[KEY] = origin.meta[KEY]
+
+
+def withdraw(nodes: Iterable[Node]) -> None:
+    """Record that these nodes no longer compute an exported node's value, and are steps towards their readers'."""
+    for node in sorted(nodes, reverse=True):
+        if reader := next((user for user in node.users if user.op == "call_function" and is_tensor(user)), None):
+            hand_over(reader, node)
 
 
 def exported_shapes(module: GraphModule) -> dict[Hashable, str]:

@@ -14,6 +14,7 @@ CHOICE = "xnnquant.choice"  # what the selectors ask for
 OPERATOR = "xnnquant.operator"  # the exported operator that a rewritten node came from
 COUNTERPART = "xnnquant.counterpart"  # in QAT, the position of the model's call that this node came from
 KEEP_FLOAT = "xnnquant.keep_float"  # why a rewrite or a measurement wants this operator in float
+NO_RANGE = "xnnquant.no_range"  # why calibration cannot know the range of this operator's tensors
 DECISION = "xnnquant.decision"  # what the planner made of it
 CONSTANT = "xnnquant.constant"  # whether the value is independent of the model's inputs
 PARAMETER = "xnnquant.parameter"  # the user's name for a constant that was derived from a parameter

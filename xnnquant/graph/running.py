@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
 from xnnquant.graph.quantized import lean
+from xnnquant.graph.torch_private import pytree
 
 
 class Runner(Interpreter):
@@ -24,19 +25,5 @@ def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any]
             visit(node.name, result)
             return result
 
-    _run(Watcher(module), inputs)
-
-
-def run_through(module: GraphModule, inputs: Sequence[Any], last: Node) -> None:
-    """Run a graph for what its modules record, and skip all that comes after `last`."""
-
-    class Beginning(Runner):
-        def run_node(self, node: Node) -> Any:
-            return None if node > last else super().run_node(node)
-
-    _run(Beginning(module), inputs)
-
-
-def _run(runner: Runner, inputs: Sequence[Any]) -> None:
     with torch.no_grad():
-        runner.run(*(leaf.clone() if isinstance(leaf, Tensor) else leaf for leaf in inputs), enable_io_processing=False)
+        Watcher(module).run(*pytree.tree_map_only(Tensor, Tensor.clone, list(inputs)), enable_io_processing=False)

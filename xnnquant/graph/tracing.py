@@ -29,8 +29,9 @@ def _renew_thread_pool(process: int) -> None:
 
 @contextlib.contextmanager
 def own_turn() -> Iterator[None]:
-    """No other thread is at work in xnnquant, and new tensors are float32, as the runtime's are."""
-    with _TURN:
+    """No other thread is at work in xnnquant, and tensors are plain float32, whatever modes the caller is in."""
+    has_grad = torch.is_grad_enabled()  # leaving inference mode would switch gradients on
+    with _TURN, torch.inference_mode(False), torch.set_grad_enabled(has_grad), torch.autocast("cpu", enabled=False):
         _renew_thread_pool(os.getpid())
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)

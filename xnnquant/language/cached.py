@@ -16,14 +16,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from xnnquant.capture.reference import SAME_DB
 from xnnquant.errors import ModelError, summary
 from xnnquant.graph import torch_private
+from xnnquant.graph.closeness import first_difference
 from xnnquant.language.loading import import_transformers
-from xnnquant.report.layer_error import output_sqnr
 
 _IMPLEMENTATION = "xnnquant_cached"
 _LOWEST = torch.finfo(torch.float32).min
-_SAME_DB = 50.0
 
 
 @dataclass
@@ -121,7 +121,7 @@ def use_cached_attention(model: Any) -> None:
         raise ModelError(f"{name} does not run with a cache of keys and values. {advice} {summary(error)}") from error
     if not list(cached.kv_cache.buffers()):
         raise ModelError(f"{name} has no attention that transformers lets a caller replace. {advice}")
-    if not output_sqnr([expected], [torch.cat(pieces, 1)]) > _SAME_DB:
+    if first_difference([expected], [torch.cat(pieces, 1)], SAME_DB):
         raise ModelError(
             f"{name} gives other results with a cache of keys and values: it looks ahead, has other state such as a "
             f"recurrence, or attends in a way of its own. {advice}"

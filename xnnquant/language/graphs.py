@@ -1,5 +1,6 @@
 """The cached model as a graph, and the calls that a runner makes of it."""
 
+import dataclasses
 import itertools
 from typing import Any
 
@@ -9,14 +10,16 @@ from torch.export import Dim
 from torch.fx import GraphModule
 
 from xnnquant.backend.targets import Call
-from xnnquant.capture.exporting import Captured, capture
+from xnnquant.calibration.dataset import Dataset
+from xnnquant.capture.exporting import FORWARD, Captured, capture
+from xnnquant.capture.reference import Reference
 from xnnquant.capture.signature import Flat
 from xnnquant.errors import ModelError
 from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.nodes import aten, calls, calls_to, operand
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.language.cached import CachedModel
-from xnnquant.program.program import FORWARD
+from xnnquant.program.truth import Truth, ask_the_model
 
 _LONGEST_CHUNK = 256  # the program reserves memory for a chunk's attention to the whole context
 _DECODED = 3
@@ -42,6 +45,15 @@ def capture_cached(model: Any, context: int) -> Captured:
         return capture(cached, tuple(example), ({1: Dim.DYNAMIC(max=chunk_of(context))}, None))
     except ModelError as error:
         raise ModelError(f"{type(model).__name__} is not supported. {str(error).splitlines()[0]}") from error
+
+
+@torch.no_grad()
+def truth_of(model: Any, exported: Captured, text: Tensor, context: int) -> Truth:
+    """What the model itself gives for a runner's calls, and across the sizes of a chunk."""
+    cached = CachedModel(model, context)
+    reference = Reference(cached, lambda *_: lambda *inputs: cached(*inputs)[:, -1:], is_private=True)
+    truth = ask_the_model(reference, {FORWARD: exported}, Dataset(opening=runner_calls(text, context)))
+    return dataclasses.replace(truth, basis="example")  # the SQNR of logits says little, and the report has KL
 
 
 def keep_last_logits(module: GraphModule) -> None:

@@ -3,12 +3,11 @@
 import math
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.algorithms.structure.tied_tables import mark_tied_tables
-from xnnquant.capture.signature import Flat
+from xnnquant.calibration.dataset import Sample
+from xnnquant.calibration.sensitivity import as_kl, weight_noise
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
@@ -17,7 +16,6 @@ from xnnquant.graph.layers import Layer, weight_of
 from xnnquant.graph.nodes import is_tensor, shape
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.tuning import size_budget
-from xnnquant.tuning.sensitivity import weight_noise
 from xnnquant.tuning.tradeoffs import (
     DYNAMIC,
     FOUR_BIT,
@@ -74,7 +72,7 @@ def smallest_size(graph: GraphModule) -> tuple[int, int]:
     return int(weights), math.ceil(weights + rest)
 
 
-def spend_bytes(graph: GraphModule, samples: Sequence[Flat], spare: float | None, *, is_rotated: bool) -> None:
+def spend_bytes(graph: GraphModule, samples: Sequence[Sample], spare: float | None, *, is_rotated: bool) -> None:
     """Upgrade the layers that gain most for their bytes. By default there are no groups where rotation does their work,
     since their kernels are much slower in prefill.
     """
@@ -84,8 +82,11 @@ def spend_bytes(graph: GraphModule, samples: Sequence[Flat], spare: float | None
     schemes = {
         node: {config: scheme for config in configs if (scheme := fitted(node, config))} for node in _open_layers(graph)
     }
-    short = [[tokens[:, :_RANKING_TOKENS], position] for tokens, position in samples[:_RANKING_SAMPLES]]
-    noises = weight_noise(graph, short, {node: list(each.values()) for node, each in schemes.items()}, _as_kl)
+    short = [
+        Sample(each.method, [each.inputs[0][:, :_RANKING_TOKENS], each.inputs[1]])
+        for each in samples[:_RANKING_SAMPLES]
+    ]
+    noises = weight_noise(graph, short, {node: list(each.values()) for node, each in schemes.items()}, as_kl)
     options = {
         node.name: [
             Option(config, weight_bytes(node, scheme), noise)
@@ -98,10 +99,3 @@ def spend_bytes(graph: GraphModule, samples: Sequence[Flat], spare: float | None
     chosen = size_budget.spend(options, spare)
     for node in schemes:
         _choose(node, chosen[node.name])
-
-
-def _as_kl(logits: Tensor, generator: torch.Generator) -> Tensor:
-    """A direction whose covariance is the Fisher matrix of each token's distribution, so that noise counts as KL."""
-    roots = logits.softmax(-1).sqrt_()
-    direction = torch.randn(logits.shape, generator=generator).mul_(roots)
-    return direction - roots.square_() * direction.sum(-1, keepdim=True)

@@ -5,30 +5,32 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from xnnquant import pipeline, progress
+from xnnquant import pipeline, progress, ptq
 from xnnquant.algorithms.rotation import ROTATION
 from xnnquant.api.options import checked_settings
-from xnnquant.capture.exporting import Captured
+from xnnquant.calibration.dataset import Dataset, Sample
+from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.files import PathLike
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.language import graphs, loading, precisions, text
+from xnnquant.language import graphs, loading, precisions, scoring, text
 from xnnquant.language.cached import use_cached_attention
 from xnnquant.language.generation import runner_constants
 from xnnquant.language.memory import give_back_memory
 from xnnquant.language.result import QuantizedLanguageModel
-from xnnquant.program.program import FORWARD, Program
-from xnnquant.ptq.calibrator import Calibrator
-from xnnquant.ptq.prepared import PreparedModel
-from xnnquant.ptq.steps import recover_float_graphs
+from xnnquant.program.making import make_program
+from xnnquant.program.program import Program
+from xnnquant.program.truth import Truth
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.tuning import size_budget
 
 _TOKENS_PER_CHANNEL = 10  # of the residual stream: rounding learns how the channels go together
-_FEWEST_WINDOWS, _MOST_WINDOWS, _SMOOTHING_WINDOWS = 16, 64, 8
+_FEWEST_WINDOWS, _MOST_WINDOWS, _EXTRA_WINDOWS = 16, 64, 8
+_HELD_OUT_EVERY = 13  # one of so many windows judges the techniques, and another is only scored
 
 
 @takes_turns
@@ -71,14 +73,17 @@ def quantize_language_model(
             if max_bytes is not None and max_bytes < weights:
                 raise size_budget.too_small(max_bytes, smallest, "at most ")
         windows = _windows(loaded, tokenizer, texts, graphs.chunk_of(context))
+        truth = graphs.truth_of(loaded, captured, windows[2], context)
+        scored = scoring.with_answers(loaded, windows[2::_HELD_OUT_EVERY])
         del loaded  # the graph has its own weights
         give_back_memory()
-        job = _Job(captured, settings, windows, context, constants)
+        job = _Job(captured, settings, _dataset(windows), truth, constants)
+        del captured
         if max_bytes is None:
             program = job.build(None)
         else:
             program = size_budget.within_size(max_bytes, max_bytes - job.smallest, job.build)
-    return QuantizedLanguageModel(program, tokenizer.backend_tokenizer.to_str(), job.in_float, job.scored)
+    return QuantizedLanguageModel(program, tokenizer.backend_tokenizer.to_str(), scored)
 
 
 def _settings(quantizer: object, recovery: object) -> Settings:
@@ -92,46 +97,44 @@ def _settings(quantizer: object, recovery: object) -> Settings:
 
 def _windows(model: Any, tokenizer: Any, texts: list[str] | None, length: int) -> list[Tensor]:
     wanted = math.ceil(_TOKENS_PER_CHANNEL * model.get_input_embeddings().embedding_dim / length)
-    count = min(max(wanted, _FEWEST_WINDOWS), _MOST_WINDOWS) + _SMOOTHING_WINDOWS
+    count = min(max(wanted, _FEWEST_WINDOWS), _MOST_WINDOWS) + _EXTRA_WINDOWS
     if texts is None:
         return text.write_windows(model, tokenizer, count=count, length=length)
     return text.cut_into_windows(texts, tokenizer, model, count=count, length=length)
+
+
+def _dataset(windows: Sequence[Tensor]) -> Dataset:
+    """In an order in which the first few span the whole text."""
+    samples = [Sample(FORWARD, graphs.inputs_at(each)) for each in windows]
+    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0)).tolist()
+    fitted = [samples[index] for index in order if index % _HELD_OUT_EVERY not in (1, 2)]
+    return Dataset(fitted, samples[1::_HELD_OUT_EVERY], gives_logits=True)
 
 
 class _Job:
     """Rotates and smooths the graph once, and then builds programs from that."""
 
     def __init__(
-        self, planned: Captured, settings: Settings, windows: Sequence[Tensor], context: int, constants: dict[str, Any]
+        self, planned: Captured, settings: Settings, dataset: Dataset, truth: Truth, constants: dict[str, Any]
     ) -> None:
-        self._settings, self._context, self._constants = settings, context, constants
-        # One part of the text judges each layer's rounding, and another is only scored.
-        judging, self.scored = windows[1::13], windows[2::13]
-        fitted = [each for index, each in enumerate(windows) if index % 13 not in (1, 2)]
-        samples, held_out = ([graphs.inputs_at(each) for each in part] for part in (fitted, judging))
-        self._calibrator = Calibrator.of_independent(samples, held_out, most=_SMOOTHING_WINDOWS)
-        exact = settings.with_recovery(correct_bias=False).recovery  # so that this graph stands for the float model
-        recovered, self._gains = recover_float_graphs({FORWARD: planned.graph}, exact, self._calibrator)
-        self.in_float = dataclasses.replace(planned, graph=recovered[FORWARD])
-        self.smallest = precisions.smallest_size(self.in_float.graph)[1]
-        give_back_memory()
+        rescaled, self._gains = ptq.rescale({FORWARD: planned.graph}, dataset, settings)
+        self._settings, self._dataset, self._truth, self._constants = settings, dataset, truth, constants
+        self._in_float = dataclasses.replace(planned, graph=rescaled[FORWARD])
+        self.smallest = precisions.smallest_size(self._in_float.graph)[1]
 
     def build(self, spare_bytes: float | None) -> Program:
-        method, is_rotated = self.in_float.copy(), any(gain.technique == ROTATION for gain in self._gains)
+        give_back_memory()
+        method, is_rotated = self._in_float.copy(), any(gain.technique == ROTATION for gain in self._gains)
         with progress.stage("Ranking the layers"):
-            precisions.spend_bytes(method.graph, self._calibrator.samples, spare_bytes, is_rotated=is_rotated)
+            precisions.spend_bytes(method.graph, self._dataset.fitted, spare_bytes, is_rotated=is_rotated)
             pipeline.decide(self._settings, method.graph)
         give_back_memory()
-        prepared = PreparedModel({FORWARD: method}, self._settings, self._calibrator, gains=self._gains)
-        with progress.stage("Calibrating", len(self._calibrator.samples)) as bar:
-            for sample in self._calibrator.samples:
-                prepared._learn_from(sample)
-                bar.update()
-        program = prepared._convert(reviews=False)  # the SQNR of logits says little, and the report has KL
-        for graph in (*program.graphs.values(), *program.float_graphs.values()):
-            graphs.keep_last_logits(graph)
-        program.calls, program.samples = graphs.runner_calls(self.scored[0], self._context), ()
-        program.constants = self._constants
-        del prepared
+        rest = self._settings.without_rescaling()
+        program = make_program({FORWARD: method}, self._dataset, self._truth, rest, graphs.keep_last_logits)
+        program.settings, program.gains, program.constants = (
+            self._settings,
+            self._gains + program.gains,
+            self._constants,
+        )
         give_back_memory()
         return program

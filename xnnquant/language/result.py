@@ -6,17 +6,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from xnnquant import progress
 from xnnquant.api.results import Deployable
-from xnnquant.capture.exporting import Captured
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.errors import FileFormatError
 from xnnquant.files import PathLike, write_together
+from xnnquant.graph.attributes import state_of
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
 from xnnquant.language.memory import give_back_memory
-from xnnquant.language.scoring import score
+from xnnquant.language.scoring import ScoredText, score
 from xnnquant.program.program import Program
 from xnnquant.report.report import Report, build_report
 
@@ -24,9 +23,9 @@ from xnnquant.report.report import Report, build_report
 class QuantizedLanguageModel(Deployable):
     """A language model as a program for ExecuTorch's `TextLLMRunner`. `quantize_language_model` makes one."""
 
-    def __init__(self, program: Program, tokenizer_json: str, in_float: Captured, held_out: Sequence[Tensor]) -> None:
+    def __init__(self, program: Program, tokenizer_json: str, held_out: Sequence[ScoredText]) -> None:
         self._program, self._tokenizer_json = program, tokenizer_json
-        self._in_float, self._held_out = in_float, held_out
+        self._held_out = held_out
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name != "_generator"}  # made on use
@@ -56,7 +55,8 @@ class QuantizedLanguageModel(Deployable):
         size = len(self._program.build().program)
         with progress.stage("Measuring"):
             give_back_memory()
-            figures = score(self._generator, self._in_float, self._held_out, size)
+            cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
+            figures = score(self._generator, self._held_out, size, cache)
             give_back_memory()
             return dataclasses.replace(build_report(self._program, compares_outputs=False), language=figures)
 

@@ -153,7 +153,7 @@ class ActivationFakeQuant(FakeQuant):
         self.qscheme = torch.per_tensor_symmetric if grid.symmetric else torch.per_tensor_affine
         self.method = method if isinstance(method, str) else "custom"
         self.observer: Any = None if isinstance(method, str) else method
-        self.histogram = Histogram() if self.method in ("mse", "percentile") else None
+        self.histogram: Histogram | None = Histogram() if self.method in ("mse", "percentile") else None
         self.is_held = False  # whether it keeps the range that it has, though a learned factor goes on training
         self.peers: list[ActivationFakeQuant] = []  # all that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
@@ -171,6 +171,11 @@ class ActivationFakeQuant(FakeQuant):
         is_empty = bounds[0] > bounds[1]
         self.weighted_bounds.copy_(bounds.where(~is_empty, 0))
         self.seen.copy_(~is_empty)
+
+    def fix_range(self, ends: Tensor) -> None:
+        """Take this range in place of an estimate."""
+        self.histogram = self.observer = None
+        self.set_bounds(ends)
 
     def start_from(self, scale: float, zero_point: int) -> None:
         """Take the range that has this grid."""

@@ -10,6 +10,7 @@ Rounding = Literal["ceil", "nearest", "floor"]
 
 # The product of two scales is a bias scale, which must still be a normal float32.
 SMALLEST_SCALE = 2.0**-50
+_SHRINKS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.72, 0.64, 0.55, 0.45)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -133,6 +134,18 @@ class WeightGrid:
     def covering_scale(self, weight: Tensor) -> Tensor:
         """For each block, the least scale that clips nothing."""
         return self.scale_between(*self.bounds(weight))
+
+    def least_error_scale(self, weight: Tensor, importance: Tensor | None = None) -> Tensor:
+        """For each block, the scale with the least squared error, which may clip. `importance` weighs each element."""
+        blocks, covering = self.blocks(weight), self.covering_scale(weight)
+        weighing = None if importance is None else self.blocks(importance)
+        best, least = covering, torch.full_like(covering, torch.inf)
+        for shrink in _SHRINKS:
+            step = (scale := self.deployable(covering * shrink))[:, None]
+            errors = (blocks / step).round_().clamp_(self.qmin, self.qmax).mul_(step).sub_(blocks).square_()
+            error = (errors if weighing is None else errors.mul_(weighing)).sum(1)
+            best, least = torch.where(error < least, scale, best), least.minimum(error)
+        return torch.where(least.isfinite(), best, self.deployable(covering))
 
     def bounds(self, weight: Tensor) -> Tensor:
         """The least values of the blocks, and the greatest."""

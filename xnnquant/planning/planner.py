@@ -18,11 +18,12 @@ from xnnquant.planning.operators import Kind, Row, is_layer, kind_of, row_of
 from xnnquant.rewrites.activations import FUSABLE
 
 _FOLLOWING = (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
+_ALL_EMBEDDINGS = "xnnquant.all_embeddings"  # a key of `GraphModule.meta`
 
 
 def plan(module: GraphModule, *, all_embeddings: bool) -> None:
     """With `all_embeddings`, an embedding is quantized even if no selector names it."""
-    fragile, names = find_fragile(module), Counter[str]()
+    fragile, names, module.meta[_ALL_EMBEDDINGS] = find_fragile(module), Counter[str](), all_embeddings
     for node in module.graph.nodes:
         if is_annotated(node) and marks.DECISION in node.meta:  # by an earlier quantizer of our kind
             names[node.meta[marks.DECISION].name.partition("#")[0]] += 1
@@ -37,6 +38,11 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
             decision = dataclasses.replace(decision, name=f"{decision.name}#{names[decision.name]}")
         node.meta[marks.DECISION] = decision
     _follow_inputs(module)
+
+
+def plan_again(module: GraphModule) -> None:
+    """After an edit of the graph or of its marks."""
+    plan(module, all_embeddings=module.meta[_ALL_EMBEDDINGS])
 
 
 def layer_name(node: Node) -> str:
@@ -82,6 +88,11 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
         return stays_float("unrolling it needs a fixed sequence length and no dropout")
     if fragility and row.kind is not Kind.MOVEMENT:
         return stays_float(fragility, asked=weight is not None)
+    if (unknown := node.meta.get(marks.NO_RANGE)) and not choice.scheme.is_dynamic and row.kind is not Kind.EMBEDDING:
+        if row.kind is not Kind.LAYER or node.meta.get(marks.HELPER) or fallbacks.dynamic_obstacle(Layer(node)):
+            return stays_float(unknown)
+        choice = dataclasses.replace(choice, scheme=dataclasses.replace(choice.scheme, is_dynamic=True))
+        decision = dataclasses.replace(decision, reason=f"dynamic, because {unknown}")
     return _with_scheme(decision, node, row, choice)
 
 
@@ -94,6 +105,7 @@ def _with_scheme(decision: Decision, node: Node, row: Row, choice: Choice) -> De
         scheme, reasons = fallbacks.fit_embedding(shape(node)[-1], scheme)
     elif row.kind is Kind.RECURRENT:
         return dataclasses.replace(decision, scheme=scheme, reason="only a dynamic config quantizes its weights")
+    reasons = list(filter(None, [decision.reason, *reasons]))
     return dataclasses.replace(decision, scheme=scheme, reason="; ".join(reasons), is_fallback=bool(reasons))
 
 

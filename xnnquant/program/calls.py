@@ -3,28 +3,31 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
 
 from xnnquant.backend.targets import Call
-from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable
+from xnnquant.capture.exporting import Captured
+from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable, is_variable
 from xnnquant.graph.torch_private import pytree
 
 _MOST_SAMPLES = 3
-_CALLS_WITH_STATE = 12
-_MOST_JOINT_GROWTH = 16  # all sizes at their largest together are tried if that is at most this many samples' worth
+_CALLS_WITH_STATE, _LONGEST_RUN = 12, 6  # of each method, and of one method among several
+MOST_GROWTH = 16  # all sizes at their largest together are tried if that is at most this many samples' worth
 
 Counts = Mapping[str, int]  # a value for each symbol
 
 
 def sample_calls(recorded: Sequence[Call], examples: Mapping[str, Flat], *, has_state: bool) -> list[Call]:
     """The recorded calls in their order, and the examples. With state they repeat, since a fault may show late."""
-    counts, calls = Counter[str](), []
+    counts, calls = Counter[str](), list[Call]()
     for call in recorded:
-        counts[call.method] += 1
-        if has_state or counts[call.method] <= _MOST_SAMPLES:
+        run = sum(each.method == call.method for each in calls[-_LONGEST_RUN:])
+        is_long_run = len(examples) > 1 and run == _LONGEST_RUN
+        if counts[call.method] < (_CALLS_WITH_STATE if has_state else _MOST_SAMPLES) and not is_long_run:
+            counts[call.method] += 1
             calls.append(call)
     for method, example in examples.items():
         own = [call.inputs for call in calls if call.method == method]
@@ -45,36 +48,56 @@ def _other_values(leaf: object) -> object:
 
 
 def size_calls(
-    signature: Signature, sample: Flat, capacities: Mapping[int, Sequence[int]], *, from_one: bool
-) -> list[Flat]:
-    """Middling sizes, slightly larger ones, each size at its largest, all at their smallest, and middling ones again.
+    methods: Mapping[str, Captured], real: Sequence[Call], seen: Sequence[Call]
+) -> tuple[list[Call], list[Call]]:
+    """Calls across the range of each variable size, and calls at a size of 1 where that is below the range.
+
+    They are made from the `real` calls. A size that is 1 in any call that was `seen` has that in its range.
+    """
+    first, within, below = {call.method: call.inputs for call in reversed(real)}, [], []
+    for name, method in methods.items():
+        ones = {symbol for call in seen if call.method == name for symbol in _at_one(method.signature, call.inputs)}
+        for found, steps in zip(
+            (within, below), _steps(method.signature, first[name], method.from_one | ones), strict=True
+        ):
+            found += [Call(name, resized(method.signature, first[name], counts)) for counts in steps]
+    return within, below
+
+
+def _steps(signature: Signature, sample: Flat, from_one: Set[str]) -> tuple[list[Counts], list[Counts]]:
+    """Middling sizes, slightly larger ones, each size at its largest, the smallest, and middling ones again.
 
     The runtime plans its memory on the first call. A fault in that shows best on slight growth, and not from size 1.
-
-    Args:
-        capacities: For the position of each variable input, the sizes that the program has room for.
-        from_one: Start at 1 where the range starts at 2, which is what export records for a Dim without a `min`.
     """
-    declared: dict[str, int] = {}
-    most: dict[str, int] = {}
-    derived = set()
-    for position, capacity in capacities.items():
-        for size, room in zip(signature.inputs[position].sizes, capacity, strict=True):
-            if isinstance(size, Variable) and size.symbol.isidentifier():
-                declared[size.symbol] = max(size.low, 1)
-                limit = min((room - size.offset) // size.factor, size.high or room)
-                most[size.symbol] = min(most.get(size.symbol, limit), limit)
-                if (size.factor, size.offset) != (1, 0):
-                    derived.add(size.symbol)
-    if not declared:
-        return []
-    least = {symbol: 1 if from_one and low == 2 and symbol not in derived else low for symbol, low in declared.items()}
+    sizes = [size for size in signature.variables() if size.symbol.isidentifier()]
+    if not sizes:
+        return [], []
+    declared = {size.symbol: max(size.low, 1) for size in sizes}
+    most = {size.symbol: (size.largest - size.offset) // size.factor for size in sizes}
+    derived = {size.symbol for size in sizes if (size.factor, size.offset) != (1, 0)}
+    least = {symbol: 1 if symbol in from_one else low for symbol, low in declared.items()}
     middle = {symbol: min(math.isqrt(low * most[symbol]) | 1, most[symbol]) for symbol, low in declared.items()}
     steps = [middle, {symbol: min(count + 1, most[symbol]) for symbol, count in middle.items()}]
     steps += [least | {symbol: count} for symbol, count in most.items()]
-    if _growth(signature, sample, most) <= _MOST_JOINT_GROWTH:
+    if growth(signature, sample, most) <= MOST_GROWTH:
         steps.append(most)
-    return [_resized(signature, sample, counts) for counts, _ in itertools.groupby([*steps, least, middle])]
+    steps += [*(middle | {symbol: 1} for symbol in least if least[symbol] == 1), least, middle]
+    below = [middle | {symbol: 1} for symbol, low in least.items() if low == 2 and symbol not in derived]
+    return [counts for counts, _ in itertools.groupby(steps)], list(below)
+
+
+def _at_one(signature: Signature, inputs: Flat) -> set[str]:
+    return {
+        size.symbol
+        for spec, leaf in zip(signature.inputs, inputs, strict=True)
+        for size, had in (zip(spec.sizes, leaf.shape, strict=True) if is_variable(spec) else ())
+        if isinstance(size, Variable) and had == size.factor + size.offset
+    }
+
+
+def sizes_at_one(methods: Mapping[str, Captured], call: Call) -> set[str]:
+    """The symbols of the variable sizes that are 1 in this call."""
+    return _at_one(methods[call.method].signature, call.inputs)
 
 
 def _sizes(spec: TensorInput, leaf: Tensor, counts: Counts) -> list[int]:
@@ -84,23 +107,29 @@ def _sizes(spec: TensorInput, leaf: Tensor, counts: Counts) -> list[int]:
     ]
 
 
-def _growth(signature: Signature, sample: Flat, counts: Counts) -> float:
+def growth(signature: Signature, sample: Flat, counts: Counts) -> float:
     pairs = [(spec, leaf) for spec, leaf in zip(signature.inputs, sample, strict=True) if isinstance(leaf, Tensor)]
     return max(torch.Size(_sizes(spec, leaf, counts)).numel() / max(leaf.numel(), 1) for spec, leaf in pairs)
 
 
-def _resized(signature: Signature, sample: Flat, counts: Counts) -> Flat:
+def resized(signature: Signature, sample: Flat, counts: Counts) -> Flat:
     """The sample cropped or tiled, so that its values stay real ones: token ids stay in the vocabulary."""
-    resized = []
+    leaves = []
     for spec, leaf in zip(signature.inputs, sample, strict=True):
         if isinstance(leaf, Tensor) and leaf.numel():
             sizes = _sizes(spec, leaf, counts)
             for dim, size in enumerate(sizes):
                 leaf = leaf.index_select(dim, torch.arange(size) % leaf.shape[dim])
             leaf = spec.empty(sizes).copy_(leaf)
-        resized.append(leaf)
-    return resized
+        leaves.append(leaf)
+    return leaves
 
 
 def describe(inputs: Flat) -> str:
     return ", ".join(str(list(leaf.shape)) for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, Tensor))
+
+
+def list_sizes(sequence: Sequence[Call]) -> str:
+    sizes = [describe(call.inputs) for call in sequence]
+    numbered = "; ".join(f"{count}: {each}" for count, each in enumerate(sizes, 1))
+    return f"The calls had the sizes {numbered}.\n" if len(set(sizes)) > 1 else ""

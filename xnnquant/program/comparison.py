@@ -18,7 +18,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from xnnquant.backend.targets import Call
-from xnnquant.program.simulation import Outputs, simulate
+from xnnquant.capture.reference import Outputs
+from xnnquant.errors import ProgramError
+from xnnquant.program.calls import describe
+from xnnquant.program.simulation import simulate
 
 _NOISE_FACTOR = 2.0  # times the distance between the graph and the float model
 _SIGNAL_SHARE = 0.03  # plus this share of the graph's output
@@ -37,17 +40,20 @@ class Fault:
 
 
 class Expectation:
-    """What a sequence of calls should give. The calls that the graphs themselves refuse are left out of `calls`."""
+    """What a sequence of calls should give."""
 
     def __init__(
         self, graphs: Mapping[str, GraphModule], float_graphs: Mapping[str, GraphModule], sequence: Sequence[Call]
     ) -> None:
         start = time.perf_counter()
-        kept = [pair for pair in zip(sequence, simulate(graphs, sequence), strict=True) if pair[1] is not None]
-        self.seconds = time.perf_counter() - start
-        self.calls = [call for call, _ in kept]
+        self._expected: list[Any] = simulate(graphs, sequence)
+        self.seconds, self.calls = time.perf_counter() - start, sequence
+        if None in self._expected:
+            method, inputs = sequence[self._expected.index(None)]
+            raise ProgramError(
+                f"The converted graph of {method!r} fails on {describe(inputs)}, and the model does not."
+            )
         self._graphs, self._float_graphs = graphs, float_graphs
-        self._expected: list[Any] = [outputs for _, outputs in kept]
         self._noisy: list[list[Outputs | None]] = []
 
     @functools.cached_property

@@ -11,8 +11,10 @@ from xnnquant import progress
 from xnnquant.backend.lowering import Lowered, lower
 from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.state import require_sharing
-from xnnquant.backend.targets import HOST, Call, Target, arm_targets
+from xnnquant.backend.targets import HOST, Target, arm_targets
+from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
+from xnnquant.capture.reference import Outputs
 from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, ProgramError, warn
@@ -21,10 +23,9 @@ from xnnquant.graph.attributes import state_paths
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import decided_nodes, layers_off_plan
 from xnnquant.program import verification
+from xnnquant.program.accuracy import OutputError, measure
 from xnnquant.program.method import Method
-from xnnquant.program.scored import Scored
-
-FORWARD = "forward"  # the method of a program that has only one
+from xnnquant.program.truth import Truth
 
 
 @dataclass
@@ -33,15 +34,16 @@ class Program:
 
     methods: Mapping[str, Method]
     settings: Settings
-    calls: list[Call]  # the first calls of its calibration, in order
+    truth: Truth
     gains: list[Gain]
     notes: list[str] = field(default_factory=list)
     is_restored: bool = False  # from a saved state, so its float graphs may have other weights
-    samples: Sequence[Flat] = ()  # the first that one method was fitted to, for trying advice
-    scored: Scored | None = None
+    dataset: Dataset = field(default_factory=Dataset)  # some of what one method was fitted to, for trying advice
+    fault: str | None = None  # why its float graphs are not the model
     constants: Mapping[str, Any] = field(default_factory=dict)  # methods that return a constant
     plain: Lowered | None = field(default=None, init=False)  # as lowered without options, once that has been done
     _verified_on: set[str] = field(default_factory=set, init=False)
+    _measured: list[OutputError] | None = field(default=None, init=False)  # of the plain program
 
     @property
     def graphs(self) -> dict[str, GraphModule]:
@@ -56,11 +58,28 @@ class Program:
         paths = [path for graph in self.graphs.values() for path in state_paths(graph)]
         return len(set(paths)) < len(paths)
 
-    def only(self, name: str, renamed: str) -> "Program":
-        calls = [Call(renamed, call.inputs) for call in self.calls if call.method == name]
-        layers = {decision.name for _, decision in decided_nodes(self.methods[name].graph)}
-        gains = [gain for gain in self.gains if gain.layer in layers]
-        return Program({renamed: self.methods[name]}, self.settings, calls, gains)
+    @property
+    def is_quantized(self) -> bool:
+        return any(decision.scheme for graph in self.graphs.values() for _, decision in decided_nodes(graph))
+
+    def require_no_fault(self) -> None:
+        if self.fault:
+            raise ProgramError(self.fault)
+
+    def errors(self, results: Sequence[Outputs | None]) -> list[OutputError]:
+        """Of results for the first scored calls."""
+        names = {name: method.signature.output_names for name, method in self.methods.items()}
+        return measure(names, self.truth.scored, results)
+
+    @takes_turns
+    def errors_on_the_runtime(self, lowered: Lowered) -> list[OutputError]:
+        if lowered is self.plain and self._measured is not None:
+            return self._measured
+        calls, data = self.truth.scored.calls, next(iter(lowered.data_files.values()), None)
+        with progress.stage("Scoring"):
+            found = self.errors(HOST.run(lowered.program, calls, data=data, expected_seconds=len(calls)))
+        self._measured = found if lowered is self.plain else self._measured
+        return found
 
     @takes_turns
     def build(
@@ -99,7 +118,7 @@ class Program:
             self._hold_to_plan(lowered)
         if targets:
             with progress.stage("Verifying"):
-                verification.verify(lowered, self.methods, self.calls, targets)
+                verification.verify(lowered, self.methods, self.truth, targets)
             done.update(target.name for target in targets)
         if etrecord is not None:
             with replacing(etrecord) as scratch:

@@ -8,18 +8,19 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.backend.targets import Call
+from xnnquant.capture.reference import Outputs, copied
 from xnnquant.graph import attributes
+from xnnquant.graph.closeness import is_inexact
 from xnnquant.graph.nodes import calls, operator_name
 from xnnquant.graph.quantized import QUANTIZE, is_quantization
 from xnnquant.graph.running import Runner
 from xnnquant.graph.torch_private import pytree, schema
+from xnnquant.graph.tracing import same_random_numbers
 
 _ROUNDING_NOISE = 2.0**-8  # of each value, before it is rounded: up to half a step
 _DECISION_NOISE = 0.05  # of a tensor's spread, before it becomes an index, a count or a truth value
 _ORDERING = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "median", "max_pool2d_with_indices"}
 _EXACT_TESTS = {"eq", "ne", "isnan", "isinf", "isfinite", "isneginf", "isposinf"}
-
-Outputs = list[Any]
 
 
 def simulate(
@@ -30,22 +31,18 @@ def simulate(
     state = {name: [attributes.fetch(g, path) for path in attributes.written_paths(g)] for name, g in graphs.items()}
     generator = None if noise_seed is None else torch.Generator().manual_seed(noise_seed)
     results: list[Outputs | None] = []
-    with torch.no_grad():
+    with torch.no_grad(), same_random_numbers():
         for method, inputs in sequence:
             before = [tensor.clone() for tensor in state[method]]
             runner = _Noisy(graphs[method], generator) if generator else Runner(graphs[method])
             try:
-                outputs = runner.run(*_copies(inputs), enable_io_processing=False)
-                results.append(_copies(pytree.tree_leaves(outputs)))  # an output may be the state itself
+                outputs = runner.run(*copied(inputs), enable_io_processing=False)
+                results.append(copied(pytree.tree_leaves(outputs)))  # an output may be the state itself
             except (RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError):
                 results.append(None)
                 for tensor, old in zip(state[method], before, strict=True):
                     tensor.copy_(old)
     return results
-
-
-def _copies(leaves: list[Any]) -> list[Any]:
-    return pytree.tree_map_only(Tensor, Tensor.clone, leaves)
 
 
 class _Noisy(Runner):
@@ -68,7 +65,7 @@ class _Noisy(Runner):
         if calls(node, *QUANTIZE.values()):
             return operator(first * (1 + _ROUNDING_NOISE * self._noise(first)), *args[1:], **kwargs)
         result, name = operator(*args, **kwargs), operator_name(operator)
-        decides = any(isinstance(leaf, Tensor) and _is_integral(leaf) for leaf in pytree.tree_leaves(result))
+        decides = any(isinstance(leaf, Tensor) and not is_inexact(leaf) for leaf in pytree.tree_leaves(result))
         may_differ = name in _ORDERING or (node in self.inexact and name not in _EXACT_TESTS)
         if decides and may_differ and not is_quantization(operator):
             finite = first[first.isfinite()]
@@ -78,7 +75,3 @@ class _Noisy(Runner):
 
     def _noise(self, like: Tensor) -> Tensor:
         return torch.randn(like.shape, generator=self.generator, dtype=like.dtype)
-
-
-def _is_integral(tensor: Tensor) -> bool:
-    return not tensor.is_floating_point() and not tensor.is_complex()

@@ -19,8 +19,9 @@ from torch.fx import GraphModule, Node
 from xnnquant.backend.lowering import LAYER_TAG
 from xnnquant.backend.operators import load_kernels
 from xnnquant.calibration.gains import Gain
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.fingerprint import Fingerprint
-from xnnquant.capture.signature import Signature, TensorInput, Variable, leaf_names
+from xnnquant.capture.signature import Signature, TensorInput, Variable
 from xnnquant.config import recipes
 from xnnquant.config.schemes import Activations, Scheme
 from xnnquant.config.selectors import Selectors
@@ -29,11 +30,11 @@ from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.files import PathLike, replacing
 from xnnquant.graph import marks
 from xnnquant.graph.serialization import decode_graph, encode_graph
-from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.grids import ActivationGrid, WeightGrid
 from xnnquant.planning.decisions import Decision, decided_nodes, decision_of
 from xnnquant.program.method import Method
-from xnnquant.program.program import FORWARD, Program
+from xnnquant.program.program import Program
+from xnnquant.program.truth import Truth
 
 STATE_VERSION = 1
 _KEY = "xnnquant"
@@ -46,10 +47,6 @@ _VARIABLE_FIELDS = ("symbol", "low", "high", "traced", "factor", "offset")
 
 def _fields(item: object, names: tuple[str, ...]) -> dict[str, Any]:
     return {name: getattr(item, name) for name in names}
-
-
-def output_names(signature: Signature) -> list[str]:
-    return leaf_names("output", pytree.tree_unflatten(range(signature.out_spec.num_leaves), signature.out_spec))
 
 
 def checksum(header: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> int:
@@ -100,7 +97,7 @@ def write_state(path: PathLike, program: Program) -> None:
         "version": STATE_VERSION,
         **method.source.fingerprint,
         "inputs": [_describe_input(each) for each in method.signature.inputs],
-        "outputs": output_names(method.signature),
+        "outputs": method.signature.output_names,
         "graph": graph,
         "recipe": _recipe(program.settings, method.graph),
         "recovery": [_fields(gain, _GAIN_FIELDS) for gain in program.gains],
@@ -156,10 +153,10 @@ class SavedState:
         load_kernels()
         return decode_graph(self.header["graph"], self.tensors, _restore, input_names)
 
-    def program(self, method: Method) -> Program:
+    def program(self, method: Method, truth: Truth) -> Program:
         settings = Settings(*recipes.from_document(self.header["recipe"]))
         gains = [Gain(**gain) for gain in self.header["recovery"]]
-        return Program({FORWARD: method}, settings, [], gains, list(self.header["notes"]), is_restored=True)
+        return Program({FORWARD: method}, settings, truth, gains, list(self.header["notes"]), is_restored=True)
 
 
 def read_state(path: PathLike) -> SavedState:

@@ -1,131 +1,105 @@
-"""The last step of lowering: do with the program what an app will, and compare that with the converted graphs."""
+"""The last step of lowering: do with the program what an app will, and compare that with the converted graphs.
 
+Those were compared with the model before. So an error here is the runtime's or the lowering's.
+"""
+
+import contextlib
 from collections.abc import Mapping, Sequence
 
 from xnnquant.backend.lowering import Lowered
 from xnnquant.backend.runtime import input_capacities
+from xnnquant.backend.summary import needs_shared_arenas
 from xnnquant.backend.targets import Call, Target
-from xnnquant.capture.signature import Flat, Signature, TensorInput, Variable, is_variable
+from xnnquant.capture.reference import Outputs
+from xnnquant.capture.signature import Signature, TensorInput, Variable, is_variable
 from xnnquant.errors import ProgramError, warn
-from xnnquant.graph.attributes import state_paths
 from xnnquant.program import calls
 from xnnquant.program.comparison import Expectation
 from xnnquant.program.method import Method
+from xnnquant.program.truth import AT_SIZE_ONE, Truth
 
-Capacities = Mapping[int, Sequence[int]]
 
-
-def verify(
-    lowered: Lowered, methods: Mapping[str, Method], recorded: Sequence[Call], targets: Sequence[Target]
-) -> None:
+def verify(lowered: Lowered, methods: Mapping[str, Method], truth: Truth, targets: Sequence[Target]) -> None:
     if len(lowered.data_files) > 1:
         raise ProgramError(
             f"The program has {len(lowered.data_files)} files of external constants, and ExecuTorch's Python runtime "
             "loads only one. Give all constants one tag, or pass verify=False."
         )
-    capacities = {name: _capacities(lowered.program, name, method.signature) for name, method in methods.items()}
-    has_state = any(state_paths(method.graph) for method in methods.values())
-    examples = {name: method.source.example for name, method in methods.items()}
-    samples = calls.sample_calls(recorded, examples, has_state=has_state)
-    samples = [call for call in samples if _fits(call.inputs, capacities[call.method])]
-    from_one, from_two = (_size_calls(methods, samples, capacities, from_one=flag) for flag in (True, False))
-    if has_state:  # made-up calls would fill a cache, so they get a load of their own
-        _run_everywhere(lowered, methods, samples, targets, is_whole=True)
-    then = [] if has_state else samples
-    try:
-        _run_everywhere(lowered, methods, from_one + then, targets, is_whole=not has_state)
-    except ProgramError as error:
-        if [calls.describe(call.inputs) for call in from_one] == [calls.describe(call.inputs) for call in from_two]:
-            raise
-        _run_everywhere(lowered, methods, from_two + then, targets, is_whole=not has_state)
-        warn(
-            "The program is right only where each variable size is at least 2, so the app must not pass a size of 1. "
-            f"With one: {str(error).splitlines()[0]}"
-        )
     for name, method in methods.items():
-        _warn_of_narrowed_sizes(method.signature, capacities[name])
-
-
-def _capacities(program: bytes, method: str, signature: Signature) -> Capacities:
-    positions = [position for position, spec in enumerate(signature.inputs) if is_variable(spec)]
-    return dict(zip(positions, input_capacities(program, method, positions), strict=True)) if positions else {}
-
-
-def _size_calls(
-    methods: Mapping[str, Method], samples: Sequence[Call], capacities: Mapping[str, Capacities], *, from_one: bool
-) -> list[Call]:
-    first = {call.method: call.inputs for call in reversed(samples)}
-    return [
-        Call(name, inputs)
-        for name, method in methods.items()
-        for inputs in calls.size_calls(
-            method.signature, first.get(name, method.source.example), capacities[name], from_one=from_one
+        _check_capacities(lowered.program, name, method.signature)
+    if uncalled := methods.keys() - {call.method for sequence in truth.checked for call in sequence.calls}:
+        raise ProgramError(f"{min(uncalled)!r} fails on the example inputs, so its program cannot be verified.")
+    for sequence in truth.checked:
+        _run_everywhere(lowered, methods, sequence.calls, targets)
+    try:
+        _run_everywhere(lowered, methods, truth.below.calls, targets)
+    except ProgramError as error:
+        warn(
+            "The program's variable sizes start at 2, and the runtime does not check that, so the app must not pass a "
+            f"size of 1. With one: {str(error).splitlines()[0]}"
         )
-    ]
 
 
-def _fits(inputs: Flat, capacities: Capacities) -> bool:
-    return all(
-        size <= room
-        for position, capacity in capacities.items()
-        for size, room in zip(inputs[position].shape, capacity, strict=True)
-    )
+def _check_capacities(program: bytes, method: str, signature: Signature) -> None:
+    """Lowering traces the graph again, and may narrow a variable size without a word."""
+    positions = [position for position, spec in enumerate(signature.inputs) if is_variable(spec)]
+    for position, capacity in zip(
+        positions, input_capacities(program, method, positions) if positions else (), strict=True
+    ):
+        spec = signature.inputs[position]
+        for dim, (size, room) in enumerate(zip(spec.sizes, capacity, strict=True)):
+            if isinstance(size, Variable) and room < size.largest:
+                raise ProgramError(
+                    f"Dimension {dim} of {spec.name!r} was to be {size}, and ExecuTorch's lowering has limited it to "
+                    f"{room}. Nothing was written. Give its Dim that max, or try example inputs of the largest size."
+                )
+            if isinstance(size, Variable) and not size.high:
+                warn(
+                    f"Dimension {dim} of {spec.name!r} has no upper bound, so the program has room for the largest "
+                    f"that was seen, {room}, and refuses more. Give its Dim a max."
+                )
+
+
+def run_as_apps_do(
+    target: Target, program: bytes, sequence: Sequence[Call], data: bytes | None, seconds: float
+) -> list[list[Outputs]]:
+    """The results under each loader. Methods that share state may refuse a default `Module`, but not be wrong there."""
+    is_several = len({call.method for call in sequence}) > 1
+    results = [target.run(program, sequence, data=data, expected_seconds=seconds, shares_arenas=is_several or None)]
+    with contextlib.suppress(*[ProgramError] * (is_several and needs_shared_arenas(program))):
+        if is_several:
+            results.append(target.run(program, sequence, data=data, expected_seconds=seconds, shares_arenas=False))
+    return results
 
 
 def _run_everywhere(
-    lowered: Lowered, methods: Mapping[str, Method], sequence: list[Call], targets: Sequence[Target], *, is_whole: bool
+    lowered: Lowered, methods: Mapping[str, Method], sequence: Sequence[Call], targets: Sequence[Target]
 ) -> None:
-    """With `is_whole`, the sequence must call every method."""
     if not sequence:
         return
+    sources = {name: method.source for name, method in methods.items()}
     graphs = {name: method.graph for name, method in methods.items()}
-    expectation = Expectation(graphs, {name: method.source.graph for name, method in methods.items()}, sequence)
-    if is_whole and (uncalled := methods.keys() - {call.method for call in expectation.calls}):
-        raise ProgramError(
-            f"The converted graph of {min(uncalled)!r} fails on the example inputs, so its program cannot be "
-            "verified. Call result.module on them to see why."
-        )
+    expectation = Expectation(graphs, {name: source.graph for name, source in sources.items()}, sequence)
     inputs = [spec for method in methods.values() for spec in method.signature.inputs]
-    layout = ""
+    hints = ""
     if any(isinstance(spec, TensorInput) and spec.is_channels_last for spec in inputs):
-        layout = "\nAn example input is channels-last, which some of ExecuTorch's kernels lack. Pass a contiguous one."
+        hints = "\nAn example input is channels-last, which some of ExecuTorch's kernels lack. Pass a contiguous one."
     data = next(iter(lowered.data_files.values()), None)
     for target in targets:
         try:
-            results = target.run(lowered.program, expectation.calls, data=data, expected_seconds=expectation.seconds)
+            runs = run_as_apps_do(target, lowered.program, sequence, data, expectation.seconds)
         except ProgramError as error:
+            at_one = f"\n{AT_SIZE_ONE}" * any(calls.sizes_at_one(sources, call) for call in sequence)
             raise ProgramError(
-                f"{error}\n{_list_sizes(expectation.calls)}Nothing was written. If the program needs kernels that "
-                f"exist only in your app, pass verify=False.{layout}"
+                f"{error}\n{calls.list_sizes(sequence)}Nothing was written. If the program needs kernels that "
+                f"exist only in your app, pass verify=False.{hints}{at_one}"
             ) from None
-        if fault := expectation.fault_in(results):
-            method, given = expectation.calls[fault.call]
+        if fault := next(filter(None, map(expectation.fault_in, runs)), None):
+            call = sequence[fault.call]
+            at_one = f"\n{AT_SIZE_ONE}" * bool(calls.sizes_at_one(sources, call))
             raise ProgramError(
                 f"The program disagrees with the converted graph on {target.name}: in call {fault.call + 1}, on "
-                f"{calls.describe(given)}, output {fault.output} of {method!r} {fault.what}.\nThis is a fault of the "
-                "delegate or of xnnquant, and nothing was written. To find the layer, keep parts of the model in "
-                f"float with set_module_name(name, None).{layout}"
+                f"{calls.describe(call.inputs)}, output {fault.output} of {call.method!r} {fault.what}.\nThis is a fault "
+                "of the delegate or of xnnquant, and nothing was written. To find the layer, keep parts of the model "
+                f"in float with set_module_name(name, None).{hints}{at_one}"
             )
-
-
-def _list_sizes(sequence: Sequence[Call]) -> str:
-    sizes = [calls.describe(call.inputs) for call in sequence]
-    numbered = "; ".join(f"{count}: {each}" for count, each in enumerate(sizes, 1))
-    return f"The calls had the sizes {numbered}.\n" if len(set(sizes)) > 1 else ""
-
-
-def _warn_of_narrowed_sizes(signature: Signature, capacities: Capacities) -> None:
-    """Lowering traces the graph again, and may narrow a dynamic size without a word."""
-    for position, capacity in capacities.items():
-        spec = signature.inputs[position]
-        for dim, (size, room) in enumerate(zip(spec.sizes, capacity, strict=True)):
-            if isinstance(size, Variable) and not size.high:
-                warn(
-                    f"Dimension {dim} of {spec.name!r} has no upper bound, so the program has room for the example's "
-                    f"{room}, and refuses more. Give its Dim a max."
-                )
-            elif isinstance(size, Variable) and room < size.largest:
-                warn(
-                    f"Dimension {dim} of {spec.name!r} was to be {size}, and ExecuTorch's lowering has limited it "
-                    f"to {room}. Larger inputs will be refused. Example inputs of the largest size may avoid that."
-                )

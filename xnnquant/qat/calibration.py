@@ -1,33 +1,34 @@
 """Start training from what post-training quantization makes of the model."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from xnnquant import progress
-from xnnquant.backend.targets import Call
+from xnnquant import pipeline, ptq
 from xnnquant.calibration.gains import Gain
-from xnnquant.capture import samples
-from xnnquant.capture.signature import Flat
-from xnnquant.config.settings import Settings
-from xnnquant.errors import quietly
-from xnnquant.graph.constants import fold_constants
-from xnnquant.observers.fake_quant import ActivationFakeQuant
-from xnnquant.program.program import FORWARD, Program
-from xnnquant.program.simulation import simulate
-from xnnquant.ptq.prepared import calibrated
-from xnnquant.qat import carrying
-from xnnquant.qat.conversion import converted
+from xnnquant.calibration.recording import record
+from xnnquant.capture.exporting import FORWARD
+from xnnquant.capture.labels import read_samples
+from xnnquant.capture.reference import Reference
+from xnnquant.conversion.weights import weight_at
+from xnnquant.graph import marks
+from xnnquant.graph.constants import evaluate, fold_constants
+from xnnquant.graph.edits import edits_of
+from xnnquant.graph.layers import weight_of
+from xnnquant.graph.nodes import arguments, calls, inputs_among, shape
+from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
+from xnnquant.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
+from xnnquant.planning.decisions import decision_of, scheme_of
+from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.qat.deployed import Deployed, Deployment
-from xnnquant.qat.rescaling import hold_weights
+from xnnquant.qat.rescaling import hold_weights, weight_fake_quant
 from xnnquant.qat.start import Start
-from xnnquant.report.layer_error import output_sqnr
 
-_COMPARED_SAMPLES = 4
-_MOST_LOST_DB = 1.5  # two programs that differ only by float rounding come within this of each other
+_NAME = "xnnquant.name_in_start"  # so that a node can be found in the graphs that are made from its own
 
 
 class Calibrated(NamedTuple):
@@ -36,47 +37,79 @@ class Calibrated(NamedTuple):
     gains: list[Gain]
 
 
+@torch.no_grad()
 def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[Any]) -> Calibrated:
     """`model` is a private float copy on the CPU."""
     plain = deployment.plan(model, Start(), reviews=True)
-    carrying.name_nodes(plain)
+    for name, node in plain.nodes.items():
+        node.meta[_NAME] = name
     fold_constants(plain.captured.graph)
-    kept, stream = samples.keep_some(samples.read_samples(calibration, plain.captured.signature, plain.captured.masks))
-    compared = kept[-_COMPARED_SAMPLES:]
-
-    def attempt(settings: Settings, data: Iterable[Flat], total: int | None) -> tuple[Calibrated, float, float]:
-        """With the accuracy of post-training quantization, and of the start that was read off it."""
-        with quietly():  # training may well mend a poor result
-            program = calibrated(plain.captured.copy(), settings, kept, data, total)._convert()
-        result = _carried(model, deployment, plain.captured.graph, program, compared)
-        first = converted(deployment.plan(model, result.start), result.deployed.placement.fake_quants(), settings).graph
-        exact = plain.captured.graph
-        return result, _accuracy(exact, program.graphs[FORWARD], compared), _accuracy(exact, first, compared)
-
+    dataset = record(plain.captured, read_samples(calibration, plain.captured, Reference(model, is_private=True)))
     settings = dataclasses.replace(deployment.settings, subclass=None).with_recovery(rotate=False)
-    result, wanted, reached = attempt(settings, stream, progress.length_of(calibration))
-    if reached < wanted - _MOST_LOST_DB:  # a technique has changed the graph in a way that the model cannot follow
-        simpler, _, other = attempt(settings.with_recovery(equalize=False, smooth=False), kept, len(kept))
-        result = simpler if other > reached else result
-    return result
-
-
-def _carried(
-    model: nn.Module, deployment: Deployment, plain: GraphModule, program: Program, compared: Sequence[Flat]
-) -> Calibrated:
-    final = program.graphs[FORWARD]
-    start = carrying.read_start(plain, program.float_graphs[FORWARD], final, compared)
+    result = ptq.run({FORWARD: plain.captured.copy().graph}, dataset, settings)
+    edits = {name: edits_of(node) for name, node in _by_name(result.observed[FORWARD]).items()}
+    converted = pipeline.convert(result.observed[FORWARD])
+    final, planned = _by_name(converted), _by_name(plain.captured.graph)
+    start = Start(
+        {
+            name: found
+            for name in planned
+            if name in final and (found := _changed_precision(planned[name], final[name]))
+        },
+        {
+            name: {role: tensor.contiguous().clone() for role, tensor in own.items()}
+            for name, own in edits.items()
+            if own
+        },
+    )
     deployed = deployment.plan(model, start)
-    carrying.read_weights(start, deployed, final)
+    _take_weights(start, deployed, converted)
+    _take_ranges(deployed, final)
+    return Calibrated(start, deployed, result.gains)
+
+
+def _by_name(module: GraphModule) -> dict[str, Node]:
+    return {node.meta[_NAME]: node for node in module.graph.nodes if _NAME in node.meta}
+
+
+def _changed_precision(planned: Node, final: Node) -> dict[str, Any] | None:
+    old, new, decision = scheme_of(planned), scheme_of(final), decision_of(final)
+    follows = kind_of(planned) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)  # the others decide for it
+    if old and not new and decision and (decision.reason or not follows):
+        return {"reason": decision.reason or "calibration found it better so"}
+    if new and not follows and (not old or (old.is_dynamic, old.weights) != (new.is_dynamic, new.weights)):
+        return {"is_dynamic": new.is_dynamic, "weights": dataclasses.asdict(new.weights)}
+    return None
+
+
+def _take_weights(start: Start, deployed: Deployed, converted: GraphModule) -> None:
+    """Add the steps and the integers. `deployed` has the rest of the start in it already."""
+    final, seen = _by_name(converted), set()
+    for name, node in deployed.nodes.items():
+        fake_quant, weight = weight_fake_quant(node, deployed.placement), weight_of(node)
+        if not fake_quant or not weight or name not in final or (weight, fake_quant.grid) in seen:
+            continue
+        seen.add((weight, fake_quant.grid))
+        chosen = weight_at(converted, final[name])
+        if chosen and not node.meta.get(marks.HELPER) and chosen.data.shape == shape(weight):
+            # In the middle of its step, an element keeps its integer until training has a steady reason to move it.
+            offset = (chosen.dequantize() - evaluate(deployed.captured.graph, weight)).bfloat16().contiguous()
+            start.tensors.setdefault(name, {}).update(scale=chosen.scale.flatten().float().clone(), offset=offset)
     hold_weights(deployed.nodes, deployed.placement, start)
-    ranges = carrying.read_ranges(deployed, final)
-    for fake_quant in deployed.placement.fake_quants():
-        if isinstance(fake_quant, ActivationFakeQuant) and fake_quant.name in ranges:
-            fake_quant.start_from(*ranges[fake_quant.name])
-    return Calibrated(start, deployed, program.gains)
 
 
-def _accuracy(exact: GraphModule, graph: GraphModule, compared: Sequence[Flat]) -> float:
-    calls = [Call(FORWARD, sample) for sample in compared]
-    pairs = zip(simulate({FORWARD: exact}, calls), simulate({FORWARD: graph}, calls), strict=True)
-    return sum(output_sqnr(expected, got) for expected, got in pairs if expected and got) / len(calls)
+def _take_ranges(deployed: Deployed, final: dict[str, Node]) -> None:
+    """Give each fake quantizer of an activation the step and the zero point that the program has."""
+    names = {node: name for name, node in deployed.nodes.items()}
+    operators = []
+    for (source, reader), fake_quant in deployed.placement.edges.items():
+        if twin := final.get(names.get(reader, "")):
+            pairs = zip(inputs_among(reader.args), inputs_among(twin.args), strict=False)
+            operators += [(fake_quant, theirs) for ours, theirs in pairs if ours is source]
+    for node, fake_quant in deployed.placement.outputs.items():
+        if twin := final.get(names.get(node, "")):
+            operators += [(fake_quant, user) for user in twin.users]
+    for fake_quant, node in operators:
+        has_own_range = isinstance(fake_quant, ActivationFakeQuant) and not isinstance(fake_quant, PassThroughFakeQuant)
+        if has_own_range and calls(node, QUANTIZE[Unit.TENSOR], DEQUANTIZE[Unit.TENSOR]):
+            fake_quant.start_from(arguments(node)["scale"], arguments(node)["zero_point"])  # type: ignore[operator]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -12,8 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from xnnquant.backend.targets import Call
+from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
 from xnnquant.capture.exporting import (
+    FORWARD,
     Model,
     Place,
     by_position,
@@ -24,14 +28,18 @@ from xnnquant.capture.exporting import (
     is_exported,
     plain_tensors,
 )
+from xnnquant.capture.reference import Reference
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes
+from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant
+from xnnquant.program.making import held_to
 from xnnquant.program.method import Method
-from xnnquant.program.program import FORWARD, Program
+from xnnquant.program.program import Program
+from xnnquant.program.truth import ask_the_model, require_faithful_export
 from xnnquant.qat import interception, scoping
 from xnnquant.qat.calibration import calibrate
 from xnnquant.qat.conversion import converted
@@ -214,7 +222,18 @@ class Training:
             return converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
 
     def convert(self) -> Program:
-        program = Program({FORWARD: self.converted_method()}, self.deployment.settings, [], list(self.gains))
+        """It is held to the model's own code, with the weights as they have trained."""
+        with interception.outside_all_models():
+            deployed = self.deployment.plan(model := self._float_copy(lasts=True), self.start)
+            exported = {FORWARD: dataclasses.replace(deployed.captured, graph=deployed.exported)}
+            reference = Reference(deployed.exported if is_exported(model) else model, is_private=True)
+            reference.fit_to(deployed.captured.signature, Call(FORWARD, deployed.captured.example))
+            truth = ask_the_model(reference, {FORWARD: deployed.captured}, Dataset())
+            require_faithful_export(truth, reference, exported)
+            if self.start:  # its corrections of the biases are in the float graph too
+                truth = dataclasses.replace(truth, same_db=RUINED_DB)
+            method = converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
+            program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains))
         warn_of_a_poor_result(program)
         return program
 

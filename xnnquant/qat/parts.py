@@ -2,13 +2,14 @@
 
 from torch import nn
 
+from xnnquant.calibration.dataset import State
+from xnnquant.calibration.whole_model import WholeModel
 from xnnquant.capture.parts import Arguments, Part
 from xnnquant.config.settings import Settings
 from xnnquant.errors import warn
 from xnnquant.graph.origins import is_within
 from xnnquant.program.program import Program
-from xnnquant.ptq.calibrator import CallLog, State
-from xnnquant.ptq.parts import WholeModel
+from xnnquant.program.truth import ask_the_graphs
 from xnnquant.qat.model import prepare
 from xnnquant.report.review import warn_of_a_poor_result
 
@@ -19,7 +20,6 @@ class TrainableParts:
     def __init__(self, whole: WholeModel, settings: Settings) -> None:
         modes = {part: part.owner(whole.model).training for part in whole.parts}
         self._settings, self._trainings = settings, {}
-        self._log = CallLog({name: captured.graph for name, captured in whole.captured.items()})
         for part, example in whole.examples.items():
             owner, place = part.owner(whole.model), whole.places[part]
             self._trainings[part.name] = prepare(
@@ -31,10 +31,9 @@ class TrainableParts:
         def calibrate(part: Part, arguments: Arguments, running: nn.Module) -> None:
             _restore(whole.state_of(part, whole.model), whole.state_of(part, running))
             models[part.name](*arguments[0], **arguments[1])
-            for call in whole.calls_of(part, arguments):
-                self._log.add(call)
 
-        whole.run_all(calibrate)
+        dataset = whole.read(calibrate)
+        self._calls = list(dataset.opening) or [each.call for each in dataset.smaller().everything]
         for part in whole.parts:
             _restore(whole.state_of(part, whole.model), first_state[part])
         for part in whole.parts:
@@ -43,9 +42,9 @@ class TrainableParts:
     def convert(self) -> Program:
         methods = {name: training.converted_method() for name, training in self._trainings.items()}
         gains = [gain for training in self._trainings.values() for gain in training.gains]
-        program = Program(methods, self._settings, [], gains)
-        warn_of_a_poor_result(program)  # not on the calibration calls, which training has left behind
-        program.calls += self._log.calls
+        truth = ask_the_graphs({name: method.source for name, method in methods.items()}, self._calls)
+        program = Program(methods, self._settings, truth, gains)
+        warn_of_a_poor_result(program)
         return program
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.backend.targets import Call
-from xnnquant.calibration.gains import decibels
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import runnable_copies
+from xnnquant.graph.closeness import powers, sqnr
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.nodes import arguments, calls, inputs_among, is_float32, operand, sole_user
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
@@ -23,8 +23,6 @@ from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, runs_static
 from xnnquant.rewrites.activations import visible_range
 
-EXACT_DB = 120.0  # about what float32 itself can tell apart
-
 
 @dataclass(frozen=True)
 class LayerError:
@@ -33,37 +31,6 @@ class LayerError:
     low: float  # its output's int8 range, or for a float output its extremes
     high: float
     clipped: float  # the share of its float output that lies outside that range
-
-
-def sqnr(signal: float, noise: float) -> float:
-    return EXACT_DB if noise == 0 else max(-EXACT_DB, min(EXACT_DB, decibels(signal, noise)))
-
-
-def powers(expected: Tensor, actual: Tensor) -> Tensor:
-    """Signal and noise power, over the elements where a finite answer is expected."""
-    finite = expected.isfinite()
-    expected, error = expected.where(finite, 0).double(), (actual - expected).where(finite, 0).double()
-    return torch.stack([expected.square().sum(), error.nan_to_num(1e30, 1e30, 1e30).square().sum()])
-
-
-def output_powers(expected: Sequence[Any], actual: Sequence[Any]) -> Tensor:
-    """[outputs, 2]. An output that is not float, or whose size depends on the data, counts as exact."""
-    pairs = zip(expected, actual, strict=True)
-    rows = [
-        powers(a, b)
-        if isinstance(a, Tensor) and a.is_floating_point() and a.shape == b.shape
-        else torch.zeros(2).double()
-        for a, b in pairs
-    ]
-    return torch.stack(rows) if rows else torch.zeros(1, 2)
-
-
-def worst_sqnr(totals: Tensor) -> float:
-    return min(sqnr(*row) for row in totals.tolist())
-
-
-def output_sqnr(expected: Sequence[Any], actual: Sequence[Any]) -> float:
-    return worst_sqnr(output_powers(expected, actual))
 
 
 def _is_measured(node: Node, decision: Decision) -> bool:

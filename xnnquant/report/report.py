@@ -15,8 +15,9 @@ from xnnquant.algorithms.structure.shared_weights import digest
 from xnnquant.backend.lowering import kernel_kind
 from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import ProgramSummary, summarize
-from xnnquant.backend.targets import HOST, Call
+from xnnquant.backend.targets import Call
 from xnnquant.calibration.gains import Gain
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.config.selectors import FLOAT
 from xnnquant.conversion.weights import weight_at
 from xnnquant.errors import ProgramError
@@ -25,11 +26,11 @@ from xnnquant.graph import attributes
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
-from xnnquant.program.program import FORWARD, Program
+from xnnquant.program.program import Program
 from xnnquant.report import page
 from xnnquant.report.language import LanguageReport
 from xnnquant.report.layer_error import LayerError, measure_layers
-from xnnquant.report.outputs import OutputReport, score_outputs
+from xnnquant.report.outputs import OutputReport, output_reports
 
 JSON_VERSION = 1
 _SHARED_STATE = (
@@ -101,7 +102,7 @@ class Report:
         headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
         skip = int(len({layer.method for layer in self.layers}) < 2)
         rows = [[layer.method, *_cells(layer)][skip:] for layer in self.layers]
-        parts = [self.headline, format_table(rows, ("method", *headers)[skip:]), self._recovery_text()]
+        parts = [self.headline, format_table(rows, ("method", *headers)[skip:]) if rows else "", self._recovery_text()]
         parts += ["\n".join(self.notes), str(self.program or "")]
         if self.suggestions:
             parts.append("\n".join([_ADVICE, *(f"  {s}" for s in self.suggestions)]))
@@ -151,18 +152,18 @@ def _cells(layer: LayerReport) -> list[str]:
 @takes_turns
 def build_report(program: Program, *, compares_outputs: bool = True) -> Report:
     """A caller that has its own figures for the outputs gets the layers' errors from the first call alone."""
-    notes = [*program.notes, *[_SHARED_STATE] * program.shares_state]
+    notes = [*program.notes, *[_SHARED_STATE] * program.shares_state, *filter(None, [program.fault])]
     examples = [Call(name, method.source.example) for name, method in program.methods.items()]
     events, outputs = {}, []
     try:
-        content = program.build().program
+        lowered = program.build()
         with progress.stage("Measuring"):
-            events = {method: profile(content, inputs, method=method) for method, inputs in examples}
-            if compares_outputs and not program.is_restored:
-                outputs = score_outputs(program, lambda calls: HOST.run(content, calls, expected_seconds=len(calls)))
+            events = {method: profile(lowered.program, inputs, method=method) for method, inputs in examples}
+            if compares_outputs and program.truth.scored.calls:
+                outputs = output_reports(program.errors_on_the_runtime(lowered), program.truth)
     except ProgramError as error:
         notes.append(str(error))
-    calls = (program.calls or examples)[: None if compares_outputs else 1]
+    calls = program.truth.first_calls[: None if compares_outputs else 1]
     with progress.stage("Comparing the layers"):
         errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
     rows = sorted(_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))

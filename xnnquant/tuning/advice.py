@@ -5,6 +5,8 @@ from collections import Counter
 from torch.fx import Node
 
 from xnnquant import pipeline, progress
+from xnnquant.calibration.sensitivity import output_noise
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import Choice, name_label
 from xnnquant.errors import quietly
@@ -12,17 +14,15 @@ from xnnquant.graph import marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning.decisions import decided_nodes, scheme_of
-from xnnquant.program.program import FORWARD, Program
+from xnnquant.program.making import make_program
+from xnnquant.program.program import Program
 from xnnquant.program.simulation import simulate
-from xnnquant.ptq.prepared import calibrated
-from xnnquant.report.outputs import score_outputs
 from xnnquant.report.report import Report
 from xnnquant.tuning import tradeoffs
-from xnnquant.tuning.sensitivity import output_noise
 
 LEAST_GAIN_DB = 1.0
 _LEAST_SHARE = 0.2  # removing less of the noise cannot gain that much
-_MOST_LAYERS = 3
+_MOST_LAYERS, _MOST_SCORED = 3, 16
 _SPELLINGS = {
     tradeoffs.DYNAMIC: "get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)",
     tradeoffs.STATIC: "get_symmetric_quantization_config(is_per_channel=True)",
@@ -33,14 +33,14 @@ _SPELLINGS = {
 @takes_turns
 @progress.stage("Trying advice")
 def tried_advice(program: Program, report: Report) -> list[str]:
-    if not program.samples or (before := _worst_sqnr(program)) is None:
+    if not program.dataset.fitted or (before := _worst_sqnr(program)) is None:
         return []
     graph, calls = program.float_graphs[FORWARD], dict[str, list[Node]]()
     for node, decision in decided_nodes(graph):
         if tradeoffs.is_tunable(node):
             calls.setdefault(decision.name.partition("#")[0], []).append(node)
     schemes = {node: [node.meta[marks.DECISION].scheme] for nodes in calls.values() for node in nodes}
-    noises = output_noise(graph, program.samples, schemes, passes=2) if schemes else {}
+    noises = output_noise(graph, program.dataset.fitted, schemes, passes=2) if schemes else {}
     shares = Counter({name: sum(noises[node][0] for node in nodes) for name, nodes in calls.items()})
     selectors, lines = tradeoffs.selectors_for_parents(graph), []
     for name, noise in shares.most_common(_MOST_LAYERS):
@@ -61,8 +61,8 @@ def _better_configs(node: Node) -> list[tradeoffs.Config]:
 
 
 def _worst_sqnr(program: Program) -> float | None:
-    outputs = score_outputs(program, lambda calls: simulate(program.graphs, calls))
-    return outputs[0].sqnr if outputs else None
+    scored = program.truth.scored.calls[: min(program.truth.unseen, _MOST_SCORED) or _MOST_SCORED]
+    return min((each.sqnr for each in program.errors(simulate(program.graphs, scored)) if each.is_float), default=None)
 
 
 def _again(program: Program, name: str, config: tradeoffs.Config) -> Program:
@@ -71,12 +71,10 @@ def _again(program: Program, name: str, config: tradeoffs.Config) -> Program:
     for node, decision in decided_nodes(method.graph):
         if decision.name.partition("#")[0] == name:
             node.meta[marks.CHOICE] = Choice(config and read_config(config), name_label(name), is_direct=True)
-    settings = program.settings.with_recovery(equalize=False, smooth=False, rotate=False)
+    settings = program.settings.without_rescaling()
     pipeline.decide(settings, method.graph)
     with quietly():
-        changed = calibrated(method, settings, program.samples, program.samples)._convert(reviews=False)
-    changed.calls, changed.scored = program.calls, program.scored
-    return changed
+        return make_program({FORWARD: method}, program.dataset, program.truth, settings)
 
 
 def _cost(name: str, node: Node, config: tradeoffs.Config, report: Report) -> str:

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule
 
-from xnnquant.capture.exporting import Captured
+from xnnquant.capture.exporting import FORWARD, Captured
+from xnnquant.capture.reference import copied
 from xnnquant.capture.samples import run_in_batches
 from xnnquant.capture.signature import Flat, Signature
 from xnnquant.errors import ConfigError
 from xnnquant.graph.attributes import runnable_copy
+from xnnquant.graph.closeness import is_inexact
 from xnnquant.graph.torch_private import pytree
-from xnnquant.report.layer_error import output_powers, worst_sqnr
+from xnnquant.program.accuracy import measure
+from xnnquant.program.truth import Truth
+from xnnquant.report.outputs import output_reports
 
 Run = Callable[[Flat], list[Any]]  # its mutable buffers carry over from call to call, as the model's do
 
@@ -42,12 +46,10 @@ class _Candidate(nn.Module):
 
 
 class Budget:
-    def __init__(self, captured: Captured, samples: list[Flat], min_sqnr: Any, evaluate: Any, max_drop: Any) -> None:
+    def __init__(self, captured: Captured, truth: Truth, min_sqnr: Any, evaluate: Any, max_drop: Any) -> None:
         self.signature, self.min_sqnr, self.evaluate, self.max_drop = captured.signature, min_sqnr, evaluate, max_drop
-        in_float = simulation(captured.graph, self.signature)
-        self.expected = [(sample, in_float(sample)) for sample in samples] if min_sqnr is not None else []
-        outputs = [output for _, flat in self.expected for output in flat if isinstance(output, Tensor)]
-        if self.expected and not any(output.is_floating_point() for output in outputs):
+        self.truth, outputs = truth, [each for each in truth.scored.outputs[0] if isinstance(each, Tensor)]
+        if min_sqnr is not None and not any(map(is_inexact, outputs)):
             raise ConfigError("min_sqnr needs a float output, and the model has none. Pass evaluate and max_drop.")
         self.baseline = self._score(simulation(captured.graph, self.signature)) if evaluate else 0.0
         if self.baseline == -math.inf:
@@ -63,11 +65,14 @@ class Budget:
     def judge(self, start: Callable[[], Run]) -> tuple[float, str]:
         """By how much the budget is met, or missed if negative, and the same in words."""
         found = []
-        if self.expected:
-            run = start()
-            powers = [output_powers(wanted, run(sample)) for sample, wanted in self.expected]
-            sqnr = worst_sqnr(torch.stack(powers).sum(0))
-            found.append((sqnr - self.min_sqnr, f"an SQNR of {sqnr:.1f} dB, for a budget of {self.min_sqnr:g} dB"))
+        if self.min_sqnr is not None:
+            run, scored = start(), self.truth.scored
+            errors = measure(
+                {FORWARD: self.signature.output_names}, scored, [copied(run(each)) for _, each in scored.calls]
+            )
+            sqnr = min((each.sqnr for each in output_reports(errors, self.truth) if each.sqnr is not None), default=0)
+            samples = f"on the {self.truth.basis} samples"
+            found.append((sqnr - self.min_sqnr, f"{sqnr:.1f} dB {samples}, for a budget of {self.min_sqnr:g} dB"))
         if self.evaluate:
             drop = self.baseline - self._score(start())
             found.append((self.max_drop - drop + 1e-9, f"a drop of {drop:.4g}, for a budget of {self.max_drop:g}"))

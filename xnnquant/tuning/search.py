@@ -10,24 +10,20 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from xnnquant import pipeline
-from xnnquant.algorithms.technique import RoundingCache
-from xnnquant.capture.exporting import Captured
-from xnnquant.capture.signature import Flat
-from xnnquant.config.recovery import Recovery
+from xnnquant import pipeline, ptq
+from xnnquant.calibration.dataset import Dataset
+from xnnquant.capture.exporting import FORWARD, Captured
+from xnnquant.config.recovery import PLAIN_ROUNDING, Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.errors import quietly, warn
-from xnnquant.program.program import FORWARD, Program
-from xnnquant.ptq.calibrator import Calibrator
-from xnnquant.ptq.prepared import calibrated
-from xnnquant.ptq.steps import recover_float_graphs
+from xnnquant.program.making import make_program
+from xnnquant.program.program import Program
 from xnnquant.report.report import build_report
 from xnnquant.tuning import size_budget, tradeoffs
 from xnnquant.tuning.budget import Budget, simulation
 from xnnquant.tuning.tradeoffs import Config, Option
 
-MISSED = "could not meet the budget"
-_NO_RECOVERY = Recovery(False, False, False, False, False, False)
+_MISSED = "could not meet the budget"
 
 
 @dataclass
@@ -41,34 +37,28 @@ class Trial:
 class Search:
     captured: Captured
     settings: Settings
-    samples: list[Flat]
+    dataset: Dataset
     budget: Budget
-    cache: RoundingCache = dataclasses.field(default_factory=dict)
     selectors: dict[str, str] = dataclasses.field(default_factory=dict)  # for a layer whose name would select more
 
-    def options(self) -> dict[str, list[Option]]:
-        """Ranked on the graph after equalization and smoothing, which change what is sensitive."""
-        graph = self.captured.copy().graph  # each trial plans the exported graph anew
-        pipeline.plan(self.settings, [graph])
-        recovery = self.settings.with_recovery(correct_bias=False).recovery
-        graphs, _ = recover_float_graphs({FORWARD: graph}, recovery, Calibrator.of_samples(self.samples))
-        self.selectors = tradeoffs.selectors_for_parents(graphs[FORWARD])
-        return tradeoffs.measure_options(graphs[FORWARD], self.samples)
+    def options(self, planned: Captured) -> dict[str, list[Option]]:
+        """Ranked on the graph after equalization and smoothing, which change what is sensitive. It is used up."""
+        graph = ptq.rescale({FORWARD: planned.graph}, self.dataset, self.settings)[0][FORWARD]
+        self.selectors = tradeoffs.selectors_for_parents(graph)
+        return tradeoffs.measure_options(graph, self.dataset.fitted)
 
-    def build(self, configs: Mapping[str, Config], samples: list[Flat], recovery: Recovery) -> Program:
-        named = {self.selectors.get(name, name): config for name, config in configs.items()}
-        settings, captured = (
-            dataclasses.replace(self.settings.with_names(named), recovery=recovery),
-            self.captured.copy(),
-        )
+    def build(self, configs: Mapping[str, Config], recovery: Recovery | None = None) -> Program:
+        """Each trial plans the exported graph anew."""
+        settings = self.settings.with_names({self.selectors.get(name, name): each for name, each in configs.items()})
+        settings, captured = dataclasses.replace(settings, recovery=recovery or settings.recovery), self.captured.copy()
         pipeline.plan(settings, [captured.graph], reviews=False)
-        with quietly():  # a poor candidate is the search's business
-            return calibrated(captured, settings, samples, samples)._convert(self.cache)
+        with quietly():  # `options` has given the warnings
+            return make_program({FORWARD: captured}, self.dataset, self.budget.truth, settings)
 
     def fit(self, options: dict[str, list[Option]], max_bytes: float) -> Trial:
         @functools.lru_cache(maxsize=1)
         def built(configs: tuple[tuple[str, Config], ...]) -> Program:
-            return self.build(dict(configs), self.samples, self.settings.recovery)
+            return self.build(dict(configs))
 
         def spending(spare: float) -> Program:
             return built(tuple(size_budget.spend(options, spare).items()))
@@ -77,7 +67,7 @@ class Search:
         margin, accuracy = self.budget.judge(functools.partial(program.load, FORWARD))
         size = f"{size_budget.size_of(program):,} bytes, for a budget of {max_bytes:,.0f}"
         note = f"{size}, and {accuracy}." if accuracy else f"{size}."
-        return Trial(program, margin, f"tune chose {note}" if margin >= 0 else f"tune {MISSED}. The best has {note}")
+        return Trial(program, margin, f"tune chose {note}" if margin >= 0 else f"tune {_MISSED}. The best has {note}")
 
     def timed(self, options: dict[str, list[Option]]) -> dict[str, list[Option]]:
         """The options costed in milliseconds, from one profiled program for each precision."""
@@ -85,7 +75,7 @@ class Search:
         for config in dict.fromkeys(option.config for listed in options.values() for option in listed):
             having = {name: config for name, listed in options.items() if any(o.config == config for o in listed)}
             times[config] = totals = Counter[str]()
-            for row in build_report(self.build(having, self.samples[:1], _NO_RECOVERY)).layers:
+            for row in build_report(self.build(having, PLAIN_ROUNDING)).layers:
                 totals[row.name.partition("#")[0]] += row.milliseconds or 0  # type: ignore[assignment]
         if not any(time for totals in times.values() for time in totals.values()):
             warn("This runtime gave no times for the layers, so tune minimizes size instead.")
@@ -104,7 +94,7 @@ class Search:
 
         def attempt(count: int) -> None:
             configs = dict.fromkeys(options) | {step.layer: step.config for step in steps[:count]}
-            program = self.build(configs, self.samples, self.settings.recovery)
+            program = self.build(configs)
             margin, note = self.budget.judge(lambda: simulation(program.graphs[FORWARD], self.captured.signature))
             trials[count] = Trial(program, margin, note)
             progress.set_postfix_str(f"{count} of {len(steps)} steps gave {note}", refresh=False)
@@ -126,7 +116,7 @@ class Search:
                 )
                 continue
             trial = trials[best]
-            verdict = "met the budget with" if trial.margin >= 0 else f"{MISSED}. The best result has"
+            verdict = "met the budget with" if trial.margin >= 0 else f"{_MISSED}. The best result has"
             trial.note = f"In {len(trials)} trials, tune {verdict} {trial.note}, on the runtime."
             return trial
 

@@ -10,7 +10,8 @@ from typing import TypeAlias
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
-from xnnquant.capture.signature import Flat
+from xnnquant.calibration.dataset import Sample
+from xnnquant.calibration.sensitivity import output_noise
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.config.selectors import AUTOMATIC
@@ -20,7 +21,6 @@ from xnnquant.graph.nodes import shape
 from xnnquant.planning import fallbacks
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.tuning.sensitivity import output_noise
 
 Config: TypeAlias = QuantizationConfig | None
 STATIC = preset(is_per_channel=True)
@@ -71,7 +71,7 @@ def is_tunable(node: Node) -> bool:
     return kind_of(node) in (Kind.LAYER, Kind.EMBEDDING) and has_name and decision.scheme is not None
 
 
-def measure_options(graph: GraphModule, samples: Sequence[Flat]) -> dict[str, list[Option]]:
+def measure_options(graph: GraphModule, samples: Sequence[Sample]) -> dict[str, list[Option]]:
     """Each tunable layer's precisions, costed in bytes. All calls of one layer move together."""
     calls = defaultdict(list)
     for node, decision in decided_nodes(graph):

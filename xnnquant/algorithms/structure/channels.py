@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import marks
+from xnnquant.graph import edits, history, marks
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import (
@@ -28,7 +28,6 @@ from xnnquant.graph.nodes import (
     tensor_inputs,
 )
 from xnnquant.planning.planner import layer_name
-from xnnquant.rewrites.activations import clamp_bounds
 
 _POINTWISE = {"relu", "leaky_relu", "prelu", "dropout", "feature_dropout", "clone", "alias", "detach", "neg"}
 _GATES = {"sigmoid", "silu", "gelu", "tanh", "hardtanh", "hardsigmoid", "hardswish"}
@@ -50,7 +49,6 @@ class ChannelGroup:
     consumers: list[Layer] = field(default_factory=list)
     tensors: dict[Node, Layout] = field(default_factory=dict)
     obstacle: str | None = None
-    ceiling: float = math.inf  # of a ReLU6 among its tensors, which commutes with a scale only below that
 
     @property
     def producing_layers(self) -> list[Layer]:
@@ -70,7 +68,7 @@ class ChannelGroup:
         return vector.repeat_interleave(self.tensors[layer.input].repeat)
 
 
-def find_groups(module: GraphModule, *, through_ceilings: bool = False) -> list[ChannelGroup]:
+def find_groups(module: GraphModule) -> list[ChannelGroup]:
     """One group around each layer's input. Those with an `obstacle` cannot be rescaled."""
     groups: list[ChannelGroup] = []
     seen: set[tuple[Node, int]] = set()
@@ -80,8 +78,6 @@ def find_groups(module: GraphModule, *, through_ceilings: bool = False) -> list[
             group = _flood(*_narrowest(layer.input, Layout(layer.channel_dim)))
             seen.update((tensor, layout.dim) for tensor, layout in group.tensors.items())
             seen.add((layer.input, layer.channel_dim))
-            if group.ceiling < math.inf and not through_ceilings:
-                group.obstacle = group.obstacle or "a ReLU6 between them does not commute with a scale"
             groups += [group] if group.consumers else []
     return groups
 
@@ -121,7 +117,6 @@ def _flood(start: Node, layout: Layout) -> ChannelGroup:
         if tensor in group.tensors:
             continue
         group.tensors[tensor] = found
-        group.ceiling = min(group.ceiling, _ceiling(tensor) or math.inf)
         if _is_producer(tensor):
             group.producers.append(tensor)
             if found != _produced_layout(tensor):
@@ -191,12 +186,6 @@ def _carried_inputs(node: Node) -> list[Node]:
     return sources[:1] if is_linear else []
 
 
-def _ceiling(node: Node) -> float | None:
-    """The upper limit of a clamp that starts at zero, and is no hardsigmoid's."""
-    low, high = (clamp_bounds(node) if calls(node, aten.hardtanh.default) else None) or (1, 0)
-    return high if low == 0 and high > 1 and not any(calls(user, aten.mul.Tensor) for user in node.users) else None
-
-
 def _is_gate(node: Node) -> bool:
     while calls(node, aten.reshape.default):
         node = operand(node)
@@ -206,7 +195,7 @@ def _is_gate(node: Node) -> bool:
 def _reach(node: Node) -> set[int] | None:
     """The dimensions, counted from the end, that a scale-preserving operator works across. None for any other."""
     name = operator_name(node.target)
-    if name in _POINTWISE or name in ("add", "sub", "mul") or _ceiling(node):
+    if name in _POINTWISE or name in ("add", "sub", "mul"):
         return set()
     if node.meta.get(marks.HELPER) or "pool" in name or name.startswith("upsample"):
         return set(range(-int(name[-2]), 0)) if name[-2].isdigit() else None
@@ -257,6 +246,9 @@ def rescale(module: GraphModule, group: ChannelGroup, scale: Tensor, shift: Tens
         set_argument(module, node, position, layer.scaled(values, outputs=1 / scale) if layer else values / scale)
         for position, bias in biases:
             set_argument(module, node, position, (evaluate(module, bias) - (0 if shift is None else shift)) / scale)
+        if shift is not None:
+            edits.record_shift(node, -shift)
+        edits.record_factors(node, "outputs", 1 / scale)
     for layer in group.consumers:
         weight = evaluate(module, layer.weight)
         if shift is not None:
@@ -264,8 +256,11 @@ def rescale(module: GraphModule, group: ChannelGroup, scale: Tensor, shift: Tens
                 module, layer, layer.by_channel(layer.scaled(weight, inputs=group.spread(layer, shift))).sum((2, 3))
             )
         set_argument(module, layer.node, 1, layer.scaled(weight, inputs=group.spread(layer, scale)))
+        edits.record_factors(layer.node, "inputs", group.spread(layer, scale))
+    history.withdraw(group.tensors if group.producers else ())
 
 
 def add_to_bias(module: GraphModule, layer: Layer, change: Tensor) -> None:
     bias = change.flatten() + (0 if layer.bias is None else evaluate(module, layer.bias))
     set_argument(module, layer.node, 2, bias, layer.bias_path)
+    edits.record_shift(layer.node, change.flatten())

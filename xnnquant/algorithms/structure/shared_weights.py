@@ -2,15 +2,20 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import marks
+from xnnquant.calibration.gains import Gain
+from xnnquant.calibration.statistics import ByTensor, pooled
+from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.planning.decisions import scheme_of
+from xnnquant.planning.planner import fused_chain
+
+_TRIES = 3
 
 
 def digest(weight: Tensor) -> str:
@@ -18,8 +23,8 @@ def digest(weight: Tensor) -> str:
     return f"{list(weight.shape)} {hashlib.sha256(weight.contiguous().numpy().data).hexdigest()}"
 
 
-def mark_shared_weights(graphs: Collection[GraphModule]) -> bool:
-    """Give each quantized layer whose weight is in another graph too a mark that outlasts edits. True if any has."""
+def mark_shared_weights(graphs: Collection[GraphModule]) -> None:
+    """Give each quantized layer whose weight is in another graph too a mark that outlasts edits."""
     users: dict[str, list[tuple[GraphModule, Node]]] = defaultdict(list)
     for graph in graphs if len(graphs) > 1 else ():
         for layer in layers(graph):
@@ -29,7 +34,6 @@ def mark_shared_weights(graphs: Collection[GraphModule]) -> bool:
     for identity, found in shared.items():
         for _, node in found:
             node.meta[marks.SHARED_WEIGHT] = identity
-    return bool(shared)
 
 
 def sharing_layers(graph: GraphModule) -> Iterator[tuple[str, Layer]]:
@@ -38,10 +42,44 @@ def sharing_layers(graph: GraphModule) -> Iterator[tuple[str, Layer]]:
             yield identity, Layer(node)
 
 
-def diverged(graphs: Collection[GraphModule]) -> set[str]:
+def _diverged(graphs: Collection[GraphModule]) -> set[str]:
     """The shared weights that edits have made unequal."""
     forms = defaultdict(set)
     for graph in graphs:
         for identity, layer in sharing_layers(graph):
             forms[identity].add(digest(evaluate(graph, layer.weight)))
     return {identity for identity, found in forms.items() if len(found) > 1}
+
+
+def edit_alike(
+    graphs: Mapping[str, GraphModule], edit: Callable[[str, GraphModule], list[Gain]]
+) -> tuple[dict[str, GraphModule], list[Gain]]:
+    """Edited copies of the graphs, in which shared weights are still equal.
+
+    A method may have a shared layer in other surroundings, and so rescale it otherwise than the rest. That would
+    store it twice, so such weights are pinned, and the edit starts again.
+    """
+    pinned: set[str] = set()
+    for tries_left in reversed(range(_TRIES)):
+        edited = {name: attributes.copy_graph(graph) for name, graph in graphs.items()}
+        for identity, layer in (pair for graph in edited.values() for pair in sharing_layers(graph)):
+            if identity in pinned or not tries_left:
+                layer.node.meta[marks.PINNED_WEIGHT] = True
+        gains = [gain for name, graph in edited.items() for gain in edit(name, graph)]
+        if not (unequal := _diverged(edited.values())):
+            break
+        pinned |= unequal
+    return edited, gains
+
+
+def pool_statistics(graphs: Mapping[str, GraphModule], found: Mapping[str, ByTensor]) -> None:
+    """Let a layer that several methods share see the data of all, so that each comes to the same edit."""
+    places: dict[object, list[tuple[ByTensor, tuple[str, int]]]] = defaultdict(list)
+    for name, graph in graphs.items():
+        for identity, layer in sharing_layers(graph):
+            for side, tensor in enumerate((layer.input, fused_chain(layer.node)[-1])):
+                if (key := (tensor.name, layer.channel_dim)) in found[name]:
+                    places[identity, side, found[name][key].rows.shape[1]].append((found[name], key))
+    for pool, members in [(pooled([own[key] for own, key in each]), each) for each in places.values()]:
+        for own, key in members:
+            own[key] = pool

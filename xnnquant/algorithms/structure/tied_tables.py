@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.algorithms.structure.shared_weights import digest
-from xnnquant.graph import marks
+from xnnquant.graph import edits, marks
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import LINEAR, Layer, weight_of
@@ -73,3 +73,5 @@ def follow_output_layers(graphs: Collection[GraphModule]) -> None:
             restored = emit(aten.mul.Tensor, lookup, emit.constant(1 / scale))
             for reader in readers:
                 reader.replace_input_with(lookup, restored)
+            edits.record_factors(lookup, "outputs", scale)
+            edits.record_factors(lookup, "after", 1 / scale)

@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,15 +10,18 @@ from torch import nn
 
 from xnnquant import progress
 from xnnquant.backend.targets import Call
+from xnnquant.calibration.dataset import Collector, Dataset, State
 from xnnquant.capture import samples
 from xnnquant.capture.exporting import copy_model
 from xnnquant.capture.parts import Arguments, Example, Part, capture_parts, changed_tensors, listening
+from xnnquant.capture.reference import Reference, copied
 from xnnquant.capture.signature import split_call
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph.torch_private import pytree
-from xnnquant.ptq.calibrator import MOST_REPLAYED, Calibrator, Listener, State, carried_over
 
-_MOST_KEPT_CALLS = 4 * MOST_REPLAYED  # a decoder is called many times for each sample
+_SURVEYED = 32  # samples that show which sizes vary
+
+Hear = Callable[[Part, Arguments, nn.Module], None]  # it also gets the running model
 
 
 class WholeModel:
@@ -30,10 +32,10 @@ class WholeModel:
     ) -> None:
         self.model, self.parts = copy_model(model), parts
         self._stream = iter(samples.as_iterable(calibration))
-        self._first = list(itertools.islice(self._stream, MOST_REPLAYED))
+        self._first = [samples.snapshot(each) for each in itertools.islice(self._stream, _SURVEYED)]
         if not self._first:
             raise CalibrationError(samples.EMPTY)
-        calls, self._counts, changed = self._first_calls()
+        calls, changed = self._first_calls()
         self.examples = {
             part: Example.of(part.as_module(self.model), calls[part], dynamic_shapes.get(part.name)) for part in parts
         }
@@ -41,15 +43,13 @@ class WholeModel:
         self.captured = {part.name: captured for part, (captured, _) in placed.items()}
         self.places = {part: place for part, (_, place) in placed.items()}
 
-    def _first_calls(self) -> tuple[dict[Part, list[Arguments]], Counter[Part], dict[Part, set[str]]]:
-        """For each part: one call of each size, how many it got, and the tensors that it found changed."""
+    def _first_calls(self) -> tuple[dict[Part, list[Arguments]], dict[Part, set[str]]]:
+        """For each part: one call of each size, and the tensors that it found changed."""
         calls: dict[Part, list[Arguments]] = {part: [] for part in self.parts}
-        counts, sizes = Counter[Part](), set()
-        changed: dict[Part, set[str]] = {part: set() for part in self.parts}
+        sizes, changed = set(), {part: set[str]() for part in self.parts}
 
         def keep(part: Part, arguments: Arguments, running: nn.Module) -> None:
             changed[part] |= set(changed_tensors(part.owner(self.model), part.owner(running), changed[part]))
-            counts[part] += 1
             size = part, str([getattr(leaf, "shape", None) for leaf in pytree.tree_leaves(arguments)])
             if size not in sizes:
                 sizes.add(size)
@@ -62,31 +62,33 @@ class WholeModel:
                     f"The model never called {part.name!r} on the first {len(self._first)} samples, unless from "
                     "within another of the named parts. Leave it out."
                 )
-        return calls, counts, changed
+        return calls, changed
 
-    def calibrator(self) -> Calibrator:
-        """Over calls that are spread evenly through the first samples."""
-        strides = {part: -(-count // _MOST_KEPT_CALLS) for part, count in self._counts.items()}
+    def reference(self) -> Reference:
+        """It calls the parts one by one, as an app calls the program's methods."""
+        parts = {part.name: part for part in self.parts}
+        return Reference(self.model, lambda model, name: parts[name].function(model), is_private=True)
 
-        def replay(listen: Listener) -> None:
-            seen = Counter[Part]()
+    @progress.stage("Reading the samples")
+    def read(self, hear: Hear = lambda *_: None) -> Dataset:
+        """Run the model on all the data, which ends it. The opening lasts until the model's own code resets state."""
+        collector, has_state = Collector(len(self.parts)), any(place.state for place in self.places.values())
+        left = self._all_state(self.model)
 
-            def hear(part: Part, arguments: Arguments, running: nn.Module) -> None:
-                seen[part] += 1
-                for call in self.calls_of(part, arguments) if (seen[part] - 1) % strides[part] == 0 else ():
-                    listen(call, self.state_of(part, running))
+        def before(part: Part, arguments: Arguments, running: nn.Module) -> None:
+            if collector.is_opening and not all(map(torch.equal, left, self._all_state(running))):
+                collector.end_opening()
+            for call in self._calls_of(part, arguments):
+                collector.add(call, self.state_of(part, running), self._number, is_in_order=has_state)
+            hear(part, arguments, running)
 
-            self._run(self._first, hear)
+        def after(running: nn.Module) -> None:
+            left[:] = copied(self._all_state(running)) if collector.is_opening else []
 
-        return Calibrator(replay, {part.name: -(-count // strides[part]) for part, count in self._counts.items()})
+        self._run(itertools.chain(self._first, self._stream), before, after)
+        return collector.dataset()
 
-    def run_all(self, hear: Callable[[Part, Arguments, nn.Module], None]) -> None:
-        """`hear` also gets the running model, whose own code may have reset the parts' state. This ends the data."""
-        everything = itertools.chain(self._first, self._stream)
-        with progress.stage("Calibrating"):
-            self._run(everything, hear)
-
-    def calls_of(self, part: Part, arguments: Arguments) -> Iterator[Call]:
+    def _calls_of(self, part: Part, arguments: Arguments) -> Iterator[Call]:
         captured = self.captured[part.name]
         return (
             Call(part.name, each) for each in samples.samples_of_call(captured.signature, *arguments, captured.masks)
@@ -95,19 +97,23 @@ class WholeModel:
     def state_of(self, part: Part, model: nn.Module) -> State:
         return self.places[part].state_in(part.owner(model))
 
-    def _run(self, data: Iterable[Any], hear: Callable[[Part, Arguments, nn.Module], None]) -> None:
+    def _all_state(self, model: nn.Module) -> list[torch.Tensor]:
+        return list({path: each for part in self.parts for path, each in self.state_of(part, model).items()}.values())
+
+    def _run(self, data: Iterable[Any], before: Hear, after: Callable[[nn.Module], None] = lambda _: None) -> None:
         """On a copy, since running may change the buffers. It shares the parameters."""
         running = copy_model(self.model, {id(parameter): parameter for parameter in self.model.parameters()}).eval()
         signature = inspect.signature(running.forward)
-        with listening(running, self.parts, lambda part, arguments: hear(part, arguments, running)), torch.no_grad():
-            for index, sample in enumerate(data):
+        listeners = (lambda part, arguments: before(part, arguments, running)), lambda: after(running)
+        with listening(running, self.parts, *listeners), torch.no_grad():
+            for self._number, sample in enumerate(data):
                 args, kwargs = _without_labels(signature, *split_call(sample))
                 try:
                     running(*args, **kwargs)
                 except (RuntimeError, TypeError, IndexError) as error:
+                    state = samples.carried_over(list(changed_tensors(self.model, running)), self._number)
                     raise CalibrationError(
-                        f"The model fails on calibration sample {index}. "
-                        f"{carried_over(list(changed_tensors(self.model, running)), index)}{summary(error)}"
+                        f"The model fails on calibration sample {self._number}. {state}{summary(error)}"
                     ) from error
 
 

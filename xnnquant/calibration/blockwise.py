@@ -5,71 +5,101 @@ read one tensor are in memory at a time.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from xnnquant.algorithms.technique import Inherited, Moments, Request, Statistics
+from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.moments import InputMoments
 from xnnquant.calibration.quantized_layers import QuantizedLayer, quantized_layers
+from xnnquant.calibration.runner import Runner, Values, peak_bytes
+from xnnquant.calibration.simulation import rounding_of
 from xnnquant.calibration.windows import Window
-from xnnquant.capture.signature import Flat
-from xnnquant.graph import attributes
+from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
 from xnnquant.observers.fake_quant import fake_quant_at
 from xnnquant.planning.planner import runs_static
-from xnnquant.ptq.lockstep import Lockstep
 
 _LEAST_BYTES = 256 << 20  # for each graph's values; a large model gets a quarter of its weights' size
+_MOST_SAMPLES, _MOST_WITH_STATE, _FEWEST_SAMPLES = 128, 512, 3  # a call with state often has a single row
+_HELD_OUT_ONE_IN = 6
 _HELD_OUT_ROWS, _HELD_OUT_VALUES = 1024, 1 << 23
-_WIDEST_CURE = 4096  # a wider layer has too few rows for its width to learn its inherited error from
-Values = dict[str, Any]
+_WIDEST_PREDICTED = 4096  # a wider layer has too few rows for its width to learn its inherited error from
+
+# True for a layer that needs a Gram matrix, False for one that needs only the other moments, and None for nothing.
+Needs = Callable[[QuantizedLayer], bool | None]
 
 
-def turns(
-    graph: GraphModule, requests: Iterable[Request], samples: Sequence[Flat], held_out: Sequence[Flat]
-) -> Iterator[Statistics]:
-    """The caller must be done with each turn's layers before it asks for the next."""
-    with_gram: dict[Node, bool] = defaultdict(bool)
-    for request in requests:
-        if isinstance(request, Moments):
-            with_gram[request.layer] |= request.with_gram
+@dataclass
+class Inherited:
+    """What a layer's result lacks because the layers before it are quantized, and held-out rows to try a change on."""
+
+    mean: Tensor  # for each output channel
+    cross: Tensor | None  # [groups, width, outputs]: its products with the patches of the Gram matrix
+    held_out_patches: Tensor  # [groups, rows, width], with no rows if no sample is held out
+    held_out_lack: Tensor  # [groups, rows, outputs]
+
+    def held_out_errors(self, change: Tensor, outputs: slice = slice(None)) -> Tensor:
+        """What is left on those rows, if the weights of these outputs change by so much."""
+        groups, _, width = self.held_out_patches.shape
+        return self.held_out_patches @ change.reshape(groups, -1, width).mT - self.held_out_lack[..., outputs]
+
+
+@dataclass
+class LayerInput:
+    """What is known of one layer's input. A part is None where there was no data, or none that was finite."""
+
+    layer: QuantizedLayer
+    moments: InputMoments | None = None
+    inherited: Inherited | None = None
+
+
+def layer_inputs(
+    graph: GraphModule, dataset: Dataset, needs: Needs, shared: Mapping[str, InputMoments], notes: dict[str, None]
+) -> Iterator[list[LayerInput]]:
+    """For the layers that read one tensor at a time. The caller must be done with them before it asks for the next."""
     layers, groups = quantized_layers(graph), defaultdict(list)
     for each in layers:
-        if each.layer and each.node in with_gram:
+        if known := shared.get(each.node.meta.get(marks.SHARED_WEIGHT, "")):
+            yield [LayerInput(each, known if known.is_usable else None)]
+        elif each.layer and dataset.fitted and needs(each) is not None:
             groups[each.layer.input, Window.of(each.layer)].append(each)
-    yield Statistics(layers=[each for each in layers if each.node not in with_gram])
-    # Where memory runs short, the last samples go. So the held-out ones are spread among the others.
-    places = [
-        (index / len(part), part is held_out, index) for part in (samples, held_out) for index in range(len(part))
-    ]
-    order = [(is_held_out, (held_out if is_held_out else samples)[index]) for _, is_held_out, index in sorted(places)]
-    inputs, is_held_out = [sample for _, sample in order], [flag for flag, _ in order]
-    runs = [Lockstep(attributes.copy_graph(graph), inputs, rounds=False)]
-    if 2 * sum(runs_static(each.node) or each.fake_quant.grid.qmax < 127 for each in layers) >= len(layers):
-        runs.append(Lockstep(graph, inputs, rounds=True))  # dynamic int8 alone leaves too little to inherit
+        else:
+            yield [LayerInput(each)]
+    if not groups:
+        return
+    fitted = dataset.fitted[: _MOST_WITH_STATE if attributes.state_paths(graph) else _MOST_SAMPLES]
+    held_out = [each for each in dataset.judging if each not in fitted][: -(-len(fitted) // (_HELD_OUT_ONE_IN - 1))]
     room = max(_LEAST_BYTES, sum(each.weight.nbytes for each in layers) // 4)
-    for members in groups.values():
+    stops = [members[0].node.name for members in groups.values()]
+    count = max(room // peak_bytes(graph, max(fitted, key=lambda each: each.nbytes), stops), _FEWEST_SAMPLES)
+    if count < len(fitted) + len(held_out):
+        held_out = held_out[: max(count // _HELD_OUT_ONE_IN, 1)]
+        fitted = fitted[: count - len(held_out)]
+        notes[f"The weights were rounded on {len(fitted)} samples, since more would take over {room >> 20} MB."] = None
+    runs = [Runner(attributes.copy_graph(graph), [*fitted, *held_out])]
+    if 2 * sum(runs_static(each.node) or each.fake_quant.grid.qmax < 127 for each in layers) >= len(layers):
+        runs.append(Runner(graph, [*fitted, *held_out], rounding_of))  # dynamic int8 leaves too little to inherit
+    is_held_out = [False] * len(fitted) + [True] * len(held_out)
+    for stop, members in zip(stops, groups.values(), strict=True):
         for run in runs:
-            run.run_up_to(members[0].node.name, room, fewest_samples=3)
-        for run in runs:
-            del run.values[min(len(each.values) for each in runs) :]
-        pairs = list(zip(is_held_out, runs[0].values, runs[-1].values, strict=False))
-        yield _gather(members, pairs, with_gram=any(with_gram[each.node] for each in members))
+            run.run_up_to(stop)
+        pairs = list(zip(is_held_out, runs[0].values, runs[-1].values, strict=True))
+        yield _gather(members, pairs, with_gram=any(map(needs, members)))
 
 
-def _gather(members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Values]], *, with_gram: bool) -> Statistics:
+def _gather(
+    members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Values]], *, with_gram: bool
+) -> list[LayerInput]:
     layer = Layer(members[0].node)
-    moments, heirs = InputMoments.of(layer), [_Heir(each) for each in members]
-    if with_gram:
-        moments.keep_gram(layer)
+    moments, errors = InputMoments(layer, with_gram=with_gram), [_InheritedError(each) for each in members]
     most_rows = min(_HELD_OUT_ROWS, _HELD_OUT_VALUES // max(each.sizes[0] for each in members))
     quota, held_out = max(most_rows // max(sum(flag for flag, _, _ in pairs), 1), 1), []
-    for is_held_out, exact, rounded in sorted(pairs, key=lambda pair: pair[0]):
+    for is_held_out, exact, rounded in pairs:
         if not (tensor := rounded[layer.input.name]).numel():
             continue
         factors = moments.row_factors(tensor)
@@ -83,16 +113,16 @@ def _gather(members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Value
             patches = moments.window.patches(limited)
             rows = slice(None, None, -(-patches.shape[1] // quota))
             held_out.append(patches[:, rows].clone())
-        for heir in heirs:
-            in_stream = heir.stream_rows(_difference(exact, rounded, heir.residual, factors), lack)
+        for error in errors:
+            in_stream = error.stream_rows(_difference(exact, rounded, error.residual, factors), lack)
             if is_held_out:
-                heir.hold_out(held_out[-1], lack, in_stream, rows)
+                error.hold_out(held_out[-1], lack, in_stream, rows)
             elif lack is not None:
-                heir.add(lack, in_stream, patches)
+                error.add(lack, in_stream, patches)
     if not moments.is_usable:
-        return Statistics(layers=members)
-    inherited = {heir.node: heir.result(held_out) for heir in heirs if heir.count or held_out}
-    return Statistics(moments={each.node: moments for each in members}, inherited=inherited, layers=members)
+        return [LayerInput(each) for each in members]
+    inherited = (error.result(held_out) if error.count or held_out else None for error in errors)
+    return [LayerInput(each, moments, found) for each, found in zip(members, inherited, strict=True)]
 
 
 def _difference(exact: Values, rounded: Values, name: str | None, factors: Tensor | float) -> Tensor | None:
@@ -106,14 +136,14 @@ def _difference(exact: Values, rounded: Values, name: str | None, factors: Tenso
     return difference
 
 
-class _Heir:
+class _InheritedError:
     """Gathers what one layer has `Inherited`: what its input lacks, times its weight.
 
     A layer that writes to a residual stream can make up for what that stream lacks too.
     """
 
     def __init__(self, quantized: QuantizedLayer) -> None:
-        self.node, layer = quantized.node, Layer(quantized.node)
+        layer = Layer(quantized.node)
         self.residual = _residual_of(quantized) if layer.groups == 1 else None
         self.spatial = len(quantized.sizes) - 2
         self.weight = quantized.weight.reshape(layer.groups, -1, quantized.weight[0].numel()).mT
@@ -137,7 +167,7 @@ class _Heir:
         sums = of_input.sum(1, keepdim=True), None if in_stream is None else in_stream.sum(0, keepdim=True)
         self.total += self._lack(*sums)[:, 0]
         self.count += of_input.shape[1]
-        if patches is not None and patches.shape[2] <= _WIDEST_CURE:
+        if patches is not None and patches.shape[2] <= _WIDEST_PREDICTED:
             lack = self._lack(of_input, in_stream)
             self.cross = patches.mT @ lack if self.cross is None else self.cross.baddbmm_(patches.mT, lack)
 

@@ -1,0 +1,165 @@
+"""How much an error in each tensor matters to a graph's outputs.
+
+A small error e changes the output by J e. The gradient g of a random projection of the output has E[g g^T] = J^T J, so
+the sum of (g e)^2 estimates the noise that e causes, and one backward pass weighs the errors of all tensors at once.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.calibration.dataset import Sample
+from xnnquant.calibration.runner import Runner
+from xnnquant.config.schemes import Scheme
+from xnnquant.errors import summary, warn
+from xnnquant.graph import attributes, marks
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import aten, is_float32, is_tensor, operand
+from xnnquant.observers.grids import simulate_dynamic
+
+_PASSES = 8
+_SAMPLED_ROWS = 256
+
+Projection = Callable[[Tensor, torch.Generator], Tensor]
+Gradients = dict[Node, tuple[Tensor, Tensor]]  # each tensor's value and gradient
+
+
+def at_random(output: Tensor, generator: torch.Generator) -> Tensor:
+    """Makes the noise a share of the output's power."""
+    size = output.nan_to_num(0, 0, 0).norm().clamp(min=1e-20)
+    return torch.randn(output.shape, generator=generator, dtype=output.dtype) / size
+
+
+def as_kl(logits: Tensor, generator: torch.Generator) -> Tensor:
+    """A direction whose covariance is the Fisher matrix of each token's distribution, so that noise counts as KL."""
+    roots = logits.softmax(-1).sqrt_()
+    direction = torch.randn(logits.shape, generator=generator).mul_(roots)
+    return direction - roots.square_() * direction.sum(-1, keepdim=True)
+
+
+def answers(graph: GraphModule) -> list[Node]:
+    """The float outputs. For an index or a truth value, the floats that it is computed from.
+
+    A method that returns none answers with what it stores.
+    """
+    stored = [operand(node, 1) for node in graph.graph.nodes if attributes.is_closing_store(node)]
+    return _floats_behind(graph.graph.output_node().all_input_nodes) or _floats_behind(stored)
+
+
+def _floats_behind(ends: Sequence[Node]) -> list[Node]:
+    found, pending = dict[Node, None](), list(ends)
+    for node in pending:
+        if is_float32(node) or node.op == "call_module":  # an observer
+            found.update({} if marks.is_constant(node) or node.op in ("placeholder", "get_attr") else {node: None})
+        elif not is_tensor(node) or not node.meta["val"].is_floating_point():
+            pending += [source for source in node.all_input_nodes if source not in pending]
+    return list(found)
+
+
+def gradients(
+    graph: GraphModule, samples: Sequence[Sample], wanted: Collection[Node], projection: Projection = at_random
+) -> Iterator[Gradients]:
+    """One backward pass for each sample, in float. A constant is left out."""
+    generator = torch.Generator().manual_seed(0)
+    for sample in samples:
+        yield (found := _backward(graph, sample, set(wanted), lambda output: projection(output, generator)))
+        found.clear()  # before the next pass makes as much again
+
+
+def _backward(graph: GraphModule, sample: Sample, wanted: set[Node], project: Callable[[Tensor], Tensor]) -> Gradients:
+    ends, values = set(answers(graph)), dict[Node, Tensor]()
+
+    def track(node: Node, result: Any) -> Any:
+        if node in wanted and not result.requires_grad:
+            result = result.clone().requires_grad_().clone()  # no leaf, since the graph may write to it
+        if node in wanted or node in ends:
+            values[node] = result
+        return result
+
+    with torch.enable_grad():
+        Runner(graph, [sample]).run_up_to(None, track)
+        outputs = [tensor for node, tensor in values.items() if node in ends and tensor.requires_grad]
+        tensors = {node: tensor for node, tensor in values.items() if node in wanted}
+        found: Sequence[Tensor | None] = [None] * len(tensors)
+        try:
+            if outputs and tensors:
+                directions = [project(output.detach()) for output in outputs]
+                found = torch.autograd.grad(outputs, list(tensors.values()), directions, allow_unused=True)
+        except RuntimeError as error:
+            warn(
+                "An operator of the model has no gradient, so each layer's error is weighed by its own size, and not "
+                f"by its effect on the output. {summary(error, 200)}"
+            )
+            found = [project(tensor.detach()) for tensor in tensors.values()]
+    return {
+        node: (tensor.detach(), torch.zeros_like(tensor) if each is None else each.nan_to_num(0, 0, 0))
+        for (node, tensor), each in zip(tensors.items(), found, strict=True)
+    }
+
+
+@torch.no_grad()
+def output_noise(
+    graph: GraphModule, samples: Sequence[Sample], options: Mapping[Node, Sequence[Scheme]], passes: int = _PASSES
+) -> dict[Node, list[float]]:
+    """For each layer and each of its schemes, the noise as a share of the output's power."""
+    totals = {node: torch.zeros(len(schemes)) for node, schemes in options.items()}
+    repeated = [samples[index % len(samples)] for index in range(passes)]
+    for found in gradients(graph, repeated, [*options, *map(_input, options)]):
+        for node, schemes in options.items():
+            noises = [(found[node][1] * _error(graph, node, found, scheme)).square().sum() for scheme in schemes]
+            totals[node] += torch.stack(noises).nan_to_num(0) / passes
+    return {node: total.tolist() for node, total in totals.items()}
+
+
+@torch.no_grad()
+def weight_noise(
+    graph: GraphModule, samples: Sequence[Sample], options: Mapping[Node, Sequence[Scheme]], projection: Projection
+) -> dict[Node, list[float]]:
+    """The same for the weights of linears and tables alone, at a cost that suits a large model.
+
+    A weight's importance is taken as the product of its row's and its column's, and a sample of rows stands for all.
+    """
+    rows: dict[Node, Any] = defaultdict(float)
+    columns: dict[Node, Any] = defaultdict(float)
+    for found in gradients(graph, samples, [*options, *map(_input, options)], projection):
+        for node in options:
+            gradient, tensor = (each.square().flatten(0, -2) for each in (found[node][1], found[_input(node)][0]))
+            rows[node] += tensor.sum(1) @ gradient
+            columns[node] += gradient.sum(1) @ tensor
+    noises = {}
+    for node, schemes in options.items():
+        is_table = Layer.of(node) is None
+        weight = evaluate(graph, operand(node, int(not is_table)))
+        weight = weight[:: -(-len(weight) // _SAMPLED_ROWS)]
+        importance = columns[node] / columns[node].sum().clamp(min=1e-30)
+        errors = [
+            (grid.simulate(weight, grid.least_error_scale(weight)) - weight).square().mean(0) @ importance
+            for grid in (scheme.weights for scheme in schemes)
+        ]
+        reach = rows[node].sum() / (weight.square().sum(1).mean() if is_table else 1)
+        noises[node] = [float(error * reach / len(samples)) for error in errors]
+    return noises
+
+
+def _input(node: Node) -> Node:
+    """A table's error is in its own result."""
+    return layer.input if (layer := Layer.of(node)) else node
+
+
+def _error(graph: GraphModule, node: Node, found: Gradients, scheme: Scheme) -> Tensor:
+    exact = found[node][0]
+    if node.target == aten.embedding.default:
+        rows = exact.reshape(-1, exact.shape[-1])
+        return (scheme.weights.simulate(rows) - rows).view_as(exact)
+    layer = Layer(node)
+    source, bias = found[layer.input][0], evaluate(graph, layer.bias) if layer.bias else None
+    weight = scheme.weights.simulate(evaluate(graph, layer.weight))
+    if scheme.is_dynamic:
+        return layer.apply(simulate_dynamic(source, -layer.channel_dim), weight, bias) - exact
+    result = layer.apply(scheme.inputs.grid.simulate(source, *source.aminmax()), weight, bias)
+    return scheme.outputs.grid.simulate(result, *exact.aminmax()) - exact

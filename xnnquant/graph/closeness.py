@@ -1,0 +1,60 @@
+"""How close two results are."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, SupportsFloat
+
+import torch
+from torch import Tensor
+
+EXACT_DB = 120.0  # about what float32 itself can tell apart
+RUINED_DB = 12.0  # the error is a quarter of the signal
+NEGLIGIBLE = 1e-6  # an error of this size is float32's own, even where the result is zero
+_FEW_VALUES = 0.03  # of the integers: they may be ties
+
+
+def decibels(before: SupportsFloat, after: SupportsFloat) -> float:
+    """The ratio of two powers. Zeros give a large finite number, so that results stay sortable and valid JSON."""
+    return 10 * math.log10(max(float(before), 1e-30) / max(float(after), 1e-30))
+
+
+def sqnr(signal: float, noise: float) -> float:
+    return EXACT_DB if noise == 0 else max(-EXACT_DB, min(EXACT_DB, decibels(signal, noise)))
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def powers(expected: Tensor, actual: Tensor) -> Tensor:
+    """Signal and noise power where a finite answer is expected. For integers, how many there are and how many differ."""
+    if not is_inexact(expected):
+        return torch.tensor([expected.numel(), int((expected != actual).sum())], dtype=torch.float64)
+    finite = expected.isfinite()
+    expected, error = expected.where(finite, 0).abs().double(), (actual - expected).where(finite, 0).abs().double()
+    return torch.stack([expected.square().sum(), error.nan_to_num(1e30, 1e30, 1e30).square().sum()])
+
+
+def paired(expected: Any, actual: Any) -> tuple[Tensor, Tensor] | None:
+    """Two outputs as tensors of one shape, if they can be compared. Dimensions of size 1 do not change any value."""
+    if not all(isinstance(each, Tensor | int | float) for each in (expected, actual)):
+        return None
+    expected, actual = torch.as_tensor(expected), torch.as_tensor(actual)
+    return (expected, actual.reshape(expected.shape)) if expected.squeeze().shape == actual.squeeze().shape else None
+
+
+def first_difference(expected: Sequence[Any], actual: Sequence[Any], least_db: float) -> tuple[int, str] | None:
+    """The position of the first output that is not the same, and how it differs."""
+    if len(expected) != len(actual):
+        return 0, f"is one of {len(actual)}, and not of {len(expected)}"
+    for index, (wanted, got) in enumerate(zip(expected, actual, strict=True)):
+        if (pair := paired(wanted, got)) is None:
+            if isinstance(wanted, Tensor):
+                return index, f"has the shape {list(getattr(got, 'shape', ()))}, and not {list(wanted.shape)}"
+            continue
+        signal, noise = powers(*pair).tolist()
+        if not is_inexact(pair[0]) and noise > _FEW_VALUES * signal:
+            return index, f"differs in {noise:.0f} of {signal:.0f} values"
+        if is_inexact(pair[0]) and sqnr(signal, noise) < least_db and noise > NEGLIGIBLE**2 * pair[0].numel():
+            return index, f"has only {sqnr(signal, noise):.1f} dB"
+    return None

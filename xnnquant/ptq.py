@@ -1,0 +1,172 @@
+"""The engine of post-training quantization. Every flow calls `run`, and so every flow gets every technique.
+
+A technique works on copies of the graphs. They take the place of the old ones only if the whole model gains on the
+dataset's judging samples, or if a switch of `Recovery` forces it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule
+
+from xnnquant import pipeline, progress
+from xnnquant.algorithms import (
+    equalization,
+    mixed_precision,
+    outliers,
+    ranges,
+    rotation,
+    smoothquant,
+    unvaried_inputs,
+    weights,
+)
+from xnnquant.algorithms.structure import shared_weights, tied_tables
+from xnnquant.calibration import runner
+from xnnquant.calibration.dataset import Dataset
+from xnnquant.calibration.gains import Gain
+from xnnquant.calibration.judge import Graphs, Judge, Score, Trial
+from xnnquant.calibration.observing import observe
+from xnnquant.calibration.simulation import copy_observed
+from xnnquant.calibration.statistics import channel_statistics
+from xnnquant.config.settings import Settings
+from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.editing import tidy
+
+_SAMPLES_FOR_STATISTICS, _WINDOWS_FOR_STATISTICS = 32, 8  # a window of text has hundreds of rows
+
+
+class Result(NamedTuple):
+    in_float: Graphs  # rescaled, and with the final decisions
+    observed: Graphs  # with the final ranges and integers in their fake quantizers, ready to convert
+    gains: list[Gain]
+    notes: list[str]
+    sqnr: float  # of the worst answer on the judging samples
+
+
+@torch.no_grad()
+def run(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
+    """`methods` are planned float graphs, and are used up."""
+    engine = _Engine(methods, dataset, settings)
+    engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
+    engine.choose_precisions()  # 2. Take out of static int8 what it would harm.
+    in_float = engine.observe()  # 3. Insert the fake quantizers, and give them ranges.
+    engine.search_ranges()  # 4. Choose each range by its effect on the output.
+    engine.round_weights()  # 5. GPTQ and bias correction, layer by layer.
+    return Result(in_float, engine.graphs, engine.gains, engine.notes, engine.score.sqnr)
+
+
+@torch.no_grad()
+def rescale(methods: Graphs, dataset: Dataset, settings: Settings) -> tuple[Graphs, list[Gain]]:
+    """Only the first step, for a search that ranks the layers afterwards."""
+    engine = _Engine(methods, dataset, settings)
+    engine.rescale_channels()
+    return engine.graphs, engine.gains
+
+
+@torch.no_grad()
+def refine(observed: Graphs, dataset: Dataset, settings: Settings) -> Graphs:
+    """Only the last two steps, for graphs that have their observers and ranges already."""
+    engine = _Engine(observed, dataset, settings)
+    engine.search_ranges()
+    engine.round_weights()
+    return engine.graphs
+
+
+class _Engine:
+    def __init__(self, graphs: Graphs, dataset: Dataset, settings: Settings) -> None:
+        self.graphs, self.dataset, self.settings, self.recovery = graphs, dataset, settings, settings.recovery
+        self.gains, self.notes = list[Gain](), list[str]()
+        self._trial: Trial | None = None
+        self._score: Score | None = None
+
+    @functools.cached_property
+    def judge(self) -> Judge:
+        """Made at its first use, which is before any step that changes the float result."""
+        return Judge(self.graphs, self.dataset)
+
+    @property
+    def trial(self) -> Trial:
+        if self._trial is None or self._trial.graphs is not self.graphs:
+            self._trial = Trial(self.graphs, self.judge)
+        return self._trial
+
+    @property
+    def score(self) -> Score:
+        """Of the observed graphs as they are now."""
+        self._score = self._score or self.judge.score(self.graphs)
+        return self._score
+
+    @progress.stage("Rescaling channels")
+    def rescale_channels(self) -> None:
+        for name, graph in self.graphs.items():
+            unvaried_inputs.apply(graph, self.dataset.unvaried.get(name, ()), is_strict=self.settings.strict)
+        shared_weights.mark_shared_weights(self.graphs.values())
+        tied_tables.mark_tied_tables(self.graphs.values())
+        rotate, equalize, smooth = self.recovery.rotate, self.recovery.equalize, self.recovery.smooth
+        self._try(rotate, lambda _, graph: rotation.apply(graph, is_forced=bool(rotate)))
+        self._try(equalize, lambda _, graph: equalization.apply(graph, is_forced=bool(equalize)))
+        found, count = {}, _WINDOWS_FOR_STATISTICS if self.dataset.gives_logits else _SAMPLES_FOR_STATISTICS
+        for name, graph in self.graphs.items():
+            requests = [*outliers.requests(graph), *(smoothquant.requests(graph) if smooth is not False else ())]
+            samples = runner.affordable(graph, self.dataset.only(name).fitted, count)
+            found[name] = channel_statistics(graph, samples, requests)
+            outliers.apply(graph, found[name])
+        shared_weights.pool_statistics(self.graphs, found)
+        self._try(smooth, lambda name, graph: smoothquant.apply(graph, found[name], is_forced=bool(smooth)))
+        tied_tables.follow_output_layers(self.graphs.values())
+        for graph in self.graphs.values():
+            tidy(graph)
+
+    def _try(self, switch: bool | None, rescaling: Callable[[str, GraphModule], list[Gain]]) -> None:
+        """Without data there is nothing to judge by, and then the weights alone have decided."""
+        if switch is False:
+            return
+        edited, gains = shared_weights.edit_alike(self.graphs, rescaling)
+        if gains and not switch and self.dataset.judging:
+            before, after = self.trial.score(), Trial(edited, self.judge)
+            if not after.score().gain_over(before) > 0:
+                return
+            self._trial = after
+        if gains:
+            self.graphs = edited
+            self.gains += dict.fromkeys(gains)  # a shared layer gains the same in each method
+
+    @progress.stage("Trying precisions")
+    def choose_precisions(self) -> None:
+        for name, graph in self.graphs.items():
+            is_wanted = self.recovery.mix_precisions is not False and not self.dataset.gives_logits
+            if is_wanted and self.dataset.only(name).judging and mixed_precision.is_open(graph):
+                self.gains += mixed_precision.apply(self.trial, name)
+
+    def observe(self) -> Graphs:
+        """Returns the float graphs, which verification and the report need."""
+        in_float, self._trial = self.graphs, None
+        self.graphs = {name: pipeline.observe(self.settings, copy_graph(graph)) for name, graph in in_float.items()}
+        with progress.stage("Calibrating", len(self.dataset.fitted)) as bar:
+            for name, graph in self.graphs.items():
+                own = self.dataset.only(name)
+                observe(graph.eval(), own, own.fitted, bar.update)
+        return in_float
+
+    @progress.stage("Choosing ranges")
+    def search_ranges(self) -> None:
+        if self.recovery.check_ranges is False or not self.dataset.unseen:
+            return
+        edited = {name: copy_observed(graph) for name, graph in self.graphs.items()}
+        if changed := sum(ranges.apply(graph, self.dataset.only(name).fitted) for name, graph in edited.items()):
+            gain = (after := self.judge.score(edited)).gain_over(self.score)
+            if gain > 0 or self.recovery.check_ranges:
+                self.graphs, self._score = edited, after
+                self.gains.append(Gain("ranges by their effect", f"{changed} tensors", gain))
+
+    def round_weights(self) -> None:
+        """Without data all candidates score alike, and the first is taken."""
+        with progress.stage("Rounding weights", weights.steps(self.graphs, self.recovery)) as bar:
+            candidates, self.notes = weights.candidates(self.graphs, self.dataset, self.recovery, bar.update)
+            plain = self.score
+            scores = [self.judge.score(each.graphs) if each.gains else plain for each in candidates]
+        best, self._score = max(zip(candidates, scores, strict=True), key=lambda pair: pair[1].gain_over(plain))
+        self.graphs = best.graphs
+        self.gains += dict.fromkeys(best.gains)

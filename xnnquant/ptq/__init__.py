@@ -1,1 +1,0 @@
-"""Calibration, and the order of the recovery steps around it."""
