@@ -1,4 +1,7 @@
-"""The private names of ExecuTorch that xnnquant relies on. A test fails when one moves."""
+"""The private names of ExecuTorch that xnnquant relies on. A test fails when one moves.
+
+The process that runs programs reads this file too, so it imports nothing of xnnquant.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,6 +15,13 @@ def parse_program(program: bytes) -> Any:
     from executorch.exir._serialize._program import deserialize_pte_binary
 
     return deserialize_pte_binary(program).program
+
+
+def default_module(program: bytes, data: bytes | None = None) -> Any:
+    """C++'s `Module` without options, as Kotlin and Swift make it. The caller must keep both arguments alive."""
+    from executorch.extension.pybindings.portable_lib import _load_for_executorch_from_buffer
+
+    return _load_for_executorch_from_buffer(program, data)
 
 
 def edge_config() -> Any:

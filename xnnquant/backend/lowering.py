@@ -14,12 +14,13 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from xnnquant.backend import executorch_private, state
+from xnnquant.backend.arenas import arrange_state
 from xnnquant.backend.cache_writes import write_in_place
 from xnnquant.backend.casts import use_plain_casts
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.segments import share_segments
 from xnnquant.backend.weight_names import rename_weights
-from xnnquant.errors import ProgramError, summary
+from xnnquant.errors import ConfigError, ProgramError, summary
 from xnnquant.graph.nodes import shape, symbolic_count
 from xnnquant.graph.tracing import any_batch_size
 
@@ -62,7 +63,7 @@ def lower(
             use_plain_casts(program)
         order = {name: _layer_order(program.graph_module) for name, program in programs.items()}
         outside = {name: _layers_outside(program) for name, program in programs.items()}
-        config = state.config_for_state(backend_config or ExecutorchBackendConfig(), programs.values())
+        config = arrange_state(programs, backend_config or ExecutorchBackendConfig())
         if any(map(_has_outgrown_view, programs.values())):
             config = dataclasses.replace(config, remove_view_copy=False)
         with warnings.catch_warnings():
@@ -70,6 +71,8 @@ def lower(
             manager = edge.to_executorch(config)
         content = share_segments(bytes(manager.buffer))
         return Lowered(content, order, outside, _data_files(manager), manager.get_etrecord() if etrecord else None)
+    except ConfigError:
+        raise
     except Exception as error:
         raise ProgramError(
             f"ExecuTorch could not lower the program. {summary(error)}\nIf the float model does not lower either, "

@@ -7,19 +7,25 @@ from typing import Any
 
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.stack import executorch_at_least
+from xnnquant.backend.summary import needs_shared_arenas
 from xnnquant.errors import ProgramError, summary
 
 # These events enclose others, whose time they would count again.
 _ENCLOSING = ("Method::", "Program::", "DELEGATE_CALL", "OPERATOR_CALL")
 
 
-def phone_settings() -> dict[str, Any]:
-    """Arguments for `load_program`: the weight cache and the one workspace of ExecuTorch's Android and Apple builds.
+def phone_options() -> dict[str, Any]:
+    """By backend: the weight cache and the one workspace of ExecuTorch's Android and Apple builds.
 
-    They hold for that program alone, and leave the process's settings as they are. Before 1.6, Python cannot set them.
+    Before 1.6, Python cannot set them.
     """
     options = {"XnnpackBackend": {"weight_cache_enabled": True, "workspace_sharing_mode": 2}}
-    return {"backend_options": options} if executorch_at_least("1.6") else {}
+    return options if executorch_at_least("1.6") else {}
+
+
+def phone_settings() -> dict[str, Any]:
+    """The same as arguments for `load_program`, which hold for that program alone and not for the process."""
+    return {"backend_options": options} if (options := phone_options()) else {}
 
 
 class LoadedMethod:
@@ -28,6 +34,8 @@ class LoadedMethod:
         from executorch.runtime import Runtime
 
         self.program = Runtime.get().load_program(program, **phone_settings(), **options)
+        for other in sorted(self.program.method_names) if needs_shared_arenas(program) else ():
+            self.program.load_method(other)  # it may hold the first values of this method's state
         self._method = self.program.load_method(name)
 
     def constant(self, name: str) -> list[Any]:

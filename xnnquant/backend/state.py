@@ -1,9 +1,6 @@
-"""Buffers that change from call to call: their first values, and sharing them among methods."""
+"""Buffers that change from call to call: their first values, and keeping them from being taken for constants."""
 
-import copy
-import dataclasses
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +8,10 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from xnnquant.backend import executorch_private
-from xnnquant.errors import ConfigError
 from xnnquant.graph.editing import bypass
 from xnnquant.graph.nodes import operand
+
+LOADS_FIRST_VALUES = "et_init_buffer"  # a key of `node.meta`, which ExecuTorch reads
 
 
 @torch.library.custom_op("xnnquant::hold", mutates_args=())
@@ -53,27 +51,4 @@ def keep_first_values(program: ExportedProgram) -> None:
     changing = set(signature.buffers_to_mutate.values())
     for node in program.graph.find_nodes(op="placeholder"):
         if (path := signature.inputs_to_buffers.get(node.name)) in changing and tensors[path].any():
-            node.meta["et_init_buffer"] = True
-
-
-def config_for_state(config: Any, programs: Collection[ExportedProgram]) -> Any:
-    """The `ExecutorchBackendConfig`, changed so that methods have one of each buffer."""
-    stateful = [program for program in programs if program.graph_signature.buffers_to_mutate]
-    # Even one method's state needs an arena of its own, where the methods share the one for their activations.
-    if stateful and len(programs) > 1 and _can_share(config):
-        planning = copy.deepcopy(config.memory_planning_pass)  # it gathers the buffers of all that it plans
-        planning.share_mutable_buffers = True
-        config = dataclasses.replace(config, memory_planning_pass=planning)
-    return config
-
-
-def _can_share(config: Any) -> bool:
-    return getattr(config.memory_planning_pass, "alloc_mutable_buffers", False)
-
-
-def require_sharing(config: Any) -> None:
-    if config.do_quant_fusion_and_const_prop or not _can_share(config):
-        raise ConfigError(
-            "These methods share state, which this backend_config would undo. Give it one MemoryPlanningPass for all "
-            "methods, with alloc_mutable_buffers=True, and leave do_quant_fusion_and_const_prop off."
-        )
+            node.meta[LOADS_FIRST_VALUES] = True

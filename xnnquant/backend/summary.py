@@ -1,12 +1,25 @@
-"""What a `.pte` holds, and so what an app must link to run it."""
+"""What a `.pte` holds, and so how an app must link, load and call it."""
 
+import contextlib
+import struct
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from xnnquant.backend import executorch_private
+from xnnquant.backend.arenas import SHARED_ARENA
+from xnnquant.backend.flatbuffer import Table
 from xnnquant.backend.stack import check_stack
 from xnnquant.errors import FileFormatError, summary
 
+DTYPES = {  # by ExecuTorch's ScalarType
+    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float])),
+    **{7: torch.double, 9: torch.complex64, 10: torch.complex128, 11: torch.bool, 15: torch.bfloat16},
+    **{27: torch.uint16, 28: torch.uint32, 29: torch.uint64},
+}
+_PLANS, _ARENA_SIZES = 1, 8  # positions in the tables of program.fbs
 _BACKEND_LIBRARIES = {"XnnpackBackend": "xnnpack_backend"}
 _KERNEL_LIBRARIES = {
     "aten": "portable_ops_lib",
@@ -35,20 +48,92 @@ class ProgramSummary:
         )
 
 
-def summarize(program: bytes) -> ProgramSummary:
+@dataclass(frozen=True)
+class TensorSpec:
+    dtype: torch.dtype
+    sizes: tuple[int, ...]  # the largest, if they may vary
+    is_variable: bool  # a program records neither which sizes vary, nor their least values
+    dim_order: tuple[int, ...]  # from the outermost in memory: (0, 2, 3, 1) is channels-last
+
+    def __str__(self) -> str:
+        order = f" in dim order {list(self.dim_order)}" * (list(self.dim_order) != sorted(self.dim_order))
+        return f"{str(self.dtype).removeprefix('torch.')} {'up to ' * self.is_variable}{list(self.sizes)}{order}"
+
+
+@dataclass(frozen=True)
+class MethodSpec:
+    inputs: tuple[TensorSpec | bool | int | float | str | None, ...]  # any but a tensor has the value that export saw
+    output_count: int  # inputs that the method changes are among them, and come first
+
+    def __str__(self) -> str:
+        inputs = (str(each) if isinstance(each, TensorSpec) else repr(each) for each in self.inputs)
+        return f"({', '.join(inputs)}) -> {self.output_count} output{'s' * (self.output_count != 1)}"
+
+
+def method_specs(program: bytes) -> dict[str, MethodSpec]:
+    """How each method of any `.pte` is called."""
+    return {
+        plan.name: MethodSpec(tuple(_input_spec(plan.values[index].val) for index in plan.inputs), len(plan.outputs))
+        for plan in _plans(program)
+    }
+
+
+def _input_spec(item: Any) -> Any:
+    if not hasattr(item, "sizes"):
+        return float(item.double_val) if hasattr(item, "double_val") else next(iter(vars(item).values()), None)
+    dtype = DTYPES.get(item.scalar_type) or getattr(torch, item.scalar_type.name.lower(), item.scalar_type.name)
+    return TensorSpec(dtype, tuple(item.sizes), bool(item.shape_dynamism), tuple(item.dim_order))
+
+
+def needs_shared_arenas(program: bytes) -> bool:
+    """Whether two methods of any `.pte` use one buffer, which a default `Module` would give each a copy of."""
+    with contextlib.suppress(struct.error):  # parsing it all takes long, and says better what is wrong with a file
+        plans = Table.root(program).tables(_PLANS) if program[4:6] == b"ET" else []
+        if plans and sum(any(plan.integers(_ARENA_SIZES, "<q")[SHARED_ARENA:][:1]) for plan in plans) < 2:
+            return False
+    return any(count > 1 for count in Counter(each for plan in _plans(program) for each in _state_of(plan)).values())
+
+
+def _state_of(plan: Any) -> set[int]:
+    """The offsets of the buffers that a method uses in the shared arena."""
+    values = [each.val for each in plan.values]
+    places = {index: getattr(each, "allocation_info", None) for index, each in enumerate(values)}
+    offsets = {index: at.memory_offset for index, at in places.items() if at and at.memory_id == SHARED_ARENA}
+    used = {*plan.outputs, *(index for step in _steps(plan) for index in getattr(step, "args", ()))}
+    used.update(*(each.items for each in values if type(each).__name__.endswith("TensorList")))
+    # A custom plan may put activations there too. Buffers come before the inputs, and a view has its buffer's offset.
+    buffers = {offset for index, offset in offsets.items() if index < min(plan.inputs, default=len(values))}
+    return buffers & {offsets[index] for index in used & offsets.keys()}
+
+
+def describe_methods(program: bytes) -> str:
+    """Each method's inputs, and the loader that the program needs."""
+    loader = "any, such as the Module of Kotlin or Swift"
+    if needs_shared_arenas(program):
+        loader = "one with shared arenas, such as C++'s Module with share_memory_arenas=true, since methods share state"
+    specs = method_specs(program)
+    lines = [f"Methods: {', '.join(specs)}", *(f"  {name}{spec}" for name, spec in specs.items()), f"Loader: {loader}"]
+    return "\n".join(lines)
+
+
+def _plans(program: bytes) -> list[Any]:
     check_stack()
     if program[4:6] != b"ET":
         raise FileFormatError("This is not an ExecuTorch program: it lacks the 'ET' header. Pass a .pte file.")
     try:
-        plans = executorch_private.parse_program(program).execution_plan
+        return executorch_private.parse_program(program).execution_plan
     except Exception as error:
         raise FileFormatError(f"The program is damaged or cut short. Write it again. {summary(error)}") from error
+
+
+def _steps(plan: Any) -> list[Any]:
+    return [instruction.instr_args for chain in plan.chains for instruction in chain.instructions]
+
+
+def summarize(program: bytes) -> ProgramSummary:
+    plans = _plans(program)
     calls = Counter(
-        plan.operators[instruction.instr_args.op_index].name
-        for plan in plans
-        for chain in plan.chains
-        for instruction in chain.instructions
-        if hasattr(instruction.instr_args, "op_index")
+        plan.operators[step.op_index].name for plan in plans for step in _steps(plan) if hasattr(step, "op_index")
     )
     backends = [delegate.id for plan in plans for delegate in plan.delegates]
     spaces = {name.partition("::")[0] for name in calls if name not in _SIZE_ARITHMETIC}

@@ -72,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("folder", type=Path, help="with model.pte and tokenizer.json")
     generate.add_argument("prompt", help="a user's turn, or text to continue for a model without a chat template")
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="by default 256")
-    inspect = command("inspect", "print a program's delegates, the operators outside them, and the libraries to link")
+    inspect = command("inspect", "print a program's methods, its delegates, and the loader and libraries it needs")
     inspect.add_argument("program", type=Path, help="a .pte file")
     return parser
 

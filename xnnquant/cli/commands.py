@@ -14,7 +14,7 @@ from xnnquant import pipeline, progress
 from xnnquant.api import quantizing, tuning
 from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
-from xnnquant.backend.summary import summarize
+from xnnquant.backend.summary import describe_methods, summarize
 from xnnquant.backend.targets import arm_targets
 from xnnquant.capture.exporting import capture
 from xnnquant.capture.signature import Signature
@@ -129,9 +129,9 @@ def explain(arguments: Namespace) -> str:
 
 def inspect(arguments: Namespace) -> str:
     try:
-        found = summarize(arguments.program.read_bytes())
+        program = arguments.program.read_bytes()
+        return f"{describe_methods(program)}\n{summarize(program)}"
     except OSError as error:
         raise FileFormatError(f"Cannot read {arguments.program}: {error.strerror}.") from error
     except FileFormatError as error:
         raise FileFormatError(f"{arguments.program}: {error}") from error
-    return f"Methods: {', '.join(found.methods)}\n{found}"

@@ -10,7 +10,6 @@ from torch.fx import GraphModule
 from xnnquant import progress
 from xnnquant.backend.lowering import Lowered, lower
 from xnnquant.backend.runtime import LoadedMethod
-from xnnquant.backend.state import require_sharing
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.calibration.gains import Gain
 from xnnquant.capture.signature import Flat
@@ -74,8 +73,6 @@ class Program:
         verify_on: Iterable[str] = (),
     ) -> Lowered:
         """Lower, hold the result to the plan, and verify it. The plain program goes through each step only once."""
-        if self.shares_state and backend_config:
-            require_sharing(backend_config)
         is_plain = not (partitioners or constant_methods or backend_config or etrecord is not None)
         done = self._verified_on if is_plain else set()
         targets = [target for target in _targets(verify, verify_on) if target.name not in done]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from xnnquant.backend.summary import needs_shared_arenas
 from xnnquant.backend.targets import arm_runner, target, wire
 from xnnquant.backend.targets.target import Call
 from xnnquant.errors import ConfigError, closest
@@ -35,19 +36,26 @@ class EmulatedArm:
             )
 
     def run(
-        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+        self,
+        program: bytes,
+        calls: Sequence[Call],
+        *,
+        data: bytes | None = None,
+        expected_seconds: float = 0,
+        shares_arenas: bool | None = None,
     ) -> list[list[Any]]:
+        shares_arenas = needs_shared_arenas(program) if shares_arenas is None else shares_arenas
         patience = target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds
         with tempfile.TemporaryDirectory() as folder:
             model, requests, replies = (Path(folder, name) for name in ("model.pte", "calls", "outputs"))
             model.write_bytes(program)
             requests.write_bytes(wire.encode_calls(calls))
-            files = [model, requests, replies]
+            rest: list[str | Path] = ["shared" if shares_arenas else "default", model, requests, replies]
             if data is not None:
-                files.append(model.with_suffix(".ptd"))
-                files[-1].write_bytes(data)
+                model.with_suffix(".ptd").write_bytes(data)
+                rest.append(model.with_suffix(".ptd"))
             try:  # in that folder, because qemu leaves a core file where it crashes
-                done = subprocess.run([*self._command, *files], capture_output=True, cwd=folder, timeout=patience)
+                done = subprocess.run([*self._command, *rest], capture_output=True, cwd=folder, timeout=patience)
             except subprocess.TimeoutExpired as late:
                 raise target.failure(self, target.hung(patience), late.stderr or b"") from None
             if done.returncode and b"llama::" in done.stderr:

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from xnnquant.backend.runtime import phone_settings
+from xnnquant.backend.runtime import phone_options
+from xnnquant.backend.summary import needs_shared_arenas
 from xnnquant.backend.targets import target
 from xnnquant.backend.targets.target import Call
 
@@ -87,10 +88,17 @@ class Host:
             return self._worker
 
     def run(
-        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+        self,
+        program: bytes,
+        calls: Sequence[Call],
+        *,
+        data: bytes | None = None,
+        expected_seconds: float = 0,
+        shares_arenas: bool | None = None,
     ) -> list[list[Any]]:
+        shares_arenas = needs_shared_arenas(program) if shares_arenas is None else shares_arenas
         libraries = [name for name in _OPTIONAL_KERNELS if name in sys.modules]
-        request = program, data, phone_settings(), libraries, [tuple(call) for call in calls]
+        request = program, data, shares_arenas, phone_options(), libraries, [tuple(call) for call in calls]
         with self._lock:
             worker = self.start()
             reply = worker.ask(request, target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds)

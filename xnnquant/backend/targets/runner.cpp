@@ -1,4 +1,5 @@
-// Runs a program as an app does: runner PROGRAM CALLS OUTPUTS [DATA]. wire.py describes calls and outputs.
+// Runs a program as an app does: runner shared|default PROGRAM CALLS OUTPUTS [DATA]. The first word says whether the
+// methods share their arenas, and wire.py describes calls and outputs.
 // Without arguments it does nothing, which shows that the emulator can start it.
 #include <executorch/extension/module/module.h>
 #include <executorch/extension/tensor/tensor.h>
@@ -151,18 +152,22 @@ int main(int count, char** arguments) {
   extension::threadpool::get_threadpool()->_unsafe_reset_threadpool(1);
   use_phone_settings();
 
-  const std::vector<std::string> data_files(arguments + 4, arguments + count);
-  extension::Module module(arguments[1], data_files, extension::Module::LoadMode::File, nullptr, nullptr, nullptr,
-                           /*share_memory_arenas=*/true);
+  const bool shares_arenas = std::string(arguments[1]) == "shared";
+  const std::vector<std::string> data_files(arguments + 5, arguments + count);
+  extension::Module module(arguments[2], data_files, extension::Module::LoadMode::File, nullptr, nullptr, nullptr,
+                           shares_arenas);
   const auto names = module.method_names();
   require(names.error(), "loading");
-  for (const std::string& name : *names) require(module.load_method(name), "loading " + name);
+  if (shares_arenas) {
+    for (const std::string& name : *names) require(module.load_method(name), "loading " + name);
+  }
 
-  Reader calls(arguments[2]);
-  Writer outputs(arguments[3]);
+  Reader calls(arguments[3]);
+  Writer outputs(arguments[4]);
   for (int call = 1; calls.has_more(); ++call) {
     const std::string& method = calls.sized_bytes();
     const std::vector<EValue> inputs = calls.values();
+    require(module.load_method(method), "loading " + method);  // as `execute` would, but outside what is counted
     // A qemu plugin that counts instructions finds the call between these two system calls, which change nothing.
     sched_get_priority_min(SCHED_OTHER);
     const auto results = module.execute(method, inputs);

@@ -20,13 +20,21 @@ class Target(Protocol):
         """The target, for a message."""
 
     def run(
-        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+        self,
+        program: bytes,
+        calls: Sequence[Call],
+        *,
+        data: bytes | None = None,
+        expected_seconds: float = 0,
+        shares_arenas: bool | None = None,
     ) -> list[list[Any]]:
-        """Load all methods, make the calls in order, and return the flat outputs of each.
+        """Load the program once, make the calls in order, and return the flat outputs of each.
 
         Args:
             data: The `.ptd` file of a program that has external constants.
             expected_seconds: How long PyTorch takes for the same calls. A run that takes far longer has hung.
+            shares_arenas: True loads all methods first, on one set of memory arenas. False is a default `Module`, as
+                in Kotlin and Swift, which loads each at its first call. None is that too, unless methods share state.
 
         Raises:
             ProgramError: If the program does not load, refuses a call, crashes or hangs.

@@ -15,16 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xnnquant.backend.summary import DTYPES
 from xnnquant.backend.targets.target import Call
 from xnnquant.graph.layouts import is_channels_last
 
 _NONE, _BOOL, _INT, _FLOAT, _TENSOR = range(5)
-_DTYPES = {
-    **dict(enumerate([torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.half, torch.float])),
-    **{7: torch.double, 9: torch.complex64, 10: torch.complex128, 11: torch.bool, 15: torch.bfloat16},
-    **{27: torch.uint16, 28: torch.uint32, 29: torch.uint64},
-}
-_SCALAR_TYPES = {dtype: code for code, dtype in _DTYPES.items()}
+_SCALAR_TYPES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def encode_calls(calls: Sequence[Call]) -> bytes:
@@ -66,7 +62,7 @@ def _integer(stream: io.BytesIO) -> int:
 def _decode(stream: io.BytesIO) -> Any:
     tag = _integer(stream)
     if tag == _TENSOR:
-        dtype, rank = _DTYPES[_integer(stream)], _integer(stream)
+        dtype, rank = DTYPES[_integer(stream)], _integer(stream)
         sizes, order = ([_integer(stream) for _ in range(rank)] for _ in range(2))
         tensor = torch.empty_permuted(sizes, order, dtype=dtype)
         _integer(stream)

@@ -3,15 +3,19 @@
 import importlib
 import os
 import pickle
+import runpy
 import tempfile
 from pathlib import Path
 from typing import Any
+
+_PRIVATE = runpy.run_path(str(Path(__file__).parents[1] / "executorch_private.py"))
 
 
 def answer(
     content: bytes,
     data: bytes | None,
-    settings: dict[str, Any],
+    shares_arenas: bool,
+    backend_options: dict[str, Any],
     libraries: list[str],
     calls: list[tuple[str, list[Any]]],
 ) -> list[Any] | str:
@@ -22,15 +26,19 @@ def answer(
     try:
         for library in libraries:
             importlib.import_module(library)
+        for backend, options in backend_options.items():
+            Runtime.get().backend_registry.set_option(backend, options)
         with tempfile.TemporaryDirectory() as folder:
-            if data is not None:
-                (path := Path(folder, "model.ptd")).write_bytes(data)
-                settings["data_path"] = path
-            program = Runtime.get().load_program(content, **settings)
-            methods = {name: program.load_method(name) for name in sorted(program.method_names)}
+            if shares_arenas:
+                if data is not None:
+                    (path := Path(folder, "model.ptd")).write_bytes(data)
+                program = Runtime.get().load_program(content, **({} if data is None else {"data_path": path}))
+                methods = {name: program.load_method(name) for name in sorted(program.method_names)}
+            else:
+                module = _PRIVATE["default_module"](content, data)
             for count, (name, inputs) in enumerate(calls, 1):
                 step = f"call {count}"
-                outputs.append(methods[name].execute(inputs))
+                outputs.append(methods[name].execute(inputs) if shares_arenas else module.run_method(name, inputs))
     except Exception as error:
         return f"{step} failed. {type(error).__name__}: {error}"
     return outputs
