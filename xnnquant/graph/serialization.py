@@ -4,12 +4,14 @@ A node is {"op", "target", "args", "kwargs", "meta"}, and refers to an earlier o
 so the format depends on operator schemas alone and not on generated names.
 """
 
+import ast
 import itertools
 import keyword
 import math
 import operator
-import re
+import unicodedata
 from collections.abc import Callable
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ _FUNCTIONS: dict[str, Any] = {
 }
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _TORCH_CONSTANTS = torch.dtype | torch.layout | torch.memory_format
+_REACHABLE = (GraphModule, Tensor, FunctionType, MethodType)  # from a graph's `self`
 
 
 def encode_graph(
@@ -105,8 +108,7 @@ def decode_graph(
         if entry["op"] == "placeholder":
             node = graph.placeholder(next(names))
         elif entry["op"] == "get_attr":
-            path = entry["target"]
-            if not re.fullmatch(r"[\w\-: ]+(\.[\w\-: ]+)*", path) or re.search(r"(^|\.)__\w+__(\.|$)", path):
+            if not all(map(_is_only_a_name, (path := entry["target"]).split("."))):
                 raise ValueError(f"{path!r} is not a tensor's name")
             is_graph = "graph" in entry
             found[path] = (
@@ -123,6 +125,17 @@ def decode_graph(
             restore(node, entry["meta"])
         nodes.append(node)
     return GraphModule(found, graph)
+
+
+def _is_only_a_name(name: str) -> bool:
+    """FX puts a name between double quotes as it is. It must neither end them, nor lead into Python's own objects."""
+    spelled = unicodedata.normalize("NFKC", name)  # as Python reads an identifier
+    if spelled.startswith("__") and any(hasattr(kind, spelled) for kind in _REACHABLE):
+        return False
+    try:
+        return '"' not in name and ast.literal_eval(f'"{name}"') == name
+    except (SyntaxError, ValueError):
+        return False
 
 
 def _identifier(name: str) -> str:
