@@ -145,6 +145,8 @@ def test_a_missing_qemu_gets_the_install_command_before_any_lowering(tmp_path, m
 def test_an_arm_host_runs_the_program_itself(monkeypatch):
     monkeypatch.setattr(platform, "machine", lambda: "arm64")
     assert arm_targets(["cortex-a76", "cortex-a53"]) == [HOST]
+    with pytest.raises(ConfigError, match=r"no 64-bit Arm processor 'cortex-a67'.*'cortex-a76'"):
+        arm_targets(["max,sme=off", "cortex-a67"])
     with pytest.raises(ConfigError, match="verify=False"):
         xnnquant.quantize(mlp(16, 8), tokens(), [tokens()]).to_pte(verify=False, verify_on=["cortex-a76"])
 

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterable
 
-from xnnquant.backend.targets.arm import EmulatedArm
+from xnnquant.backend.targets.arm import EmulatedArm, check_processor
 from xnnquant.backend.targets.host import HOST
 from xnnquant.backend.targets.target import Call, Target
 from xnnquant.errors import ConfigError
@@ -18,5 +18,7 @@ def arm_targets(processors: object) -> list[Target]:
     if names != listed:
         raise ConfigError(f"verify_on={processors!r} must name processors, such as ['cortex-a76'].")
     if names and platform.machine().lower() in ("aarch64", "arm64"):
+        for name in names:
+            check_processor(name)
         return [HOST]  # whose kernels are Arm's already
     return [EmulatedArm(name) for name in dict.fromkeys(names)]

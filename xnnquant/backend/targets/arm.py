@@ -14,6 +14,15 @@ from xnnquant.errors import ConfigError, closest
 
 _SLOWDOWN = 3000  # against PyTorch, at worst: emulation of a slow portable kernel
 _REFUSED = 3  # the runner's exit status when the runtime returns an error
+_PROCESSORS = (  # qemu's, for a host that needs no qemu to ask
+    *(f"cortex-a{number}" for number in ("35", "53", "55", "57", "72", "76", "78ae", "710")),
+    *("neoverse-n1", "neoverse-n2", "neoverse-v1", "a64fx", "max"),
+)
+
+
+def check_processor(name: str, known: Sequence[str] = _PROCESSORS, knower: str = "verify_on") -> None:
+    if name.partition(",")[0] not in known or not name.isprintable():
+        raise ConfigError(f"{knower} knows no 64-bit Arm processor {name!r}. The closest are {closest(name, known)}.")
 
 
 class EmulatedArm:
@@ -22,10 +31,7 @@ class EmulatedArm:
         qemu = arm_runner.find_tool(arm_runner.QEMU)
         listing = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True).stdout
         known = re.findall(r"^\s+(cortex-a[3-9]\d+|neoverse-\w+|a64fx|max)\b", listing, re.MULTILINE)
-        if processor.partition(",")[0] not in known or not processor.isprintable():
-            raise ConfigError(
-                f"qemu has no 64-bit Arm processor {processor!r}. The closest are {closest(processor, known)}."
-            )
+        check_processor(processor, known, "qemu")
         runner = arm_runner.built_runner()
         self.name = f"{processor} under qemu"
         self._command = [qemu, "-L", str(runner.with_name("system")), "-cpu", processor, *qemu_options, str(runner)]
