@@ -6,7 +6,6 @@ import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from graphlib import CycleError
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,7 @@ from xnnquant.backend.segments import share_segments
 from xnnquant.backend.weight_names import rename_weights
 from xnnquant.errors import ConfigError, ProgramError, summary
 from xnnquant.graph.nodes import shape, symbolic_count
+from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import any_batch_size
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
@@ -49,6 +49,9 @@ def lower(
     load_kernels()
     from executorch.exir import ExecutorchBackendConfig
 
+    for program in methods.values():
+        call: Any = program.module_call_graph[0].signature
+        call.in_spec, call.out_spec = _storable(call.in_spec), _storable(call.out_spec)
     try:
         edge = _delegated(methods, constant_methods, etrecord)
         # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.
@@ -80,25 +83,39 @@ def lower(
         ) from error
 
 
+def _storable(spec: Any) -> Any:
+    """A `.pte` records how its inputs and outputs nest. What torch cannot write, such as a namedtuple, is a tuple."""
+    if spec.is_leaf():
+        return spec
+    children = [_storable(child) for child in spec.children()]
+    try:
+        pytree.treespec_dumps(kept := pytree.TreeSpec(spec.type, spec.context, children))
+    except (NotImplementedError, TypeError):
+        return pytree.TreeSpec(tuple, None, children)
+    return kept
+
+
 def _delegated(methods: Mapping[str, ExportedProgram], constants: Mapping[str, Any] | None, etrecord: bool) -> Any:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir import to_edge_transform_and_lower
 
     from xnnquant.backend.partitioning import LeanPartitioner, LeanXnnpackBackend
 
-    def lowered_with(partitioner: type) -> Any:
+    def lowered(asks_each_call: bool) -> Any:
         return to_edge_transform_and_lower(
             dict(methods),
-            partitioner={name: [partitioner()] for name in methods},
+            partitioner={name: [LeanPartitioner(asks_each_call)] for name in methods},
             constant_methods=dict(constants) if constants else None,
             compile_config=executorch_private.edge_config(),
             generate_etrecord=etrecord,
         )
 
     try:
-        edge = lowered_with(LeanPartitioner)
-    except (RuntimeError, CycleError):
-        return lowered_with(XnnpackPartitioner)
+        edge = lowered(asks_each_call=False)
+    except RuntimeError as error:
+        if "was not decomposed or delegated" not in str(error):
+            raise
+        # Only decomposing shows that an operator holds one that the delegate refuses, as selu holds a scaled elu.
+        edge = lowered(asks_each_call=True)
     for name in methods:
         for delegate in _delegates(edge.exported_program(name), LeanXnnpackBackend.__name__):
             executorch_private.rename_backend(delegate, _XNNPACK)

@@ -105,22 +105,23 @@ _CONFIGS = [
 
 
 class LeanPartitioner(XnnpackPartitioner):
-    """For one method. It fails where decomposing one operator gives another that the delegate then refuses."""
+    """For one method. With `asks_each_call`, it decides call by call what to decompose, which costs a trace."""
 
-    def __init__(self) -> None:
+    def __init__(self, asks_each_call: bool) -> None:
         super().__init__(_CONFIGS)
         self.delegation_spec = DelegationSpec(LeanXnnpackBackend.__name__, [])
-        self._kept: tuple[list[Any], bool] | None = None
+        self._asks_each_call = asks_each_call
+        self._kept: list[Any] | None = None
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
-        """Asking for each call costs a trace, and is needed only if the delegate takes some calls of an operator."""
+        """Where the delegate takes all calls of an operator or none, the list alone says what to keep."""
         wanted, is_taken = super().ops_to_not_decompose(ep)
         if self._kept is None:  # later calls see the same graph, further lowered
             verdicts = {(node.target, is_taken(node)) for node in ep.graph.nodes if node.target in wanted}
             refused = [target for target, verdict in verdicts if not verdict]
-            is_mixed = any((target, True) in verdicts for target in refused)
-            self._kept = [target for target in wanted if is_mixed or target not in refused], is_mixed
-        return self._kept[0], is_taken if self._kept[1] else None
+            self._asks_each_call |= any((target, True) in verdicts for target in refused)
+            self._kept = [target for target in wanted if self._asks_each_call or target not in refused]
+        return self._kept, is_taken if self._asks_each_call else None
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         """ExecuTorch merges greedily, and leaves partitions apart that have no other operator between them."""

@@ -9,7 +9,8 @@ import struct
 
 from xnnquant.backend.flatbuffer import Table
 
-_SEGMENTS, _CONSTANT_SEGMENT, _NAMED_DATA = 4, 5, 7
+_PLANS, _SEGMENTS, _CONSTANT_SEGMENT, _MUTABLE_SEGMENTS, _NAMED_DATA = 1, 4, 5, 6, 7
+_DELEGATES = 7  # of a plan
 _HEADER, _HEADER_MAGIC = struct.Struct("<8x4sI8xQQ"), b"eh00"  # its magic and length, and the segments' start and size
 _DELEGATE_ALIGNMENT = 16
 _WORTH_SHARING = 1024  # bytes
@@ -42,4 +43,20 @@ def share_segments(program: bytes) -> bytes:
             kept.append(whole[base + start : base + end])
             size += end - start
     struct.pack_into("<Q", head, _HEADER.size - 8, size)
+    _sort_segments(head)
     return b"".join([head, *kept])
+
+
+def _sort_segments(head: bytearray) -> None:
+    """List the segments by their offsets, as the schema asks, and renumber all that refers to them."""
+    root = Table.root(bytes(head))
+    segments = root.tables(_SEGMENTS)
+    order = sorted(range(len(segments)), key=lambda index: segments[index].integer(0, "<Q"))
+    for slot, index in zip(root.items(_SEGMENTS, 4), order, strict=True):
+        struct.pack_into("<I", head, slot, segments[index].start - slot)
+    blobs = [delegate.table(1) for plan in root.tables(_PLANS) for delegate in plan.tables(_DELEGATES)]
+    references = [(each, 1) for each in root.tables(_NAMED_DATA) + [blob for blob in blobs if blob.integer(0, "<B")]]
+    references += [(each, 0) for each in (root.table(_CONSTANT_SEGMENT), *root.tables(_MUTABLE_SEGMENTS))]
+    for table, field in references:
+        if position := table.position(field):  # a zero is not stored, and the first segment stays the first
+            struct.pack_into("<I", head, position, order.index(table.integer(field)))

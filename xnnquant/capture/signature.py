@@ -1,9 +1,7 @@
 """How an exported graph is called, and whether a sample fits it."""
 
-import contextlib
 import math
 import re
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +17,7 @@ from xnnquant.errors import ModelError, XnnquantError, summary
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import value
 from xnnquant.graph.sizes import affine_form
-from xnnquant.graph.torch_private import call_structure, pytree, size_range
+from xnnquant.graph.torch_private import assume, call_structure, pytree, size_range
 from xnnquant.graph.tracing import any_batch_size
 
 Flat = list[Any]  # the leaves of one call's arguments, in the graph's order
@@ -169,19 +167,11 @@ class Signature:
         with torch.no_grad():
             return module(*args, **kwargs)
 
-    def export(self, module: nn.Module, example: Flat) -> ExportedProgram:
-        """Export a graph that has this signature, with the same sizes left variable."""
-        sizes = [size for spec in filter(is_variable, self.inputs) for size in spec.sizes if isinstance(size, Variable)]
-        counts = Counter(size.symbol for size in sizes if size.symbol.isidentifier())
-        derived = {size.symbol: size for size in sizes if (size.factor, size.offset) != (1, 0)}
-        if shared := {size.symbol: size for size in sizes if counts[size.symbol] > 1 and size.symbol not in derived}:
-            # Left apart, they can give sizes that lowering cannot bound. But export allows a named size no new guard.
-            with contextlib.suppress(Exception):
-                return self._export(module, example, derived | shared)
-        return self._export(module, example, derived)
-
     @any_batch_size()
-    def _export(self, module: nn.Module, example: Flat, named: dict[str, Variable]) -> ExportedProgram:
+    def export(self, module: GraphModule, example: Flat) -> ExportedProgram:
+        """Export a graph that has this signature, with the same sizes left variable. The graph is edited for that."""
+        sizes = [size for spec in filter(is_variable, self.inputs) for size in spec.sizes if isinstance(size, Variable)]
+        named = {size.symbol: size for size in sizes if (size.factor, size.offset) != (1, 0)}
         roots = {symbol: Dim(symbol, min=size.low, max=size.high) for symbol, size in named.items()}
 
         def dim(size: Variable) -> Any:
@@ -195,7 +185,24 @@ class Signature:
                 pairs = zip(example[index].shape, wanted.sizes, strict=True)
                 example[index] = leaf = wanted.empty([max(given, getattr(size, "traced", 0)) for given, size in pairs])
                 shapes[leaf] = {axis: dim(size) for axis, size in enumerate(wanted.sizes) if isinstance(size, Variable)}
+        _join_equal_sizes(module, self.inputs)
         return torch.export.export(module, *self.unflatten(example), dynamic_shapes=shapes if len(shapes) else None)
+
+
+def _join_equal_sizes(module: GraphModule, inputs: Sequence[Any]) -> None:
+    """Left apart, they can give sizes that lowering cannot bound. A shared `Dim` would allow them no new guard."""
+    nodes = module.graph.find_nodes(op="placeholder")
+    first: dict[Variable, tuple[Any, int]] = {}
+    for node, wanted in zip(nodes, inputs, strict=True):
+        for axis, size in enumerate(getattr(wanted, "sizes", ())):
+            if isinstance(size, Variable) and first.setdefault(size, (node, axis)) != (node, axis):
+                with module.graph.inserting_after(nodes[-1]):
+                    module.graph.call_function(_assume_equal, (*first[size], node, axis))
+    module.recompile()
+
+
+def _assume_equal(one: Tensor, axis: int, other: Tensor, other_axis: int) -> None:
+    assume(one.shape[axis] == other.shape[other_axis])
 
 
 def _variable(size: torch.SymInt) -> int | Variable:
