@@ -7,12 +7,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from xnnquant.backend.summary import needs_shared_arenas
 from xnnquant.backend.targets import arm_runner, target, wire
 from xnnquant.backend.targets.target import Call
 from xnnquant.errors import ConfigError, closest
 
 _SLOWDOWN = 3000  # against PyTorch, at worst: emulation of a slow portable kernel
 _REFUSED = 3  # the runner's exit status when the runtime returns an error
+_PROCESSORS = (  # qemu's, for a host that needs no qemu to ask
+    *(f"cortex-a{number}" for number in ("35", "53", "55", "57", "72", "76", "78ae", "710")),
+    *("neoverse-n1", "neoverse-n2", "neoverse-v1", "a64fx", "max"),
+)
+
+
+def check_processor(name: str, known: Sequence[str] = _PROCESSORS, knower: str = "verify_on") -> None:
+    if name.partition(",")[0] not in known or not name.isprintable():
+        raise ConfigError(f"{knower} knows no 64-bit Arm processor {name!r}. The closest are {closest(name, known)}.")
 
 
 class EmulatedArm:
@@ -21,10 +31,7 @@ class EmulatedArm:
         qemu = arm_runner.find_tool(arm_runner.QEMU)
         listing = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True).stdout
         known = re.findall(r"^\s+(cortex-a[3-9]\d+|neoverse-\w+|a64fx|max)\b", listing, re.MULTILINE)
-        if processor.partition(",")[0] not in known or not processor.isprintable():
-            raise ConfigError(
-                f"qemu has no 64-bit Arm processor {processor!r}. The closest are {closest(processor, known)}."
-            )
+        check_processor(processor, known, "qemu")
         runner = arm_runner.built_runner()
         self.name = f"{processor} under qemu"
         self._command = [qemu, "-L", str(runner.with_name("system")), "-cpu", processor, *qemu_options, str(runner)]
@@ -35,19 +42,26 @@ class EmulatedArm:
             )
 
     def run(
-        self, program: bytes, calls: Sequence[Call], *, data: bytes | None = None, expected_seconds: float = 0
+        self,
+        program: bytes,
+        calls: Sequence[Call],
+        *,
+        data: bytes | None = None,
+        expected_seconds: float = 0,
+        shares_arenas: bool | None = None,
     ) -> list[list[Any]]:
+        shares_arenas = needs_shared_arenas(program) if shares_arenas is None else shares_arenas
         patience = target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds
         with tempfile.TemporaryDirectory() as folder:
             model, requests, replies = (Path(folder, name) for name in ("model.pte", "calls", "outputs"))
             model.write_bytes(program)
             requests.write_bytes(wire.encode_calls(calls))
-            files = [model, requests, replies]
+            rest: list[str | Path] = ["shared" if shares_arenas else "default", model, requests, replies]
             if data is not None:
-                files.append(model.with_suffix(".ptd"))
-                files[-1].write_bytes(data)
+                model.with_suffix(".ptd").write_bytes(data)
+                rest.append(model.with_suffix(".ptd"))
             try:  # in that folder, because qemu leaves a core file where it crashes
-                done = subprocess.run([*self._command, *files], capture_output=True, cwd=folder, timeout=patience)
+                done = subprocess.run([*self._command, *rest], capture_output=True, cwd=folder, timeout=patience)
             except subprocess.TimeoutExpired as late:
                 raise target.failure(self, target.hung(patience), late.stderr or b"") from None
             if done.returncode and b"llama::" in done.stderr:
