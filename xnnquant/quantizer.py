@@ -19,9 +19,10 @@ from xnnquant.config.recovery import Recovery
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import Name, Selectors
 from xnnquant.config.settings import Settings
+from xnnquant.conversion.state import set_first_state_aside
 from xnnquant.errors import ConfigError, ModelError, warn
 from xnnquant.files import PathLike
-from xnnquant.graph.attributes import copy_graph, detach_state
+from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning import operators
@@ -104,7 +105,7 @@ class XNNPACKQuantizer(Quantizer):
             def leave_the_callers_state_alone(graph: GraphModule) -> None:
                 modes.drop_batch_counters(graph)
                 if not trainable:
-                    detach_state(graph)
+                    set_first_state_aside(graph)
 
             pipeline.select_and_rewrite(
                 _plugin_settings(self), [model], trainable=trainable, before_rewrites=leave_the_callers_state_alone

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
 from executorch.exir import to_edge_transform_and_lower
 from torch import nn
+from torchao.quantization.pt2e.quantize_pt2e import prepare_pt2e
 
 import xnnquant
 from tests.kit import (
@@ -19,9 +20,11 @@ from tests.kit import (
     STATIC_FOUR_BIT,
     TARGETS,
     Net,
+    calibrate,
     chain,
     conv,
     everywhere,
+    exported,
     images,
     least_sqnr,
     lower,
@@ -33,6 +36,9 @@ from tests.kit import (
 from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.stack import executorch_at_least
 from xnnquant.backend.targets import Call
+from xnnquant.conversion import convert_fake_quants
+from xnnquant.conversion.weights import read_weights
+from xnnquant.graph.attributes import copy_graph
 
 pytestmark = pytest.mark.skipif(not executorch_at_least("1.6"), reason="Python cannot switch the cache on")
 NO_RECOVERY = xnnquant.Recovery(False, False, False, False, False)
@@ -107,12 +113,17 @@ def test_a_shared_weight_is_stored_once(relative, chosen):
 
 
 @pytest.mark.parametrize("chosen", [STATIC, DYNAMIC, FOUR_BIT])
-def test_the_cure_costs_no_accuracy(chosen):
-    first, (x,) = nn.Linear(64, 64, bias=False), tokens(64)
-    model = Net(lambda m, x: (m.a(x), m.b(3 * x)), a=first, b=scaled(first))
-    converted = plugin_convert(model, (x,), everywhere(chosen))
-    untouched, cured = map(sqnr, model(x), converted(x))
-    assert cured == pytest.approx(untouched, abs=0.1)
+@pytest.mark.parametrize(("width", "outputs", "most"), [(64, 64, 0.02), (512, 1, 0.1), (32, 4, 0.3)])
+def test_a_signature_costs_next_to_no_accuracy(chosen, width, outputs, most):
+    model, inputs = chain(nn.Linear(width, outputs)), (torch.randn(4096, width),)
+    prepared = calibrate(prepare_pt2e(exported(model, inputs), everywhere(chosen)), inputs)
+    found = []
+    for is_signed in (False, True):
+        convert_fake_quants(graph := copy_graph(prepared), is_plugin=is_signed)
+        graph.recompile()
+        found.append(sqnr(model(*inputs), graph(*inputs)))
+    print(width, outputs, found[0] - found[1])
+    assert 0 < abs(found[0] - found[1]) < most
 
 
 @pytest.mark.parametrize(
@@ -133,12 +144,60 @@ def test_methods_that_a_script_converts_one_by_one_do_not_meet(make, relative, c
             assert sqnr(model(*inputs[name]), actual) > 33
 
 
-def test_a_discarded_graph_does_not_change_the_next_one():
+def shifted(layer):
+    other = copy.deepcopy(layer)
+    other.bias.data += 0.5
+    return other
+
+
+def integers_and_bias(model, inputs, chosen):
+    """What the cache finds a model's only layer by."""
+    converted = plugin_convert(model, inputs, everywhere(chosen))
+    (weight,) = read_weights(converted).values()
+    return weight.data.numpy().tobytes(), *(bias.numpy().tobytes() for bias in weight.biases)
+
+
+FINE_TUNES = {
+    "a dynamic bias": (lambda: nn.Linear(32, 4), shifted, tokens, DYNAMIC, 38),
+    "a tiny dynamic layer's bias": (lambda: nn.Linear(32, 1), shifted, tokens, DYNAMIC, 35),
+    "the scales of groups": (lambda: nn.Linear(32, 8), scaled, tokens, GROUPED, 18),
+    "a dynamic conv's scales": (lambda: conv(32), scaled, lambda width: images(2, width), DYNAMIC, 36),
+    "static scales": (lambda: conv(32, bias=False), scaled, lambda width: images(2, width), STATIC, 33),
+    "the static scales of one channel": (lambda: nn.Linear(32, 1, False), scaled, tokens, PER_TENSOR, 33),
+}
+
+
+@pytest.mark.parametrize("name", FINE_TUNES)
+def test_fine_tunes_that_a_script_lowers_are_right_in_one_app(name):
+    make, relative, draw, chosen, least = FINE_TUNES[name]
+    first, inputs = chain(make()), draw(32)
+    models = [first, chain(relative(first[0]))]
+    methods = [LoadedMethod(program_of("plugin", model, [inputs], chosen)) for model in models]
+    for model, method in zip(models, methods, strict=True):
+        assert sqnr(model(*inputs), method(list(inputs))[0]) > least
+
+
+@pytest.mark.parametrize("chosen", [STATIC, FOUR_BIT])
+def test_a_graph_does_not_depend_on_what_else_the_process_holds(chosen):
     model, inputs = chain(nn.Linear(16, 8, bias=False)), tokens()
-    plugin_convert(model, (inputs[0] * 3,), everywhere(STATIC))
-    assert plugin_convert(model, inputs, everywhere(STATIC)).graph.find_nodes(
-        op="call_function", target=torch.ops.aten.linear.default
-    )[0].args[2:] in [(), (None,)]
+    alone = integers_and_bias(model, inputs, chosen)
+    held = plugin_convert(scaled(model), inputs, everywhere(chosen))
+    assert integers_and_bias(model, inputs, chosen) == alone
+    assert held.state_dict()
+
+
+@pytest.mark.parametrize(("outputs", "chosen"), [(1, STATIC), (1, DYNAMIC), (4, STATIC_FOUR_BIT), (4, FOUR_BIT)])
+def test_each_of_many_fine_tunes_has_its_own_key(outputs, chosen):
+    model, inputs = chain(nn.Linear(256, outputs, bias=False)), tokens(256)
+    assert len({integers_and_bias(scaled(model, 2.0**power), inputs, chosen) for power in range(-6, 6)}) == 12
+
+
+def test_many_layers_of_one_weight_get_a_key_each():
+    layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(6))
+    for count, layer in enumerate(layers):
+        nn.init.constant_(layer.weight, count + 1)
+    model, inputs = Net(lambda m, x: [layer(x) for layer in m.layers], layers=layers), tokens(1)
+    assert least_sqnr(model, program_of("plugin", model, [inputs], DYNAMIC), [inputs]) > 25
 
 
 @pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])

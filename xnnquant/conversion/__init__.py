@@ -7,10 +7,12 @@ from xnnquant.conversion.emission import Emitter
 from xnnquant.conversion.layouts import enter_channels_last_in_float, separate_1d_weights
 from xnnquant.conversion.range_check import return_to_float
 from xnnquant.conversion.scales import settle_scales
+from xnnquant.conversion.state import start_from_first_state
 from xnnquant.conversion.weight_cache import separate_cache_keys
 from xnnquant.conversion.wiring import take_apart
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import operand
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.rewrites.movement import copy_permutes
@@ -20,17 +22,19 @@ from xnnquant.rewrites.movement import copy_permutes
 def convert_fake_quants(module: GraphModule, *, check_ranges: bool = True, is_plugin: bool = True) -> None:
     """Replace every fake quantizer of ours, in place. torchao's `convert_pt2e` calls this through the last of them.
 
-    A plugin's graph may become a method beside any other that this process converts. In the own flow,
-    `backend/weight_names.py` keeps methods apart.
+    The user lowers a plugin's graph, so it must bring along what our own lowering adds to any other: keys for the
+    weight cache that no other program has, and the first values of its state.
     """
     wiring = take_apart(module)
     return_to_float(module, wiring, compare_operands=check_ranges)
-    float_weights = {node: evaluate(module, operand(node, 1)) for node in wiring.dynamic}
+    float_weights = {node: evaluate(module, operand(node, 1)) for node in wiring.weights if Layer.of(node)}
     Emitter(module, wiring, settle_scales(module, wiring)).emit_all()
     separate_1d_weights(module)
-    separate_cache_keys(module, float_weights, from_other_graphs=is_plugin)
+    separate_cache_keys(module, float_weights, from_other_programs=is_plugin)
     copy_permutes(module)
     insert_barriers(module)
     enter_channels_last_in_float(module)
+    if is_plugin:
+        start_from_first_state(module)
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)

@@ -1,21 +1,19 @@
-"""Keep the layers of a converted graph from meeting in XNNPACK's weight cache, which phones switch on.
+"""Keep layers from meeting in XNNPACK's weight cache, which on a phone serves all the programs of an app.
 
 A packed weight holds its scales and its bias. But the cache finds it by the bytes of the weight and the bias alone,
 and for a dynamic layer by those of the weight. Two layers must therefore agree in all that is packed, or differ in
-that key. The cures, in the order that they are tried:
+that key. So a layer is signed: a hash of what the key leaves out decides some bits of the key that do not matter.
 
-1. Dynamic layers that differ only in their biases add those afterwards, and so share one packed weight.
-2. A static or float layer has its bias moved by the least amount that changes its bytes.
-3. Any other dynamic layer has the weight that was nearest to a tie rounded the other way.
+1. A static or float layer has its bias moved by a small part of its result's step.
+2. A dynamic layer, or one with too few channels for that, has a few weights near a tie rounded the other way.
+3. Dynamic layers that differ only in their biases add those afterwards, and so share one packed weight.
 """
 
-import gc
-import itertools
-import threading
-import weakref
+import math
+import random
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -23,16 +21,20 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.conversion.weights import QuantizedWeight, input_grid, integer_bias, weight_at
 from xnnquant.graph import marks
-from xnnquant.graph.constants import evaluate
+from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import Builder, is_editable
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, sole_user, value
 from xnnquant.graph.quantized import QUANTIZE, Unit
-from xnnquant.graph.torch_private import release_graphs
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.rewrites.activations import FUSABLE
 
-_NUDGED_CHANNELS = 4
+_SIGNATURE_BITS = 24
+# What a signature may cost. A layer with only some hundred weights has no room for all its bits.
+_SHARE_OF_A_STEP = 1 / 32
+_WEIGHTS_FOR_A_FLIP = 32
+_FEWEST_WEIGHTS_TO_SIGN_A_BIAS = 96
+_SEARCHED_WEIGHTS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -50,54 +52,43 @@ class _Packing:
     def is_dynamic(self) -> bool:
         return self.weight is not None and input_grid(self.node) is None
 
-    def key(self, bias: Tensor | None) -> Hashable:
-        if bias is None or self.is_dynamic:
+    @property
+    def key(self) -> Hashable:
+        if self.bias is None or self.is_dynamic:
             return self.census, b""
-        return self.census, _bytes(integer_bias(self.node, self.weight, bias) if self.weight else bias)
+        return self.census, _bytes(integer_bias(self.node, self.weight, self.bias) if self.weight else self.bias)
 
     @property
     def contents(self) -> Hashable:
+        """What the key leaves out."""
         return self.settings, _bytes(self.bias) if self.is_dynamic and self.bias is not None else b""
 
 
-class Claims:
-    """Which contents each key stands for. A claim lapses when its weight is no longer in memory."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self._by_weight: weakref.WeakKeyDictionary[object, dict[Hashable, Hashable]] = weakref.WeakKeyDictionary()
-
-    def taken(self) -> dict[Hashable, Hashable]:
-        return {key: contents for claims in self._by_weight.values() for key, contents in claims.items()}
-
-    def add(self, packing: _Packing) -> None:
-        self._by_weight.setdefault(packing.data.untyped_storage(), {})[packing.key(packing.bias)] = packing.contents
-
-
-# A script converts the methods of a program one by one, and no hook of torchao's says that they belong together.
-_OF_THIS_PROCESS = Claims()
-
-
 @torch.no_grad()
-def separate_cache_keys(module: GraphModule, float_weights: Mapping[Node, Tensor], *, from_other_graphs: bool) -> None:
-    """A dynamic layer whose weight is not among the `float_weights` keeps its integers."""
-    packings = _share_weights_between_biases(module, list(_packings(module)))
-    claims = _OF_THIS_PROCESS if from_other_graphs else Claims()
-    with claims.lock:
-        taken = claims.taken()
-        if any(taken.get(each.key(each.bias), each.contents) != each.contents for each in packings):
-            release_graphs()
-            gc.collect()  # or the program would depend on whether a discarded graph has been freed yet
-            taken = claims.taken()
-        for packing in sorted(packings, key=lambda each: not each.is_dynamic):  # the other cure is the cheaper one
-            if taken.get(packing.key(packing.bias), packing.contents) != packing.contents:
-                if not packing.is_dynamic:
-                    _nudge_bias(module, packing, taken)
-                elif packing.node in float_weights:
-                    _round_the_other_way(module, packing, float_weights[packing.node], taken)
-                packing = _packing(module, packing.node, {})
-            taken[packing.key(packing.bias)] = packing.contents
-            claims.add(packing)
+def separate_cache_keys(module: GraphModule, exact: Mapping[Node, Tensor], *, from_other_programs: bool) -> None:
+    """Sign the layers that would meet in this graph, and all that could meet one elsewhere if `from_other_programs`.
+
+    `exact` has each layer's float weight. A layer that is not in it keeps its integers.
+    """
+    taken: dict[Hashable, Hashable] = {}
+    stored: dict[Hashable, Node] = {}  # so that the calls of one weight go on sharing it
+    for packing in _add_biases_afterwards(module, list(_packings(module)), from_other_programs):
+        node = packing.node
+        if packing.is_dynamic and node not in exact:
+            continue
+        # A float layer's key holds all its numbers, and only a transposed conv is packed for its stride.
+        is_exposed = from_other_programs and (packing.weight is not None or Layer(node).is_transposed)
+        for attempt in range(1024):  # only a layer of one or two weights can run out of keys
+            signed = _signed(packing, exact.get(node), _SIGNATURE_BITS * is_exposed + attempt, slack=attempt // 8)
+            if taken.setdefault(signed.key, packing.contents) == packing.contents:
+                break
+        if signed.bias is not None and signed.bias is not packing.bias:
+            set_argument(module, node, 2, signed.bias)
+        if signed.data is not packing.data:
+            reader = operand(node, 1)
+            if (copy := (operand(reader), packing.contents, signed.census)) not in stored:
+                stored[copy] = Builder(module, reader).constant(signed.data, str(operand(reader).target))
+            reader.update_arg(0, stored[copy])
 
 
 def _bytes(tensor: Tensor) -> bytes:
@@ -134,57 +125,76 @@ def _output_scale(layer: Node) -> float | None:
     return arguments(reader)["scale"] if calls(reader, QUANTIZE[Unit.TENSOR]) else None
 
 
-def _set_bias(node: Node, bias: Node | None) -> None:
-    node.args, node.kwargs = tuple((arguments(node) | {"bias": bias}).values()), {}
-
-
-def _share_weights_between_biases(module: GraphModule, packings: list[_Packing]) -> list[_Packing]:
+def _add_biases_afterwards(module: GraphModule, packings: list[_Packing], also_if_tiny: bool) -> Iterator[_Packing]:
     variants = defaultdict(set)
     for each in packings:
         variants[each.census, each.settings].add(each.contents)
-    for index, each in enumerate(packings):
-        if each.bias is not None and len(variants[each.census, each.settings]) > 1:
-            layer, emit = each.node, Builder(module, each.node)
-            bias = emit.constant(each.bias.clone() if layer.target == LINEAR else each.bias.view(1, -1, 1, 1).clone())
-            total = emit.untraced(value(layer), aten.add.Tensor, bias, bias)
-            total.meta[marks.SEPARATE_BIAS] = True
-            layer.append(total)
-            layer.replace_all_uses_with(total)
-            total.update_arg(0, layer)
-            _set_bias(layer, None)
-            packings[index] = _Packing(layer, each.data, each.weight, None, each.census, each.settings)
-    return packings
+    for each in packings:
+        is_tiny = also_if_tiny and each.is_dynamic and each.data.numel() < _FEWEST_WEIGHTS_TO_SIGN_A_BIAS
+        if each.bias is None or not (is_tiny or len(variants[each.census, each.settings]) > 1):
+            yield each
+            continue
+        layer, emit = each.node, Builder(module, each.node)
+        bias = emit.constant(each.bias.clone() if layer.target == LINEAR else each.bias.view(1, -1, 1, 1).clone())
+        total = emit.untraced(value(layer), aten.add.Tensor, bias, bias)
+        total.meta[marks.SEPARATE_BIAS] = True
+        layer.append(total)
+        layer.replace_all_uses_with(total)
+        total.update_arg(0, layer)
+        layer.update_arg(2, None)
+        yield replace(each, bias=None)
 
 
-def _nudge_bias(module: GraphModule, packing: _Packing, taken: Mapping[Hashable, Hashable]) -> None:
-    layer, grid = Layer(packing.node), input_grid(packing.node)
+def _signed(packing: _Packing, exact: Tensor | None, bits: int, slack: int) -> _Packing:
+    """The layer with one of about 2**bits keys, which its contents choose. `slack` lets that cost more."""
+    if not bits:
+        return packing
+    chance, left = random.Random(repr((packing.contents, bits))), float(bits)
+    if not packing.is_dynamic:
+        bias, left = _moved_bias(packing, chance, bits, slack)
+        packing = replace(packing, bias=bias)
+    most = max(packing.data.numel() // _WEIGHTS_FOR_A_FLIP, packing.is_dynamic) + slack
+    if packing.weight is None or exact is None or left <= 0 or not most:
+        return packing
+    data = _flipped(packing.node, packing.weight, exact, chance, left, most)
+    return replace(packing, data=data, census=_census(data))
+
+
+def _moved_bias(packing: _Packing, chance: random.Random, bits: float, slack: int) -> tuple[Tensor, float]:
+    """Also returns the bits that it had no room for."""
+    layer, weight, grid = Layer(packing.node), packing.weight, input_grid(packing.node)
     channels = packing.data.shape[1] * layer.groups if layer.is_transposed else len(packing.data)
-    bias = packing.data.new_zeros(channels, dtype=torch.float32) if packing.bias is None else packing.bias
-    one_step = packing.weight.scale * grid[0] if packing.weight and grid else torch.finfo(bias.dtype).tiny
+    zeros = torch.zeros(channels, dtype=value(layer.node).dtype, device=packing.data.device)
+    bias = zeros if packing.bias is None else packing.bias.clone()
+    one_step = weight.scale * grid[0] if weight and grid else torch.finfo(bias.dtype).tiny
     units = (bias.abs() * torch.finfo(bias.dtype).eps).clamp(min=one_step)
-    finest = units.argsort(stable=True)[:_NUDGED_CHANNELS]
-    for reach in itertools.count(1):
-        for steps in itertools.product(sorted(range(-reach, reach + 1), key=abs), repeat=len(finest)):
-            nudged = bias.index_add(0, finest, units[finest] * bias.new_tensor(steps))
-            if taken.get(packing.key(nudged), packing.contents) == packing.contents:
-                _set_bias(layer.node, Builder(module, layer.node).constant(nudged))
-                return
-
-
-def _round_the_other_way(
-    module: GraphModule, packing: _Packing, exact: Tensor, taken: Mapping[Hashable, Hashable]
-) -> None:
-    reader, weight = operand(packing.node, 1), packing.weight
-    if weight is None:
-        return
-    data, steps = weight.data.clone(), weight.steps().expand_as(exact)
-    rest = exact / steps - data
-    moved = data.int() + torch.where(rest < 0, -1, 1)
-    low, high = arguments(reader)["quant_min"], arguments(reader)["quant_max"]
-    moved = moved.where((low <= moved) & (moved <= high), 2 * data.int() - moved)
-    added_error = (moved * steps - exact).square() - (data * steps - exact).square()
-    for position in added_error.flatten().topk(min(data.numel(), len(taken) + 1), largest=False).indices:
-        data.view(-1)[position] = moved.flatten()[position]
-        if taken.get((_census(data), b""), packing.contents) == packing.contents:
+    room = (_output_scale(layer.node) or 0) * _SHARE_OF_A_STEP
+    for done, channel in enumerate(units.argsort(stable=True).tolist()):
+        if bits <= 0:
             break
-    reader.update_arg(0, Builder(module, reader).constant(data, str(operand(reader).target)))
+        needed = math.ceil((2 ** min(bits / (channels - done), 30) - 1) / 2)
+        reach = min(needed, max(int(room / float(units[channel])), 1) + slack)
+        bias[channel] += chance.randint(-reach, reach) * units[channel]
+        bits -= math.log2(2 * reach + 1)
+    return bias, bits
+
+
+def _flipped(
+    layer: Node, weight: QuantizedWeight, exact: Tensor, chance: random.Random, bits: float, most: int
+) -> Tensor:
+    """The integers, with as few of them rounded the other way as hold the bits: a wide choice makes each say more."""
+    rows, limits = slice(max(_SEARCHED_WEIGHTS // exact[0].numel(), 1)), arguments(operand(layer, 1))
+    low, high = limits["quant_min"], limits["quant_max"]
+    head = replace(weight, scale=weight.scale[rows]) if weight.axis == 0 else weight
+    steps, integers = head.steps(), weight.data[rows].int()
+    rest = exact[rows] / steps - integers
+    moves = torch.where((integers == high) | ((rest < 0) & (integers > low)), -1, 1)
+    added_error = ((1 - 2 * moves * rest) * steps.square()).flatten()
+    keys = 2 ** math.ceil(bits)
+    width = min(len(added_error), max(len(added_error) // 8, 32), keys)
+    count = next((count for count in range(1, min(most, width)) if math.comb(width, count) >= keys), most)
+    picks = [pick % width for pick in chance.sample(range(width * math.ceil(count / width)), count)]
+    positions, data = added_error.argsort(stable=True)[picks], weight.data.clone()
+    moved = integers.flatten().index_add(0, positions, moves.flatten()[positions].int())
+    data[rows] = moved.clamp(low, high).view_as(integers)
+    return data

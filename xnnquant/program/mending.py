@@ -29,7 +29,7 @@ def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:
     for mean in _int8_means_of_variable_size(graph, signature, example):
         insert_after(graph, mean)
         _redecide(mean, scheme=None, reason="its result's size varies")
-    separate_cache_keys(graph, {}, from_other_graphs=False)
+    separate_cache_keys(graph, {}, from_other_programs=False)
     graph.recompile()
 
 
