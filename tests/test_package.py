@@ -16,8 +16,8 @@ from xnnquant.graph import torch_private
 
 PACKAGE = Path(xnnquant.__file__).parent
 # Each may import only from those after it.
-LAYERS = """__main__ cli language api tuning qat ptq report program algorithms calibration capture quantizer pipeline
-conversion training planning rewrites config observers backend graph progress files errors"""
+LAYERS = """__main__ cli language api tuning qat migrations ptq report program algorithms calibration capture quantizer
+pipeline conversion training planning rewrites config observers backend graph progress files errors"""
 
 
 def imports(path):
@@ -48,7 +48,7 @@ def test_the_public_names():
         *("prepare", "prepare_qat", "convert", "quantize", "tune", "quantize_submodules", "load_state"),
         *("freeze_observers", "freeze_batch_norm", "sync_observers", "Recovery", "QuantizedModel"),
         *("XnnquantError", "ConfigError", "ModelError", "CalibrationError", "ProgramError", "FileFormatError"),
-        *("XnnquantWarning", "quantize_language_model", "QuantizedLanguageModel"),
+        *("XnnquantWarning", "quantize_language_model", "QuantizedLanguageModel", "prepare_pt2e", "prepare_qat_pt2e"),
     }
     assert all(getattr(xnnquant, name).__doc__ for name in xnnquant.__all__)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import xnnquant
 from tests.kit import TARGETS, assert_same_state, calibrate, exported, least_sqnr, lower
@@ -45,11 +45,11 @@ def own_flow(model, samples, shapes, quantizer, everything):
 
 def plugin_flow(model, samples, shapes, quantizer, everything):
     graph, other = (exported(copy.deepcopy(model), samples[0], dynamic_shapes=shapes) for _ in range(2))
-    if everything != "qat" and {"batch norm", "again", "tied"} & {step.name for step in model.steps}:
-        graph = xnnquant.fold_batch_norm(graph)  # torchao would fold a norm into a layer that has another use
-    prepare = prepare_qat_pt2e if everything == "qat" else prepare_pt2e
-    converted = convert_pt2e(calibrate(prepare(graph, quantizer), *samples))
-    clear_state(converted)
+    prepare = xnnquant.prepare_qat_pt2e if everything == "qat" else xnnquant.prepare_pt2e
+    prepared = calibrate(prepare(graph, quantizer), *samples)
+    first_state = {name: tensor for name, tensor in other.named_buffers() if name.endswith(STATE)}
+    prepared.load_state_dict(first_state, strict=False)  # QAT would keep what training left
+    converted = convert_pt2e(prepared)
     decisions = [decision for _, decision in decided_nodes(converted)]
     program = lower(converted, samples[0], dynamic_shapes=shapes)
     return quantizer.transform_for_annotation(other), converted, program, decisions
@@ -110,8 +110,6 @@ def calls_of(program, graph, samples):
 @quietly()
 def check(flow, graph):
     model, inputs, shapes, quantizer = build(**graph)
-    if flow == "plugin":
-        clear_state(model)
     before, everything = copy.deepcopy(model.state_dict()), graph.get("everything")
     # One step of QAT sets its ranges for one sample.
     trains = "qat" in (everything, *(selected for _, _, selected in graph["steps"]))

@@ -15,11 +15,13 @@ from xnnquant.errors import (
 )
 
 if TYPE_CHECKING:
+    from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
     from xnnquant.api.graphs import equalize, fold_batch_norm
     from xnnquant.api.loading import load_state
     from xnnquant.api.parts import quantize_submodules
+    from xnnquant.api.plugin import prepare_pt2e
     from xnnquant.api.quantizing import prepare, quantize
     from xnnquant.api.results import QuantizedModel
     from xnnquant.api.training import convert, freeze_batch_norm, freeze_observers, prepare_qat, sync_observers
@@ -41,7 +43,9 @@ _HOMES = {
     "freeze_batch_norm": "xnnquant.api.training",
     "freeze_observers": "xnnquant.api.training",
     "prepare": "xnnquant.api.quantizing",
+    "prepare_pt2e": "xnnquant.api.plugin",
     "prepare_qat": "xnnquant.api.training",
+    "prepare_qat_pt2e": "torchao.quantization.pt2e.quantize_pt2e",  # it calls the quantizer before it folds
     "quantize": "xnnquant.api.quantizing",
     "sync_observers": "xnnquant.api.training",
     "equalize": "xnnquant.api.graphs",
@@ -77,7 +81,9 @@ __all__ = [
     "get_symmetric_quantization_config",
     "load_state",
     "prepare",
+    "prepare_pt2e",
     "prepare_qat",
+    "prepare_qat_pt2e",
     "quantize",
     "quantize_language_model",
     "quantize_submodules",

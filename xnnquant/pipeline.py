@@ -114,8 +114,7 @@ def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data:
             body.meta[IS_BODY] = True
     if settings.selectors.is_automatic:
         choose_automatically(graph, has_data=has_data)
-        if not trainable:  # QAT checkpoints have the ranges of a static one
-            make_lone_patch_convs_dynamic(graph)
+        make_lone_patch_convs_dynamic(graph)
     keep_given_grids(graph)
     return resolver
 

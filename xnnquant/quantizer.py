@@ -27,6 +27,7 @@ from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning import operators
 from xnnquant.planning.decisions import Plan
+from xnnquant.rewrites.misfolds import refuse_misfolds
 from xnnquant.training import modes
 
 _REWRITTEN_BY = "xnnquant.rewritten_by"  # a key of `GraphModule.meta`
@@ -100,6 +101,7 @@ class XNNPACKQuantizer(Quantizer):
         if in_own_flow := model.meta.pop(pipeline.OWN_TRANSFORM, None):
             in_own_flow(model)
         elif not model.meta.get(pipeline.IS_BODY):
+            refuse_misfolds(model)
             trainable = _trains(self, model)
 
             def leave_the_callers_state_alone(graph: GraphModule) -> None:

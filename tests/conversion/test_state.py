@@ -7,7 +7,19 @@ import torch
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_qat_pt2e
 
-from tests.kit import DYNAMIC, QAT, STATIC, Net, calibrate, everywhere, exported, least_sqnr, lower, plugin_convert, sqnr
+from tests.kit import (
+    DYNAMIC,
+    QAT,
+    STATIC,
+    Net,
+    calibrate,
+    everywhere,
+    exported,
+    least_sqnr,
+    lower,
+    plugin_convert,
+    sqnr,
+)
 
 
 def streaming():

@@ -54,7 +54,7 @@ def test_qat_trains_what_it_deploys(calibrates):
     output[..., 0].sum().backward()
     result = xnnquant.convert(prepared)
     assert prepared.stem.weight.grad.any() and sqnr(output, result.module(*samples[0])) > 60
-    assert precision_of_stem(result)[0] == ("linear" if calibrates else "conv2d")
+    assert precision_of_stem(result)[0] == "linear"
 
 
 def test_a_channels_last_image():

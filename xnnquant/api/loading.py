@@ -12,7 +12,7 @@ from xnnquant.files import PathLike
 from xnnquant.graph.attributes import runnable_copy
 from xnnquant.graph.torch_private import copy_call_structure
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.program.mending import mend
+from xnnquant.migrations import mend
 from xnnquant.program.method import Method
 from xnnquant.program.state_file import output_names, read_state
 

@@ -164,7 +164,7 @@ def _moved_bias(packing: _Packing, chance: random.Random, bits: float, slack: in
     """Also returns the bits that it had no room for."""
     layer, weight, grid = Layer(packing.node), packing.weight, input_grid(packing.node)
     channels = packing.data.shape[1] * layer.groups if layer.is_transposed else len(packing.data)
-    zeros = torch.zeros(channels, dtype=value(layer.node).dtype, device=packing.data.device)
+    zeros = packing.data.new_zeros(channels, dtype=torch.float32 if weight else None)
     bias = zeros if packing.bias is None else packing.bias.clone()
     one_step = weight.scale * grid[0] if weight and grid else torch.finfo(bias.dtype).tiny
     units = (bias.abs() * torch.finfo(bias.dtype).eps).clamp(min=one_step)

@@ -39,6 +39,17 @@ def release_graphs() -> None:
     assert_and_get_unique_device.cache_clear()
 
 
+def erased_nodes(graph: torch.fx.Graph, targets: tuple[Any, ...]) -> dict[torch.fx.Node, torch.fx.Node]:
+    """The calls that were erased from this very graph, each with the nearest node before it that is still there."""
+    found = {}
+    for node in graph._graph_namespace._obj_to_name:
+        if isinstance(node, torch.fx.Node) and node._erased and node.target in targets:
+            found[node] = node.prev
+            while found[node]._erased:
+                found[node] = found[node].prev
+    return found
+
+
 def running_ddp() -> DistributedDataParallel | None:
     """The DistributedDataParallel whose forward is running now, if any."""
     return DistributedDataParallel._get_active_ddp_module()

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.fx import GraphModule, Node
 
-from xnnquant import pipeline
+from xnnquant import migrations, pipeline
 from xnnquant.capture.exporting import Captured, Place, capture_as_is, in_mode, is_exported
 from xnnquant.config.settings import Settings
 from xnnquant.errors import FileFormatError
@@ -44,22 +44,25 @@ class Deployment:
     example: tuple[tuple[Any, ...], dict[str, Any]]
     dynamic_shapes: Any
     place: Place | None = None
+    version: int = 1  # of the checkpoint whose form the graph has, which loading an earlier one changes
 
     @takes_turns
     def plan(self, model: nn.Module, start: Start | None, *, reviews: bool = False) -> Deployed:
         """`model` is a private float copy on the CPU."""
         with plain_torch():
             captured, calls = self._capture(model)
-            graph, exported = captured.graph, []
+            graph, exported, is_version_1 = captured.graph, [], self.version == 1 and not start
 
             def remember_and_deploy(graph: GraphModule) -> None:
                 switch_to_eval(graph)
+                if is_version_1:
+                    migrations.keep_patch_convs_static(graph)
                 exported.append(attributes.copy_graph(graph))
 
             pipeline.plan(self.settings, [graph], trainable=True, reviews=reviews, before_rewrites=remember_and_deploy)
             fold_norms(graph)
-            if start:
-                _fold_as_ptq_does(graph)
+            if not is_version_1:
+                _finish_folding(graph)
             tidy(graph)
             nodes = named_nodes(graph)
             if start:
@@ -90,8 +93,8 @@ def plain_torch() -> Iterator[None]:
         yield
 
 
-def _fold_as_ptq_does(graph: GraphModule) -> None:
-    """Without a start these operators keep fake quantizers of their own, whose names checkpoints have."""
+def _finish_folding(graph: GraphModule) -> None:
+    """What post-training quantization does once its batch norms are folded, so that both deploy the same operators."""
     marks.mark_constants(graph)
     affine.fold_scales_and_shifts(graph)
     make_lone_patch_convs_dynamic(graph)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import itertools
 import weakref
@@ -42,7 +43,7 @@ from xnnquant.qat.interception import Scope, Session
 from xnnquant.qat.matching import Setting
 from xnnquant.qat.simulation import Simulation
 from xnnquant.qat.start import Start
-from xnnquant.qat.state import QuantizationState
+from xnnquant.qat.state import CHECKPOINT_VERSION, QuantizationState
 from xnnquant.qat.torch_private import in_backward
 from xnnquant.report.review import warn_of_a_poor_result
 
@@ -72,7 +73,7 @@ def prepare(
     source: Any = export_graph(model, (), {}, None) if is_exported(model) else model
     live = copy_model(source, _tensors_and_their_holders(source) if place else None)
     gains = equalize_in_place(live, args, kwargs) if recovery.equalize and calibration is None else []
-    deployment = Deployment(settings, (args, kwargs), dynamic_shapes, place)
+    deployment = Deployment(settings, (args, kwargs), dynamic_shapes, place, CHECKPOINT_VERSION)
     return Training(ExportedModel(live) if is_exported(model) else live, deployment, gains, calibration)
 
 
@@ -150,12 +151,13 @@ class Training:
                 )
         return session
 
-    def restart(self, start: Start | None) -> None:
+    def restart(self, start: Start | None, version: int) -> None:
         """Before a checkpoint's tensors are loaded, take on its form."""
-        is_same = start.equals(self.start) if start else self.start is None
+        is_same = start.equals(self.start) if start else self.start is None and version == self.deployment.version
         if not is_same or scoping.own_modules(self.model) != self._paths:
-            deployed = self.deployment.plan(self._float_copy(), start)
-            self.start = start
+            deployment = dataclasses.replace(self.deployment, version=version)
+            deployed = deployment.plan(self._float_copy(), start)
+            self.deployment, self.start = deployment, start
             self._follow(deployed)
 
     def _current_session(self, module: nn.Module) -> Session:
@@ -173,7 +175,7 @@ class Training:
         if ddp and not may_be_joining(ddp):
             self._has_met_the_ranks, starts = True, [self.start]
             dist.broadcast_object_list(starts, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
-            self.restart(starts[0])
+            self.restart(starts[0], self.deployment.version)
 
     def run(self, method: scoping.ScopedMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call of one of the model's modules, from anywhere."""

@@ -6,14 +6,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from xnnquant import migrations
 from xnnquant.errors import FileFormatError
 from xnnquant.graph import attributes
-from xnnquant.observers.fake_quant import FakeQuant, PassThroughFakeQuant, WeightFakeQuant
+from xnnquant.observers.fake_quant import FakeQuant, PassThroughFakeQuant
 from xnnquant.planning.annotation import Placement
 from xnnquant.qat.scoping import own_modules
 from xnnquant.qat.start import Start
 
-CHECKPOINT_VERSION = 2  # which adds a `Start`; a checkpoint without one is still of version 1
+CHECKPOINT_VERSION = 3
+_VERSION_WITH_A_START = 2  # which the later form has left as it was
 _START = "start."
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -51,7 +53,7 @@ class QuantizationState(nn.Module):
                     for tensors in ("_parameters", "_buffers", "_modules"):
                         getattr(fake_quant, tensors).update(getattr(old, tensors))
                 self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
-        self.version.fill_(2 if self.owner.start else 1)
+        self.version.fill_(_VERSION_WITH_A_START if self.owner.start else self.owner.deployment.version)
         self._follow_norms()
 
     def _follow_norms(self) -> None:
@@ -84,21 +86,14 @@ class QuantizationState(nn.Module):
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
         begin = prefix + _START
         saved = {key.removeprefix(begin): tensor for key, tensor in state_dict.items() if key.startswith(begin)}
-        if (version := state_dict.get(f"{prefix}version")) is not None:
-            self.owner.restart(_start_of(round(float(version)), saved))
-            self._round_tables_too(state_dict, prefix)
+        if f"{prefix}version" in state_dict:
+            version = round(float(state_dict[f"{prefix}version"]))
+            self.owner.restart(_start_of(version, saved), version)
+            if version == 1:
+                migrations.round_tables_too(state_dict, prefix, self)
         own = {key: tensor for key, tensor in state_dict.items() if not key.startswith(begin)}
         super()._load_from_state_dict(own, prefix, *args, **kwargs)
         self.refreeze()
-
-    def _round_tables_too(self, state_dict: Any, prefix: str) -> None:
-        """A checkpoint of version 1 may have its embeddings switched to float, which it then deploys quantized."""
-        keys = {each: f"{prefix}{name}.fake_quant_enabled" for name, each in self.named_children()}
-        switches = {each: state_dict[key] for each, key in keys.items() if key in state_dict}
-        if any(switch.any() for switch in switches.values()):
-            for each in switches:
-                if isinstance(each, WeightFakeQuant) and each.is_table:
-                    state_dict[keys[each]] = torch.ones_like(switches[each])
 
 
 def _norms(model: nn.Module) -> list[nn.Module]:
@@ -117,7 +112,7 @@ def _start_of(version: int, saved: Mapping[str, Tensor]) -> Start | None:
             "Upgrade xnnquant."
         )
     try:
-        return Start.from_state_dict(saved) if version > 1 else None
+        return Start.from_state_dict(saved) if version == _VERSION_WITH_A_START else None
     except (KeyError, ValueError) as error:
         raise FileFormatError(
             f"This QAT checkpoint has version {version}, and its keys under 'xnnquant.{_START}' are missing or "

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls, is_editable
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, rank, shape
+from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, rank, shape, value
 from xnnquant.rewrites.affine import fold_into
 
 _TUPLE_FORMS = (aten._native_batch_norm_legit_no_training.default, aten.native_batch_norm.default)
@@ -23,10 +23,11 @@ def unify_batch_norms(module: GraphModule) -> None:
             for user in list(node.users):
                 bypass(user, plain)
             module.graph.erase_node(node)
-    # torchao would try to fold even a norm that has no running statistics.
     for node in editable_calls(module, aten.batch_norm.default):
         tensor, weight, bias, mean, _, _, momentum, eps, _ = arguments(node).values()
-        if mean is None:
+        if str(shape(node)) != str(shape(tensor)):  # torchao's change of mode leaves the shape of its own example
+            node.meta["val"] = value(tensor)
+        if mean is None:  # torchao would try to fold even a norm that has no running statistics
             emit = Builder(module, node)
             results = emit(aten._native_batch_norm_legit.no_stats, tensor, weight, bias, True, momentum, eps)
             emit.replace(emit(operator.getitem, results, 0))

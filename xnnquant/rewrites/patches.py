@@ -31,10 +31,13 @@ def cuts_patches(node: Node) -> bool:
 
 
 def patches_to_linears(module: GraphModule) -> None:
-    """Only where xnnquant has chosen, since a selector may be there for the conv as it is."""
+    """Only where xnnquant has chosen, since a selector may be there for the conv as it is.
+
+    A conv whose batch norm is still training waits until that is folded.
+    """
     for node in filter(cuts_patches, editable_calls(module, *CONV2D)):
         choice = choice_of(node)
-        if choice.selector == AUTOMATIC and choice.scheme and choice.scheme.is_dynamic:
+        if choice.selector == AUTOMATIC and choice.scheme and choice.scheme.is_dynamic and not Layer(node).norm:
             emit, layer = Builder(module, node), Layer(node)
             (batch, _, rows, columns), (outputs, channels, height, width) = shape(node), shape(layer.weight)
             split = emit.reshape(layer.input, [batch, channels, rows, height, columns, width])

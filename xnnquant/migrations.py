@@ -1,15 +1,22 @@
-"""Guards for a graph that comes from a saved state, which holds it as the release that wrote it left it.
+"""What it takes to open the files that earlier releases stored. On a file of this release, nothing here has an effect.
 
-Each finds nothing to do in a graph that this release has converted.
+A saved state holds its graph as that release converted it, and gets the guards that came later. A QAT checkpoint of
+version 1 is planned as it was trained, so that it deploys the same program: its patch convs are static, and its
+constant scales and shifts are operators with ranges of their own.
 """
 
 import contextlib
 import dataclasses
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant.capture.signature import Flat, Signature, is_variable
+from xnnquant.config.presets import get_symmetric_quantization_config
+from xnnquant.config.schemes import read_config
+from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.conversion.barriers import insert_after
 from xnnquant.conversion.scales import LARGEST_BIAS
 from xnnquant.conversion.weight_cache import separate_cache_keys
@@ -19,11 +26,31 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.nodes import arguments, aten, calls_to, operand
 from xnnquant.graph.running import watch
+from xnnquant.observers.fake_quant import WeightFakeQuant
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.program.calls import size_calls
 
 
+def keep_patch_convs_static(graph: GraphModule) -> None:
+    """Before the rewrites: a checkpoint of version 1 has trained ranges for every conv that xnnquant chose for."""
+    static = Choice(read_config(get_symmetric_quantization_config(is_per_channel=True)), AUTOMATIC)
+    for conv in calls_to(graph, *CONVOLUTIONS):
+        if choice_of(conv).selector == AUTOMATIC:
+            conv.meta[marks.CHOICE] = static
+
+
+def round_tables_too(saved: dict[str, Tensor], prefix: str, state: nn.Module) -> None:
+    """A checkpoint of version 1 may have its embeddings switched to float, which it then deploys quantized."""
+    keys = {f"{prefix}{name}.fake_quant_enabled": each for name, each in state.named_children()}
+    present = keys.keys() & saved.keys()
+    if any(saved[key].any() for key in present):
+        for key in present:
+            if isinstance(keys[key], WeightFakeQuant) and keys[key].is_table:
+                saved[key] = torch.ones_like(saved[key])
+
+
 def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:
+    """Give the graph of a saved state the guards of this release."""
     for layer in filter(scheme_of, calls_to(graph, LINEAR, *CONVOLUTIONS)):
         _fit_arm_kernels(graph, layer)
     for mean in _int8_means_of_variable_size(graph, signature, example):

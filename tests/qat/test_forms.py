@@ -1,0 +1,64 @@
+"""QAT deploys the operators that `quantize` does, and a checkpoint deploys those that it was trained for."""
+
+import copy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import xnnquant
+from tests.kit import Net, assert_same_state, conv, least_sqnr, norm, precisions, sqnr
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def hybrid():
+    """A lone patch conv beside static convs on the same image. Learned scales follow convs and a linear."""
+
+    def forward(m, x):
+        features = m.last((m.norm(m.first(x)) * m.inner - 0.25).relu()) * m.outer
+        return m.head(m.patch_norm(m.patch(x)).flatten(1) + features.mean((2, 3))) * m.gain
+
+    scales = {name: nn.Parameter(torch.rand(4, 1, 1) + 1) for name in ("inner", "outer")}
+    layers = {"patch": nn.Conv2d(2, 4, 4, 4), "first": conv(2, 4, 1), "last": conv(kernel=1), "head": nn.Linear(4, 3)}
+    return Net(forward, **layers, **scales, norm=norm(), patch_norm=norm(), gain=nn.Parameter(torch.rand(3) + 1))
+
+
+def trained():
+    model, inputs = hybrid(), (torch.randn(16, 2, 4, 4),)
+    prepared = xnnquant.prepare_qat(model, inputs).train()
+    optimizer = torch.optim.SGD(prepared.parameters(), 0.01)
+    for _ in range(3):
+        optimizer.zero_grad()
+        prepared(*inputs).square().mean().backward()
+        optimizer.step()
+    return model, prepared.eval(), inputs
+
+
+def test_qat_deploys_the_operators_of_quantize():
+    model, prepared, inputs = trained()
+    result, plain = xnnquant.convert(prepared), xnnquant.Recovery(False, False, False, False, False)
+    assert precisions(result.module) == precisions(xnnquant.quantize(model, inputs, [inputs], recovery=plain).module)
+    assert precisions(result.module)["patch"] == "dynamic int8" and result.weights["patch.weight"].data.dim() == 2
+    assert all(prepared.get_parameter(name).grad.any() for name in ("inner", "outer", "gain", "patch.weight"))
+    assert sqnr(prepared(*inputs), result.module(*inputs)) > 60
+    assert least_sqnr(prepared, result.to_pte(), [inputs]) > 45
+
+
+@pytest.mark.parametrize(
+    ("name", "patch"), [("checkpoint-v1-with-patches", "static int8"), ("checkpoint-v3", "dynamic int8")]
+)
+def test_a_checkpoint_deploys_what_it_did_when_it_was_saved(name, patch):
+    saved = safetensors.torch.load_file(FIXTURES / f"{name}.safetensors")
+    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    prepared = xnnquant.prepare_qat(hybrid(), inputs)
+    fresh = copy.deepcopy(prepared.state_dict())
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    result = xnnquant.convert(prepared)
+    assert precisions(result.module)["patch"] == patch
+    assert sqnr(deployed, result.module(*inputs)) > 80
+    prepared.load_state_dict(fresh)
+    assert prepared.state_dict().keys() == fresh.keys()

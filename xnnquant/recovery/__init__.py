@@ -1,1 +1,0 @@
-"""Techniques that win back the accuracy that plain rounding loses."""
