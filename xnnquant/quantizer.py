@@ -19,13 +19,15 @@ from xnnquant.config.recovery import Recovery, checked_recovery
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import Name, Selectors
 from xnnquant.config.settings import Settings
+from xnnquant.conversion.state import set_first_state_aside
 from xnnquant.errors import ConfigError, ModelError, warn
 from xnnquant.files import PathLike
-from xnnquant.graph.attributes import copy_graph, detach_state
+from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.torch_private import OpOverload, OpOverloadPacket
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.planning import operators
 from xnnquant.planning.decisions import Plan
+from xnnquant.rewrites.misfolds import refuse_misfolds
 from xnnquant.training import modes
 
 _REWRITTEN_BY = "xnnquant.rewritten_by"  # a key of `GraphModule.meta`
@@ -102,12 +104,13 @@ class XNNPACKQuantizer(Quantizer):
         if in_own_flow := model.meta.pop(pipeline.OWN_TRANSFORM, None):
             in_own_flow(model)
         elif not model.meta.get(pipeline.IS_BODY):
+            refuse_misfolds(model)
             trainable = _trains(self, model)
 
             def leave_the_callers_state_alone(graph: GraphModule) -> None:
                 modes.drop_batch_counters(graph)
                 if not trainable:
-                    detach_state(graph)
+                    set_first_state_aside(graph)
 
             pipeline.select_and_rewrite(
                 _plugin_settings(self), [model], trainable=trainable, before_rewrites=leave_the_callers_state_alone

@@ -62,7 +62,7 @@ def quantize(
     Args:
         calibration: An iterable of input tuples, tensors or keyword dicts, which is read once.
         dynamic_shapes: As for `torch.export.export`. Without it, a size that varies among the samples is variable.
-        validation: Samples in the same form that the accuracy is measured on. Without any, a few of the others are held out.
+        validation: Samples in the same form, to measure the accuracy on. By default some of the others are held out.
 
     The other arguments are those of `prepare`.
     """

@@ -205,6 +205,6 @@ def _wrong_call(errors: Sequence[OutputError], sequence: Answered) -> str | None
         signal, noise = (error.powers / error.sizes[:, None]).T
         for row in (noise > _WRONG_CALL * signal.clamp(min=signal.median())).nonzero().flatten().tolist():
             call = error.calls[row]
-            figure = (error.among([call]) or error).sqnr
-            return f"{error.name!r} has {figure:.1f} dB in call {call + 1}, on {calls.describe(sequence.calls[call].inputs)}"
+            figure, sizes = (error.among([call]) or error).sqnr, calls.describe(sequence.calls[call].inputs)
+            return f"{error.name!r} has {figure:.1f} dB in call {call + 1}, on {sizes}"
     return None

@@ -27,7 +27,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def powers(expected: Tensor, actual: Tensor) -> Tensor:
-    """Signal and noise power where a finite answer is expected. For integers, how many there are and how many differ."""
+    """Signal and noise power where a finite answer is expected. For integers, their count and how many differ."""
     if not is_inexact(expected):
         return torch.tensor([expected.numel(), int((expected != actual).sum())], dtype=torch.float64)
     finite = expected.isfinite()

@@ -1,4 +1,4 @@
-"""What the accuracy techniques did to an operator, kept in its `meta`. QAT lays the same edits over a model that trains.
+"""What the techniques did to an operator, kept in its `meta`. QAT lays the same edits over a model that trains.
 
 The operator f has become `after * (outputs * f(inputs * before * x) + shift)`. `inputs`, `outputs` and `shift` are
 folded into its constants. `before` and `after` are multiplies of their own.

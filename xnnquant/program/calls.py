@@ -54,17 +54,17 @@ def size_calls(
 
     They are made from the `real` calls. A size that is 1 in any call that was `seen` has that in its range.
     """
-    first, within, below = {call.method: call.inputs for call in reversed(real)}, [], []
+    first, within, below = {call.method: call.inputs for call in reversed(real)}, list[Call](), list[Call]()
     for name, method in methods.items():
         ones = {symbol for call in seen if call.method == name for symbol in _at_one(method.signature, call.inputs)}
         for found, steps in zip(
-            (within, below), _steps(method.signature, first[name], method.from_one | ones), strict=True
+            (within, below), size_steps(method.signature, first[name], method.from_one | ones), strict=True
         ):
             found += [Call(name, resized(method.signature, first[name], counts)) for counts in steps]
     return within, below
 
 
-def _steps(signature: Signature, sample: Flat, from_one: Set[str]) -> tuple[list[Counts], list[Counts]]:
+def size_steps(signature: Signature, sample: Flat, from_one: Set[str]) -> tuple[list[Counts], list[Counts]]:
     """Middling sizes, slightly larger ones, each size at its largest, the smallest, and middling ones again.
 
     The runtime plans its memory on the first call. A fault in that shows best on slight growth, and not from size 1.

@@ -99,7 +99,7 @@ def _run_everywhere(
             at_one = f"\n{AT_SIZE_ONE}" * bool(calls.sizes_at_one(sources, call))
             raise ProgramError(
                 f"The program disagrees with the converted graph on {target.name}: in call {fault.call + 1}, on "
-                f"{calls.describe(call.inputs)}, output {fault.output} of {call.method!r} {fault.what}.\nThis is a fault "
-                "of the delegate or of xnnquant, and nothing was written. To find the layer, keep parts of the model "
-                f"in float with set_module_name(name, None).{hints}{at_one}"
+                f"{calls.describe(call.inputs)}, output {fault.output} of {call.method!r} {fault.what}.\n"
+                "This is a fault of the delegate or of xnnquant, and nothing was written. To find the layer, keep "
+                f"parts of the model in float with set_module_name(name, None).{hints}{at_one}"
             )

@@ -112,4 +112,4 @@ def _take_ranges(deployed: Deployed, final: dict[str, Node]) -> None:
     for fake_quant, node in operators:
         has_own_range = isinstance(fake_quant, ActivationFakeQuant) and not isinstance(fake_quant, PassThroughFakeQuant)
         if has_own_range and calls(node, QUANTIZE[Unit.TENSOR], DEQUANTIZE[Unit.TENSOR]):
-            fake_quant.start_from(arguments(node)["scale"], arguments(node)["zero_point"])  # type: ignore[operator]
+            fake_quant.start_from(arguments(node)["scale"], arguments(node)["zero_point"])
