@@ -88,7 +88,8 @@ def on_runtime(task: Task, path: Path) -> Callable[[Tensor], list[int]]:
     load_kernels()
     program = Runtime.get().load_program(path, **phone_settings())
     encode, decode = program.load_method("encode"), program.load_method("decode")
-    return lambda sample, _=program: task.loop(sample, lambda x: encode.execute([x]), lambda *x: decode.execute(x)[0])
+    methods = lambda x: encode.execute([x]), lambda token, at, encoded: decode.execute([token, at, *encoded])[0]
+    return lambda sample, _=program: task.loop(sample, *methods)
 
 
 def build(task: Task, sentences: list[str], variant: str, path: Path) -> None:
@@ -97,7 +98,8 @@ def build(task: Task, sentences: list[str], variant: str, path: Path) -> None:
     samples = [task.sample_of(sentence) for sentence in sentences[: 1 if is_float else CALIBRATION_SAMPLES]]
     with quietly():
         quantizer = xnnquant.XNNPACKQuantizer() if is_float else None
-        xnnquant.quantize_submodules(task.model, ["encode", "decode"], samples, quantizer=quantizer).save(path)
+        parts = xnnquant.quantize_submodules(task.model, ["encode", "decode"], samples, quantizer=quantizer)
+        parts.save(path, backend_config=transcription.BACKEND_CONFIG)
 
 
 def rows_of(name: str, data: Path, work: Path, seconds: float) -> list[list[str]]:

@@ -1,6 +1,7 @@
 """Turn Whisper into one program with an encoder and a cached decoder, and transcribe speech on the runtime.
 
-`encode` computes the keys and values of cross-attention, once for each clip. `decode` reads them for each token.
+`encode` returns the keys and values of cross-attention, once for each clip, and `decode` takes them with each token.
+The methods share no state, so the program runs in the `Module` of Kotlin and Swift.
 """
 
 import argparse
@@ -8,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.runtime import Runtime
 from scipy import signal
 from scipy.io import wavfile
@@ -18,22 +21,26 @@ import xnnquant
 
 MOST_TOKENS = 128
 PROMPT = ["<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>"]
+# The decoder then reads the encoder's results where they lie. By default, each call would copy them.
+BACKEND_CONFIG = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
 
 
-class Memory(nn.Module):
-    """The keys and values that one attention layer looks at. They are buffers, so all methods share them."""
+class Cache(nn.Module):
+    """The keys and values of the tokens so far. They are buffers, which `decode` keeps from call to call."""
 
-    def __init__(self, attention: nn.Module, length: int) -> None:
+    def __init__(self, attention: nn.Module) -> None:
         super().__init__()
-        self.heads, self.scaling = attention.num_heads, attention.scaling
-        self.keys, self.values = (nn.Buffer(torch.zeros(self.heads, length, attention.head_dim)) for _ in range(2))
+        sizes = attention.num_heads, MOST_TOKENS, attention.head_dim
+        self.keys, self.values = (nn.Buffer(torch.zeros(sizes)) for _ in range(2))
 
-    def by_head(self, rows: Tensor) -> Tensor:
-        return rows.view(len(rows), self.heads, -1).transpose(0, 1)
 
-    def attend(self, query: Tensor, bias: Tensor | float = 0.0) -> Tensor:
-        scores = self.keys @ self.by_head(query * self.scaling).mT
-        return ((scores.mT + bias).softmax(-1) @ self.values).view(1, -1)
+def by_head(attention: nn.Module, rows: Tensor) -> Tensor:
+    return rows.view(len(rows), attention.num_heads, -1).transpose(0, 1)
+
+
+def attend(attention: nn.Module, row: Tensor, keys: Tensor, values: Tensor, bias: Tensor | float = 0.0) -> Tensor:
+    scores = keys @ by_head(attention, attention.q_proj(row) * attention.scaling).mT
+    return attention.out_proj(((scores.mT + bias).softmax(-1) @ values).view(1, -1))
 
 
 class Transcriber(nn.Module):
@@ -41,41 +48,40 @@ class Transcriber(nn.Module):
         super().__init__()
         self.encoder, self.decoder, self.head = whisper.model.encoder, whisper.model.decoder, whisper.proj_out
         self.prompt, self.end = prompt, whisper.config.eos_token_id
-        frames = whisper.config.max_source_positions
-        self.heard = nn.ModuleList(Memory(layer.encoder_attn, frames) for layer in self.decoder.layers)
-        self.said = nn.ModuleList(Memory(layer.self_attn, MOST_TOKENS) for layer in self.decoder.layers)
+        self.caches = nn.ModuleList(Cache(layer.self_attn) for layer in self.decoder.layers)
         self.eval()
 
-    def encode(self, features: Tensor) -> None:
+    def encode(self, features: Tensor) -> list[Tensor]:
+        """The keys and then the values, for each layer of the decoder."""
         sound = self.encoder(features).last_hidden_state[0]
-        for layer, heard in zip(self.decoder.layers, self.heard, strict=True):
-            heard.keys.copy_(heard.by_head(layer.encoder_attn.k_proj(sound)))
-            heard.values.copy_(heard.by_head(layer.encoder_attn.v_proj(sound)))
+        crosses = [layer.encoder_attn for layer in self.decoder.layers]
+        return [
+            by_head(each, project(sound)).contiguous() for each in crosses for project in (each.k_proj, each.v_proj)
+        ]
 
-    def decode(self, token: Tensor, position: Tensor) -> Tensor:
+    def decode(self, token: Tensor, position: Tensor, heard: list[Tensor]) -> Tensor:
         """The next token's logits. What an earlier clip left beyond `position` is masked, so nothing needs a reset."""
         hidden = self.decoder.embed_tokens(token) + nn.functional.embedding(
             position, self.decoder.embed_positions.weight
         )
         bias = torch.where(torch.arange(MOST_TOKENS) <= position, 0.0, -torch.inf)
-        for layer, heard, said in zip(self.decoder.layers, self.heard, self.said, strict=True):
-            own, cross, normed = layer.self_attn, layer.encoder_attn, layer.self_attn_layer_norm(hidden)
-            said.keys[:, position] = said.by_head(own.k_proj(normed))
-            said.values[:, position] = said.by_head(own.v_proj(normed))
-            hidden = hidden + own.out_proj(said.attend(own.q_proj(normed), bias))
-            hidden = hidden + cross.out_proj(heard.attend(cross.q_proj(layer.encoder_attn_layer_norm(hidden))))
+        for layer, cache, keys, values in zip(self.decoder.layers, self.caches, heard[::2], heard[1::2], strict=True):
+            own, normed = layer.self_attn, layer.self_attn_layer_norm(hidden)
+            cache.keys[:, position] = by_head(own, own.k_proj(normed))
+            cache.values[:, position] = by_head(own, own.v_proj(normed))
+            hidden = hidden + attend(own, normed, cache.keys, cache.values, bias)
+            hidden = hidden + attend(layer.encoder_attn, layer.encoder_attn_layer_norm(hidden), keys, values)
             hidden = hidden + layer.fc2(layer.activation_fn(layer.fc1(layer.final_layer_norm(hidden))))
         return self.head(self.decoder.layer_norm(hidden))
 
     def forward(self, features: Tensor) -> list[int]:
         return self.transcribe(features, self.encode, self.decode)
 
-    def transcribe(self, features: Tensor, encode: Callable[..., object], decode: Callable[..., Tensor]) -> list[int]:
+    def transcribe(self, features: Tensor, encode: Callable, decode: Callable) -> list[int]:
         """The loop that an app would have, around any implementation of the two methods."""
-        encode(features)
-        tokens = list(self.prompt)
+        heard, tokens = encode(features), list(self.prompt)
         for position in range(MOST_TOKENS):
-            logits = decode(torch.tensor([tokens[position]]), torch.tensor([position]))
+            logits = decode(torch.tensor([tokens[position]]), torch.tensor([position]), heard)
             if position == len(tokens) - 1:
                 tokens.append(int(logits.argmax()))
             if tokens[-1] == self.end:
@@ -105,14 +111,15 @@ def main() -> None:
     model, processor = load(arguments.model)
     clips = [features_of(path, processor) for path in arguments.clips]
 
-    xnnquant.quantize_submodules(model, ["encode", "decode"], clips).save(arguments.output)
+    parts = xnnquant.quantize_submodules(model, ["encode", "decode"], clips)
+    parts.save(arguments.output, backend_config=BACKEND_CONFIG)
     print(f"Wrote {arguments.output}, {arguments.output.stat().st_size / 1e6:.1f} MB")
 
     program = Runtime.get().load_program(arguments.output)
     encode, decode = program.load_method("encode"), program.load_method("decode")
     for path, clip in zip(arguments.clips, clips, strict=True):
         tokens = model.transcribe(
-            clip, lambda *inputs: encode.execute(inputs), lambda *inputs: decode.execute(inputs)[0]
+            clip, lambda x: encode.execute([x]), lambda token, at, heard: decode.execute([token, at, *heard])[0]
         )
         print(f"{path.name}: {processor.decode(tokens, skip_special_tokens=True).strip()}")
 

@@ -1,5 +1,8 @@
 """Turn T5 into one program with an encoder and a cached decoder, and translate on the runtime.
 
+`encode` returns what cross-attention needs, once for each sentence, and `decode` takes that with each token. The
+methods share no state, so the program runs in the `Module` of Kotlin and Swift.
+
 The encoder's lookup, the decoder's lookup and the output layer have one table, which the program stores once.
 """
 
@@ -8,6 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
 from executorch.runtime import Runtime
 from torch import Tensor, nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, T5ForConditionalGeneration
@@ -15,20 +20,25 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, T5ForConditiona
 import xnnquant
 
 MOST_TOKENS = 64  # of the source, which is padded to this, and of the translation
+# The decoder then reads the encoder's results where they lie. By default, each call would copy them.
+BACKEND_CONFIG = ExecutorchBackendConfig(memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False))
 
 
-class Memory(nn.Module):
-    """The keys and values that one attention layer looks at. They are buffers, so all methods share them."""
+class Cache(nn.Module):
+    """The keys and values of the tokens so far. They are buffers, which `decode` keeps from call to call."""
 
     def __init__(self, heads: int, width: int) -> None:
         super().__init__()
         self.keys, self.values = (nn.Buffer(torch.zeros(heads, MOST_TOKENS, width)) for _ in range(2))
 
-    def by_head(self, rows: Tensor) -> Tensor:
-        return rows.view(len(rows), len(self.keys), -1).transpose(0, 1)
 
-    def attend(self, query: Tensor, bias: Tensor) -> Tensor:
-        return ((self.by_head(query) @ self.keys.mT + bias).softmax(-1) @ self.values).view(1, -1)
+def by_head(attention: nn.Module, rows: Tensor) -> Tensor:
+    return rows.view(len(rows), attention.n_heads, -1).transpose(0, 1)
+
+
+def attend(attention: nn.Module, row: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    scores = keys @ by_head(attention, attention.q(row)).mT
+    return attention.o(((scores.mT + bias).softmax(-1) @ values).view(1, -1))
 
 
 class Translator(nn.Module):
@@ -37,41 +47,39 @@ class Translator(nn.Module):
         self.encoder, self.decoder, self.head, config = t5.encoder, t5.decoder, t5.lm_head, t5.config
         self.pad, self.end = config.pad_token_id, config.eos_token_id
         self.factor = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
-        self.read, self.said = (
-            nn.ModuleList(Memory(config.num_heads, config.d_kv) for _ in self.decoder.block) for _ in range(2)
-        )
-        self.padding_bias = nn.Buffer(torch.zeros(MOST_TOKENS))
+        self.caches = nn.ModuleList(Cache(config.num_heads, config.d_kv) for _ in self.decoder.block)
         relative = self.decoder.block[0].layer[0].SelfAttention.compute_bias(MOST_TOKENS, MOST_TOKENS)[0].detach()
         self.position_bias = nn.Buffer(relative + nn.Transformer.generate_square_subsequent_mask(MOST_TOKENS))
         self.eval()
 
-    def encode(self, tokens: Tensor) -> None:
+    def encode(self, tokens: Tensor) -> list[Tensor]:
+        """Which tokens are padding, and then the keys and the values for each block of the decoder."""
         source = self.encoder(tokens[None], attention_mask=(tokens != self.pad)[None]).last_hidden_state[0]
-        self.padding_bias.copy_(torch.where(tokens != self.pad, 0.0, -1e9))
-        for block, read in zip(self.decoder.block, self.read, strict=True):
-            read.keys.copy_(read.by_head(block.layer[1].EncDecAttention.k(source)))
-            read.values.copy_(read.by_head(block.layer[1].EncDecAttention.v(source)))
+        crosses = [block.layer[1].EncDecAttention for block in self.decoder.block]
+        memory = [by_head(each, project(source)).contiguous() for each in crosses for project in (each.k, each.v)]
+        return [(tokens == self.pad).float(), *memory]
 
-    def decode(self, token: Tensor, position: Tensor) -> Tensor:
-        hidden, bias = self.decoder.embed_tokens(token), self.position_bias[:, position]
-        for block, read, said in zip(self.decoder.block, self.read, self.said, strict=True):
+    def decode(self, token: Tensor, position: Tensor, read: list[Tensor]) -> Tensor:
+        """The next token's logits. What an earlier sentence left beyond `position` is masked, so it needs no reset."""
+        hidden, bias, padding_bias = self.decoder.embed_tokens(token), self.position_bias[:, position], -1e9 * read[0]
+        for block, cache, keys, values in zip(self.decoder.block, self.caches, read[1::2], read[2::2], strict=True):
             first, second, feed_forward = block.layer
-            own, cross, normed = first.SelfAttention, second.EncDecAttention, first.layer_norm(hidden)
-            said.keys[:, position] = said.by_head(own.k(normed))
-            said.values[:, position] = said.by_head(own.v(normed))
-            hidden = hidden + own.o(said.attend(own.q(normed), bias))
-            hidden = feed_forward(hidden + cross.o(read.attend(cross.q(second.layer_norm(hidden)), self.padding_bias)))
+            own, normed = first.SelfAttention, first.layer_norm(hidden)
+            cache.keys[:, position] = by_head(own, own.k(normed))
+            cache.values[:, position] = by_head(own, own.v(normed))
+            hidden = hidden + attend(own, normed, cache.keys, cache.values, bias)
+            hidden = hidden + attend(second.EncDecAttention, second.layer_norm(hidden), keys, values, padding_bias)
+            hidden = feed_forward(hidden)
         return self.head(self.decoder.final_layer_norm(hidden) * self.factor)
 
     def forward(self, tokens: Tensor) -> list[int]:
         return self.translate(tokens, self.encode, self.decode)
 
-    def translate(self, source: Tensor, encode: Callable[..., object], decode: Callable[..., Tensor]) -> list[int]:
+    def translate(self, source: Tensor, encode: Callable, decode: Callable) -> list[int]:
         """The loop that an app would have, around any implementation of the two methods."""
-        encode(source)
-        tokens = [self.pad]
+        read, tokens = encode(source), [self.pad]
         while len(tokens) <= MOST_TOKENS and tokens[-1] != self.end:
-            tokens.append(int(decode(torch.tensor(tokens[-1:]), torch.tensor([len(tokens) - 1])).argmax()))
+            tokens.append(int(decode(torch.tensor(tokens[-1:]), torch.tensor([len(tokens) - 1]), read).argmax()))
         return tokens
 
 
@@ -93,14 +101,15 @@ def main() -> None:
     model, tokenizer = load(arguments.model)
     sources = [tokens_of(sentence, tokenizer) for sentence in arguments.sentences]
 
-    xnnquant.quantize_submodules(model, ["encode", "decode"], sources).save(arguments.output)
+    parts = xnnquant.quantize_submodules(model, ["encode", "decode"], sources)
+    parts.save(arguments.output, backend_config=BACKEND_CONFIG)
     print(f"Wrote {arguments.output}, {arguments.output.stat().st_size / 1e6:.1f} MB")
 
     program = Runtime.get().load_program(arguments.output)
     encode, decode = program.load_method("encode"), program.load_method("decode")
     for source in sources:
         tokens = model.translate(
-            source, lambda *inputs: encode.execute(inputs), lambda *inputs: decode.execute(inputs)[0]
+            source, lambda x: encode.execute([x]), lambda token, at, read: decode.execute([token, at, *read])[0]
         )
         print(tokenizer.decode(tokens, skip_special_tokens=True))
 

@@ -10,7 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from xnnquant.backend.summary import summarize
+from tests.kit import sqnr
+from xnnquant.backend.executorch_private import default_module
+from xnnquant.backend.summary import needs_shared_arenas, summarize
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
@@ -26,6 +28,18 @@ def run_example(tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def check_under_a_default_module(model, program, source):
+    """Three steps of decoding, with the logits of the model itself."""
+    assert not needs_shared_arenas(program)
+    module = default_module(program)
+    with torch.no_grad():
+        wanted, found = model.encode(source), module.run_method("encode", [source])
+        assert min(map(sqnr, wanted, found)) > 25
+        for step in torch.arange(3)[:, None]:
+            logits = module.run_method("decode", [step + 1, step.clone(), *found])[0]
+            assert sqnr(model.decode(step + 1, step, wanted), logits) > 20
 
 
 def test_resnet18(run_example, tmp_path):
@@ -53,6 +67,8 @@ def test_transcription(run_example, tmp_path):
     transformers = pytest.importorskip("transformers")
     from scipy.io import wavfile
 
+    from examples import transcription
+
     words = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>", *"abcdefghijk"]
     tokenizer = transformers.WhisperTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
     transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer).save_pretrained(
@@ -62,21 +78,28 @@ def test_transcription(run_example, tmp_path):
     tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
     config = transformers.WhisperConfig(vocab_size=len(words), d_model=32, max_source_positions=50, **sizes, **tokens)
     transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
-    wavfile.write(tmp_path / "noise.wav", 8000, torch.randn(8000).numpy() / 4)
-    assert re.search(
-        r"Wrote whisper.pte.*\nnoise.wav:", run_example("transcription.py", "noise.wav", "--model", tmp_path)
-    )
+    for name in ("noise.wav", "more.wav"):
+        wavfile.write(tmp_path / name, 8000, torch.randn(8000).numpy() / 4)
+    printed = run_example("transcription.py", "noise.wav", "more.wav", "--model", tmp_path)
+    assert re.search(r"Wrote whisper.pte.*\nnoise.wav:", printed)
     assert summarize((tmp_path / "whisper.pte").read_bytes()).methods == ["decode", "encode"]
+    model, processor = transcription.load(str(tmp_path))
+    features = transcription.features_of(tmp_path / "noise.wav", processor)
+    check_under_a_default_module(model, (tmp_path / "whisper.pte").read_bytes(), features)
 
 
 def test_translation(run_example, tmp_path):
     transformers = pytest.importorskip("transformers")
+    from examples import translation
+
     config = transformers.T5Config(vocab_size=384, d_model=64, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
     transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    assert "Wrote t5.pte" in run_example("translation.py", "Good morning.", "--model", tmp_path)
+    assert "Wrote t5.pte" in run_example("translation.py", "Good morning.", "Thanks.", "--model", tmp_path)
     operators = summarize((tmp_path / "t5.pte").read_bytes()).operators_outside
     assert (operators["quantized_decomposed::embedding_byte"], operators["aten::index_put_"]) == (2, 2)
+    model, tokenizer = translation.load(str(tmp_path))
+    check_under_a_default_module(model, (tmp_path / "t5.pte").read_bytes(), translation.tokens_of("Hello.", tokenizer))
 
 
 def check_digits(printed, folder):
