@@ -23,11 +23,13 @@ from tests.kit import (
     calibrate,
     chain,
     conv,
+    deploy,
     everywhere,
     exported,
     images,
     least_sqnr,
     lower,
+    mlp,
     plugin_convert,
     program_of,
     sqnr,
@@ -113,7 +115,7 @@ def test_a_shared_weight_is_stored_once(relative, chosen):
 
 
 @pytest.mark.parametrize("chosen", [STATIC, DYNAMIC, FOUR_BIT])
-@pytest.mark.parametrize(("width", "outputs", "most"), [(64, 64, 0.02), (512, 1, 0.1), (32, 4, 0.3)])
+@pytest.mark.parametrize(("width", "outputs", "most"), [(128, 64, 0.02), (512, 1, 0.1), (32, 4, 0.1)])
 def test_a_signature_costs_next_to_no_accuracy(chosen, width, outputs, most):
     model, inputs = chain(nn.Linear(width, outputs)), (torch.randn(4096, width),)
     prepared = calibrate(prepare_pt2e(exported(model, inputs), everywhere(chosen)), inputs)
@@ -122,8 +124,7 @@ def test_a_signature_costs_next_to_no_accuracy(chosen, width, outputs, most):
         convert_fake_quants(graph := copy_graph(prepared), is_plugin=is_signed)
         graph.recompile()
         found.append(sqnr(model(*inputs), graph(*inputs)))
-    print(width, outputs, found[0] - found[1])
-    assert 0 < abs(found[0] - found[1]) < most
+    assert abs(found[0] - found[1]) < most
 
 
 @pytest.mark.parametrize(
@@ -159,7 +160,7 @@ def integers_and_bias(model, inputs, chosen):
 
 FINE_TUNES = {
     "a dynamic bias": (lambda: nn.Linear(32, 4), shifted, tokens, DYNAMIC, 38),
-    "a tiny dynamic layer's bias": (lambda: nn.Linear(32, 1), shifted, tokens, DYNAMIC, 35),
+    "a wide dynamic layer's bias": (lambda: nn.Linear(32, 256), shifted, tokens, DYNAMIC, 38),
     "the scales of groups": (lambda: nn.Linear(32, 8), scaled, tokens, GROUPED, 18),
     "a dynamic conv's scales": (lambda: conv(32), scaled, lambda width: images(2, width), DYNAMIC, 36),
     "static scales": (lambda: conv(32, bias=False), scaled, lambda width: images(2, width), STATIC, 33),
@@ -192,12 +193,22 @@ def test_each_of_many_fine_tunes_has_its_own_key(outputs, chosen):
     assert len({integers_and_bias(scaled(model, 2.0**power), inputs, chosen) for power in range(-6, 6)}) == 12
 
 
+@pytest.mark.parametrize("chosen", [DYNAMIC, FOUR_BIT, GROUPED])
+def test_a_small_dynamic_linear_keeps_its_result_at_any_size(chosen):
+    model, inputs, shapes = mlp(32, 32, 4), tokens(32), ({1: torch.export.Dim("length", max=9)},)
+    unsigned = xnnquant.quantize(model, inputs, quantizer=everywhere(chosen), recovery=NO_RECOVERY).module
+    outcome = deploy("plugin", model, inputs, chosen, shapes)
+    assert outcome.is_one_delegate and sqnr(unsigned(*inputs), outcome.graph(*inputs)) > 100
+    assert least_sqnr(outcome.graph, outcome.program, [inputs, (torch.randn(2, 9, 32),)]) > 40
+
+
 def test_many_layers_of_one_weight_get_a_key_each():
     layers = nn.ModuleList(nn.Linear(1, 1, bias=False) for _ in range(6))
     for count, layer in enumerate(layers):
         nn.init.constant_(layer.weight, count + 1)
     model, inputs = Net(lambda m, x: [layer(x) for layer in m.layers], layers=layers), tokens(1)
-    assert least_sqnr(model, program_of("plugin", model, [inputs], DYNAMIC), [inputs]) > 25
+    converted = xnnquant.quantize(model, inputs, quantizer=everywhere(DYNAMIC)).module
+    assert least_sqnr(model, lower(converted, inputs), [inputs]) > 25
 
 
 @pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])

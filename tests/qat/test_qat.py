@@ -55,8 +55,7 @@ PLUGIN = {
     "transposed": lambda: (chain(nn.ConvTranspose2d(4, 6, 2, groups=2), norm(6), nn.ReLU()), images(4), QAT),
     "linear and norm": lambda: (chain(nn.Linear(16, 8), norm(8, nn.BatchNorm1d)), (torch.randn(32, 16),), QAT),
     "dynamic": lambda: (mlp(16, 16, 8), tokens(), config(True, True, True)),
-    # Wide enough that the few weights that sign a layer for the weight cache do not show.
-    "4-bit": lambda: (mlp(32, 256, 32), tokens(32), config(True, True, True, -128, 127, -8, 7, group_size=32)),
+    "4-bit": lambda: (mlp(32, 32, 8), tokens(32), config(True, True, True, -128, 127, -8, 7, group_size=32)),
     "learned": lambda: (chain(conv(), norm(), nn.ReLU()), images(4), config(True, True, learn_ranges=True)),
     "stock's config": lambda: (chain(conv(), norm(), nn.ReLU(), conv()), images(4), stock_config(True, True)),
 }

@@ -18,7 +18,7 @@ from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.layouts import maybe_nhwc
 from xnnquant.graph.nodes import arguments, aten, calls, operand, rank, shape, sole_user, value, written_inputs
 from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, CHOOSE_PER_TOKEN, DEQUANTIZE, QUANTIZE, Unit, pack_nibbles
-from xnnquant.observers.fake_quant import ActivationFakeQuant, DynamicFakeQuant, FakeQuant, WeightFakeQuant
+from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, WeightFakeQuant
 from xnnquant.observers.grids import SMALLEST_SCALE
 from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import runs_static
@@ -43,8 +43,8 @@ class Emitter:
             if fake_quant := self.wiring.dynamic.get(node):
                 if (source, fake_quant) not in self.shared:
                     emit = Builder(self.module, node)
-                    self.shared[source, fake_quant] = self.dynamic(
-                        emit, _dynamic_input(emit, source in feature_maps), fake_quant
+                    self.shared[source, fake_quant] = quantize_dynamically(
+                        emit, _dynamic_input(emit, source in feature_maps), fake_quant.dims
                     )
                 node.update_arg(0, self.shared[source, fake_quant])
             if kind_of(node) is Kind.EMBEDDING and node in self.wiring.weights:
@@ -74,23 +74,6 @@ class Emitter:
         if (source, fake_quant) not in self.quantized:
             self.quantized[source, fake_quant] = emit.untraced(None, QUANTIZE[Unit.TENSOR], source, *parameters)
         return emit.untraced(value(source), DEQUANTIZE[Unit.TENSOR], self.quantized[source, fake_quant], *parameters)
-
-    def dynamic(self, emit: Builder, source: Node, fake_quant: DynamicFakeQuant) -> Node:
-        """Per token where the graph can say so, since that is what the runtime does."""
-        per_token = fake_quant.dims == 1 and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
-        if per_token:
-            unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
-            options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8
-            chosen = emit.untraced(None, CHOOSE_PER_TOKEN, source, *options)
-        else:
-            unit, chosen = (
-                Unit.DYNAMIC,
-                emit.untraced(None, CHOOSE_PER_TENSOR, source, -128, 127, SMALLEST_SCALE, torch.int8),
-            )
-        found = [emit.untraced(None, operator.getitem, chosen, index) for index in (0, 1)]
-        parameters = (block, *found, torch.int8, -128, 127) if per_token else (*found, -128, 127, torch.int8)
-        integers = emit.untraced(None, QUANTIZE[unit], source, *parameters)
-        return _dequantize(emit, source, unit, integers, *parameters)
 
     def integers(self, emit: Builder, weight: Node, fake_quant: WeightFakeQuant, *, packed: bool = False) -> Node:
         scale = self.scales.weights[emit.origin]
@@ -132,6 +115,24 @@ class Emitter:
         node.target, node.kwargs = embedding_operator(grid.bits), {}
         node.args = data, steps, None, grid.qmin, grid.qmax, indices
         node.meta[marks.CONSTANT] = False
+
+
+def quantize_dynamically(emit: Builder, source: Node, dims: int) -> Node:
+    """Per token where the graph can say so, since that is what the runtime does."""
+    per_token = dims == 1 and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
+    if per_token:
+        unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
+        options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8
+        chosen = emit.untraced(None, CHOOSE_PER_TOKEN, source, *options)
+    else:
+        unit, chosen = (
+            Unit.DYNAMIC,
+            emit.untraced(None, CHOOSE_PER_TENSOR, source, -128, 127, SMALLEST_SCALE, torch.int8),
+        )
+    found = [emit.untraced(None, operator.getitem, chosen, index) for index in (0, 1)]
+    parameters = (block, *found, torch.int8, -128, 127) if per_token else (*found, -128, 127, torch.int8)
+    integers = emit.untraced(None, QUANTIZE[unit], source, *parameters)
+    return _dequantize(emit, source, unit, integers, *parameters)
 
 
 def _dequantize(emit: Builder, like: Node, unit: Unit, *args: Any) -> Node:

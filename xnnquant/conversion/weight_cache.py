@@ -6,7 +6,9 @@ that key. So a layer is signed: a hash of what the key leaves out decides some b
 
 1. A static or float layer has its bias moved by a small part of its result's step.
 2. A dynamic layer, or one with too few channels for that, has a few weights near a tie rounded the other way.
-3. Dynamic layers that differ only in their biases add those afterwards, and so share one packed weight.
+3. A dynamic linear that is small enough to feel that gains a few columns instead, whose inputs are zeros.
+
+Dynamic layers of one graph that differ only in their biases add those afterwards, and so share one packed weight.
 """
 
 import math
@@ -19,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.conversion.emission import quantize_dynamically
 from xnnquant.conversion.weights import QuantizedWeight, input_grid, integer_bias, weight_at
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, set_argument
@@ -30,10 +33,10 @@ from xnnquant.planning.decisions import scheme_of
 from xnnquant.rewrites.activations import FUSABLE
 
 _SIGNATURE_BITS = 24
-# What a signature may cost. A layer with only some hundred weights has no room for all its bits.
+# What a signature may cost. A conv or a narrow static layer with under 256 weights has no room for all its bits.
 _SHARE_OF_A_STEP = 1 / 32
 _WEIGHTS_FOR_A_FLIP = 32
-_FEWEST_WEIGHTS_TO_SIGN_A_BIAS = 96
+_FEWEST_WEIGHTS_TO_FLIP = {8: 1024, 4: 8192}  # of a dynamic linear, by its bits
 _SEARCHED_WEIGHTS = 1 << 16
 
 
@@ -72,12 +75,16 @@ def separate_cache_keys(module: GraphModule, exact: Mapping[Node, Tensor], *, fr
     """
     taken: dict[Hashable, Hashable] = {}
     stored: dict[Hashable, Node] = {}  # so that the calls of one weight go on sharing it
-    for packing in _add_biases_afterwards(module, list(_packings(module)), from_other_programs):
-        node = packing.node
+    for packing in _share_weights_between_biases(module, list(_packings(module))):
+        node, weight = packing.node, packing.weight
         if packing.is_dynamic and node not in exact:
             continue
+        is_small = weight is not None and weight.data.numel() < _FEWEST_WEIGHTS_TO_FLIP[weight.bits]
+        if from_other_programs and weight and is_small and packing.is_dynamic and node.target == LINEAR:
+            _add_columns(module, node, weight, random.Random(repr(packing.contents)))
+            continue
         # A float layer's key holds all its numbers, and only a transposed conv is packed for its stride.
-        is_exposed = from_other_programs and (packing.weight is not None or Layer(node).is_transposed)
+        is_exposed = from_other_programs and (weight is not None or Layer(node).is_transposed)
         for attempt in range(1024):  # only a layer of one or two weights can run out of keys
             signed = _signed(packing, exact.get(node), _SIGNATURE_BITS * is_exposed + attempt, slack=attempt // 8)
             if taken.setdefault(signed.key, packing.contents) == packing.contents:
@@ -125,13 +132,12 @@ def _output_scale(layer: Node) -> float | None:
     return arguments(reader)["scale"] if calls(reader, QUANTIZE[Unit.TENSOR]) else None
 
 
-def _add_biases_afterwards(module: GraphModule, packings: list[_Packing], also_if_tiny: bool) -> Iterator[_Packing]:
+def _share_weights_between_biases(module: GraphModule, packings: list[_Packing]) -> Iterator[_Packing]:
     variants = defaultdict(set)
     for each in packings:
         variants[each.census, each.settings].add(each.contents)
     for each in packings:
-        is_tiny = also_if_tiny and each.is_dynamic and each.data.numel() < _FEWEST_WEIGHTS_TO_SIGN_A_BIAS
-        if each.bias is None or not (is_tiny or len(variants[each.census, each.settings]) > 1):
+        if each.bias is None or len(variants[each.census, each.settings]) == 1:
             yield each
             continue
         layer, emit = each.node, Builder(module, each.node)
@@ -143,6 +149,23 @@ def _add_biases_afterwards(module: GraphModule, packings: list[_Packing], also_i
         total.update_arg(0, layer)
         layer.update_arg(2, None)
         yield replace(each, bias=None)
+
+
+def _add_columns(module: GraphModule, layer: Node, weight: QuantizedWeight, chance: random.Random) -> None:
+    """A dynamic range always holds zero exactly, so the padding changes neither it nor the result."""
+    reader, rows = operand(layer, 1), len(weight.data)
+    extra, given = weight.group_size or 2 * math.ceil(8 / rows), arguments(reader)  # Arm packs 4 bits in pairs
+    signature = [[chance.randint(-1, 1) for _ in range(extra)] for _ in range(rows)]
+    added = {"input": weight.data.new_tensor(signature)}
+    if weight.group_size:
+        added |= {"scale": weight.scale[:, -1:], "zero_point": weight.zero_point[:, -1:]}
+    for name, columns in added.items():
+        wider = torch.cat([evaluate(module, given[name]), columns], 1)
+        reader.replace_input_with(given[name], Builder(module, reader).constant(wider, str(given[name].target)))
+    reader.meta["val"] = value(operand(reader)).to(value(reader).dtype)
+    emit = Builder(module, layer)
+    padded = emit(aten.constant_pad_nd.default, operand(operand(operand(layer))), [0, extra], 0.0)
+    layer.update_arg(0, quantize_dynamically(emit, padded, dims=1))
 
 
 def _signed(packing: _Packing, exact: Tensor | None, bits: int, slack: int) -> _Packing:
