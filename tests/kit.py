@@ -87,6 +87,10 @@ def tokens(width=16):
     return (torch.randn(2, 6, width),)
 
 
+def draws(*shape, count=8):
+    return [(torch.randn(shape),) for _ in range(count)]
+
+
 def everywhere(chosen, **options):
     return XNNPACKQuantizer(**options).set_global(chosen)
 

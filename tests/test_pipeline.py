@@ -25,9 +25,7 @@ from tests.kit import (
     tokens,
 )
 from xnnquant import XNNPACKQuantizer, XnnquantWarning, quantize
-from xnnquant.algorithms.technique import Channels
-from xnnquant.calibration.gains import Gain
-from xnnquant.ptq import steps
+from xnnquant.config.recovery import PLAIN_ROUNDING
 
 
 def test_a_result_stays_as_it_is_when_the_model_trains_on():
@@ -71,11 +69,14 @@ class SwapsTanh(XNNPACKQuantizer):
 
 
 @pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
-def test_without_recovery_both_flows_give_one_result(chosen):
+@pytest.mark.parametrize("recovery", [None, PLAIN_ROUNDING])
+def test_both_flows_give_one_result(chosen, recovery):
     model, inputs = Net(lambda m, x: m.b(m.a(x).tanh()), a=nn.Linear(16, 8), b=nn.Linear(8, 8)), tokens()
-    quantizer, plain = SwapsTanh().set_global(chosen), xnnquant.Recovery(False, False, False, False)
-    own = quantize(model, inputs, [inputs], quantizer=quantizer, recovery=plain).module
-    plugin = plugin_convert(model, inputs, quantizer)
+    quantizer = SwapsTanh(recovery=recovery).set_global(chosen)
+    own, plugin = (
+        quantize(model, inputs, [inputs], quantizer=quantizer).module,
+        plugin_convert(model, inputs, quantizer),
+    )
     assert own.meta["seen"] == plugin.meta["seen"]
     assert torch.ops.aten.relu.default in operators(own)
     assert operators(own) == operators(plugin)
@@ -99,17 +100,3 @@ def test_the_dropout_of_a_plain_rnn_counts_as_training():
     model = Net(lambda m, x: m.rnn(x)[0], rnn=nn.RNN(16, 16, 2, dropout=0.5)).train()
     with pytest.raises(xnnquant.ModelError, match="training mode"):
         quantize(torch.export.export(model, tokens()), tokens(), [tokens()])
-
-
-def test_a_technique_needs_only_its_place_in_a_list(monkeypatch):
-    class LargestInput:
-        def wants(self, module, recovery):
-            return [Channels(node, -1) for node in module.graph.find_nodes(op="placeholder")]
-
-        def apply(self, module, statistics, recovery):
-            (request,) = self.wants(module, recovery)
-            return [Gain("looking", "input", float(statistics.channels[request.tensor, request.dim].high.max()))]
-
-    monkeypatch.setattr(steps, "BEFORE_CALIBRATION", [[LargestInput()]])
-    inputs = tokens()
-    assert Gain("looking", "input", float(inputs[0].max())) in quantize(mlp(16, 8), inputs, [inputs])._program.gains

@@ -19,6 +19,7 @@ from xnnquant.calibration.dataset import Collector, Dataset
 from xnnquant.calibration.quantized_layers import quantized_layers
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.reference import copied
+from xnnquant.capture.widening import as_dtype, compute_in_float32, other_dtypes
 from xnnquant.config.selectors import Selectors
 from xnnquant.config.settings import Settings
 from xnnquant.conversion import convert_fake_quants
@@ -39,23 +40,23 @@ _RECORDER = "input_recorder"
 
 
 class InputRecorder(nn.Module):
-    """Keeps a bounded, even draw of the graph's calls, for as long as its observers are on."""
+    """Keeps a bounded, even draw of the graph's calls, for as long as its observers are on. It keeps them in float32."""
 
     _is_impure = True  # keeps FX from removing a call whose result nothing reads
 
     def __init__(
-        self, settings: Settings, state: Sequence[str], observer: FakeQuant, *, may_observe_anew: bool
+        self, settings: Settings, state: Sequence[str], observer: FakeQuant, widened: frozenset[torch.dtype]
     ) -> None:
         super().__init__()
         self.settings = Settings(Selectors(), settings.strict, settings.recovery, is_plugin=True)  # fit to pickle
-        self.collector, self.may_observe_anew, self.has_all_data = Collector(), may_observe_anew, True
-        self._state, self._observer, self._count = state, [observer], 0
+        self.collector, self.may_observe_anew, self.has_all_data = Collector(), not widened, True
+        self._state, self._observer, self.widened, self._count = state, [observer], widened, 0
 
     def forward(self, *values: Any) -> None:
         """It gets the graph's inputs, and then its state."""
         if self._observer[0].observer_enabled and not torch.compiler.is_compiling():
             with torch.inference_mode(False):
-                values = tuple(each.cpu() if isinstance(each, Tensor) else each for each in values)
+                values = as_dtype([each.cpu() if isinstance(each, Tensor) else each for each in values], self.widened)
                 inputs, state = values[: len(values) - len(self._state)], values[len(values) - len(self._state) :]
                 by_path = dict(zip(self._state, state, strict=True))
                 self.collector.add(Call(FORWARD, copied(list(inputs))), by_path, self._count)
@@ -73,7 +74,7 @@ def annotate(settings: Settings, graph: GraphModule, *, trains: bool, may_observ
     if trains or modes.training_nodes(graph) or not (fake_quants or earlier):
         return
     state = {str(node.target): node for node in sorted(attributes.state_nodes(graph)) if node.op == "get_attr"}
-    recorder = earlier or InputRecorder(settings, list(state), fake_quants[0], may_observe_anew=True)
+    recorder = earlier or InputRecorder(settings, list(state), fake_quants[0], other_dtypes(graph))
     recorder.may_observe_anew &= may_observe_anew
     graph.add_module(_RECORDER, recorder)
     with graph.graph.inserting_before(next(node for node in graph.graph.nodes if node.op == "call_function")):
@@ -109,7 +110,7 @@ def _convert(module: GraphModule) -> None:
 
 def _improve(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> None:
     if not recorder.may_observe_anew or (planned := _without_fake_quants(module)) is None:
-        _take_choices(module, ptq.refine({FORWARD: attributes.copy_graph(module)}, dataset, recorder.settings)[FORWARD])
+        _refine_in_place(module, dataset, recorder)
         return
     result = ptq.run({FORWARD: planned}, dataset, recorder.settings)
     observed = result.observed[FORWARD]
@@ -147,11 +148,14 @@ def _is_observer(graph: GraphModule, node: Node) -> bool:
     )
 
 
-def _take_choices(module: GraphModule, refined: GraphModule) -> None:
-    """torchao has yet to convert the other observers, and holds on to their nodes. So the graph itself stays."""
+def _refine_in_place(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> None:
+    """Change only ranges, integers and biases. torchao has yet to convert any other observers, and holds their nodes."""
+    compute_in_float32(copy := attributes.copy_graph(module), recorder.widened)
+    refined = ptq.refine({FORWARD: copy}, dataset, recorder.settings)[FORWARD]
     for old, new in zip(quantized_layers(module), quantized_layers(refined), strict=True):
         if old.layer and new.layer and new.layer.bias:
-            set_argument(module, old.node, 2, evaluate(refined, new.layer.bias), old.layer.bias_path)
+            bias = evaluate(refined, new.layer.bias).to(old.weight.dtype)
+            set_argument(module, old.node, 2, bias, old.layer.bias_path)
     for node in module.graph.find_nodes(op="call_module"):
         if fake_quant_at(module, node):
             module.set_submodule(node.target, refined.get_submodule(node.target))

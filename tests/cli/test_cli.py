@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from tests.kit import run, sqnr
+from tests.kit import mlp, run, sqnr
 from xnnquant.cli import main
 
 
@@ -103,6 +103,44 @@ def test_an_error_is_one_message_and_writes_nothing(project, tmp_path, capsys, l
     (error,) = capsys.readouterr().err.splitlines()
     assert re.match(f"error: .*{message}", error)
     assert not (tmp_path / "out.pte").exists()
+
+
+def test_verify_has_an_exit_status_for_ci(project, tmp_path, capsys):
+    assert main(["quantize", "model.pt2", "--calibration", "data.pt", "-o", "out.pte"]) == 0
+    line = ["verify", "out.pte", "model.pt2", "--samples", "data.npz"]
+    assert main([*line, "--json", "r.json"]) == 0
+    assert json.loads((tmp_path / "r.json").read_text())["outputs"][0]["sqnr"] > 30
+    assert main([*line, "--min-sqnr", "90"]) == 1
+    assert "min_sqnr is 90" in capsys.readouterr().err
+    torch.export.save(torch.export.export(Model().eval(), project[1]), "model.pt2")
+    assert main(line) == 1
+
+
+def test_a_budget_holds_on_the_validation_samples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model, quiet, shifted = mlp(64, 128, 16), torch.randn(32, 64), torch.randn(8, 64)
+    model[0].weight.data[:, 0], shifted[:, 0] = 0, 200  # an unused feature, which is loud in the app
+    torch.export.save(torch.export.export(model, (quiet[:1],)), "model.pt2")
+    np.save("quiet.npy", quiet.numpy()), np.save("shifted.npy", shifted.numpy())
+    assert (
+        main(
+            [
+                "quantize",
+                "model.pt2",
+                "--calibration",
+                "quiet.npy",
+                "--validation",
+                "shifted.npy",
+                "--min-sqnr",
+                "35",
+                "-o",
+                "m.pte",
+            ]
+        )
+        == 0
+    )
+    program = (tmp_path / "m.pte").read_bytes()
+    assert sqnr(model(shifted), torch.cat([run(program, [row[None]])[0] for row in shifted])) >= 35
 
 
 def test_help_does_not_import_torch():

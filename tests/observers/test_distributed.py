@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
+from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import xnnquant
 from tests.kit import QAT, STATIC, calibrate, chain, conv, everywhere, exported, images
@@ -35,6 +35,13 @@ def ranges(module):
     )
 
 
+def both_flows():
+    return {
+        "own": (xnnquant.prepare(model(), images(), everywhere(STATIC)), lambda each: xnnquant.convert(each).module),
+        "plugin": (prepare_pt2e(exported(model(), images()), everywhere(STATIC)), convert_pt2e),
+    }
+
+
 def work(rank, folder):
     timeout = datetime.timedelta(seconds=120)
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", timeout, world_size=2, rank=rank)
@@ -53,10 +60,9 @@ def work(rank, folder):
         found[f"{flow} collectives"] = sum(event.name == "c10d::allreduce_" for event in profiler.events())
     if rank == 0:
         own.eval()(*shard(0))
-    prepared = calibrate(xnnquant.prepare(model(), images(), everywhere(STATIC)), shard(rank))
-    xnnquant.sync_observers(prepared)
-    found["sharded"] = ranges(prepared)
-    found["biases"] = torch.cat([weight.biases[0] for weight in xnnquant.convert(prepared).weights.values()])
+    for flow, (prepared, convert) in both_flows().items():
+        xnnquant.sync_observers(calibrate(prepared, shard(rank)))
+        found[f"sharded {flow}"] = convert(prepared)(*shard(0))
     uneven = calibrate(xnnquant.prepare(model(), images(), everywhere(STATIC)), *[shard(0)] * rank)
     xnnquant.sync_observers(uneven)
     found["one empty shard"] = xnnquant.convert(uneven).module(*shard(0))
@@ -83,8 +89,8 @@ def test_every_rank_holds_the_range_of_all_the_data(tmp_path):
     for flow in ("own", "plugin"):
         assert first[flow][0].tolist() == [shard(0)[0].min(), shard(1)[0].max()]
         assert first[f"{flow} collectives"] == 1
-    alone = calibrate(xnnquant.prepare(model(), images(), everywhere(STATIC)), shard(0), shard(1))
-    torch.testing.assert_close(first["sharded"], ranges(alone))
+    for flow, (alone, convert) in both_flows().items():
+        torch.testing.assert_close(first[f"sharded {flow}"], convert(calibrate(alone, shard(0), shard(1)))(*shard(0)))
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from tests.kit import (
     OneInputNet,
     chain,
     conv,
+    draws,
     everywhere,
     least_sqnr,
     mlp,
@@ -28,8 +29,8 @@ from tests.kit import (
 )
 from xnnquant import ProgramError, XnnquantWarning, quantize
 from xnnquant.backend.stack import executorch_at_least
-from xnnquant.backend.targets import HOST, target
-from xnnquant.capture.signature import Signature
+from xnnquant.backend.targets import HOST, Call, target
+from xnnquant.capture.exporting import capture
 from xnnquant.errors import quietly
 from xnnquant.planning import operators
 from xnnquant.program import calls
@@ -47,10 +48,6 @@ def sabotaged(name, position, replacement):
         return PassResult(module, True)
 
     return {"backend_config": ExecutorchBackendConfig(passes=[change])}
-
-
-def draws(*shape, count=8):
-    return [(torch.randn(shape),) for _ in range(count)]
 
 
 def test_a_float_output_that_disagrees_is_refused():
@@ -95,7 +92,7 @@ def test_zeros_do_not_pass_for_a_model_below_6_db():
         )
     assert sqnr(model(*samples[0]), result(*samples[0])) < 6
     with pytest.raises(ProgramError, match="disagrees"):
-        result.to_pte(**sabotaged("le", 1, -100))
+        result.to_pte(min_sqnr=-20, **sabotaged("le", 1, -100))
 
 
 def test_a_fault_that_shows_only_at_the_largest_size_is_found():
@@ -131,9 +128,9 @@ def test_state_that_is_wrong_only_after_many_calls_is_found():
 def test_each_variable_size_is_tried_at_its_smallest_growing_and_largest():
     shapes = ({0: Dim("batch", max=8)}, {0: 4 * Dim("quarter", min=3, max=25)})
     sample = [torch.randn(2, 3), torch.randn(16)]
-    signature = Signature.of(torch.export.export(Pair(), tuple(sample), dynamic_shapes=shapes).module())
-    found = calls.size_calls(signature, sample, {0: (8, 3), 1: (100,)}, from_one=True)
-    assert [(len(a), len(b)) for a, b in found] == [(5, 36), (6, 40), (8, 12), (1, 100), (8, 100), (1, 12), (5, 36)]
+    found, _ = calls.size_calls({"f": capture(Pair().eval(), tuple(sample), shapes)}, [Call("f", sample)], [])
+    sizes = [tuple(map(len, call.inputs)) for call in found]
+    assert sizes == [(5, 36), (6, 40), (8, 12), (1, 100), (8, 100), (1, 36), (1, 12), (5, 36)]
 
 
 class Pair(nn.Module):

@@ -9,6 +9,8 @@ import torch
 import xnnquant
 from tests.kit import FOUR_BIT, Net, everywhere, mlp, sqnr
 from xnnquant import CalibrationError, get_symmetric_quantization_config
+from xnnquant.program.simulation import simulate
+from xnnquant.report.outputs import output_reports
 
 
 def test_it_leads_with_the_runtimes_figures_on_samples_that_nothing_was_fitted_to():
@@ -22,14 +24,34 @@ def test_it_leads_with_the_runtimes_figures_on_samples_that_nothing_was_fitted_t
     assert (scores.name, scores.samples, scores.is_held_out, scores.agreement) == ("output_scores", 5, True, None)
     assert scores.sqnr == pytest.approx(sqnr(expected["scores"], actual["scores"]), abs=0.01)
     assert (best.sqnr, best.agreement) == (None, pytest.approx((expected["best"] == actual["best"]).float().mean()))
-    headline = f"output_scores: {scores.sqnr:.1f} dB against float, on 5 unseen samples"
+    headline = f"output_scores: {scores.sqnr:.1f} dB against float, on 5 unseen samples; the worst has"
     assert str(result.report).startswith(headline)
     assert headline in result.report.to_html()
     assert json.loads(result.report.to_json())["outputs"][0]["sqnr"] == scores.sqnr
     assert plain.to_pte() == result.to_pte()
-    assert (plain.report.outputs[0].samples, plain.report.outputs[0].is_held_out) == (2, True)
+    assert (plain.report.outputs[0].samples, plain.report.outputs[0].is_held_out) == (16, True)
     with pytest.raises(CalibrationError, match=r"Validation sample 0: .* wrong dtype or shape"):
         xnnquant.quantize(model, samples[0], samples, validation=[torch.randn(8, 3)])
+
+
+def test_the_figure_allows_for_rare_samples_that_calibration_missed():
+    model = Net(lambda m, x: m.body(x).tanh(), body=mlp(16, 32, 8))
+
+    def draw(count):
+        return [torch.randn(1, 16) * torch.randn(1).exp() for _ in range(count)]
+
+    unseen, excesses = torch.cat(draw(2000)), []
+    for _ in range(6):
+        result = xnnquant.quantize(model, unseen[:1], draw(32))
+        actual = torch.cat([result.module(row[None]) for row in unseen[:500]])
+        (output,) = output_reports(
+            result._program.errors(simulate(result._program.graphs, result._program.truth.scored.calls)),
+            result._program.truth,
+        )
+        excesses.append(output.sqnr - sqnr(model(unseen[:500]), actual))
+        assert output.worst_sqnr < output.sqnr + 1
+    assert max(excesses) < 3
+    assert min(excesses) > -8
 
 
 def test_advice_gains_what_it_says_and_is_left_out_where_it_gains_little():

@@ -56,17 +56,15 @@ def test_a_users_metric_at_any_batch_size_within_a_limit_on_trials():
     assert result.weights
 
 
-def test_a_budget_that_cannot_be_met_gives_the_best_result():
+def test_a_budget_that_cannot_be_met_is_an_error():
     model, data, best = unequal(), samples(), []
 
     def evaluate(candidate):
         best.append(-float((candidate(data[0]) - model(data[0])).abs().mean()))
         return best[-1] + (len(best) == 1)  # no candidate can match the float model's score
 
-    with pytest.warns(XnnquantWarning, match="could not meet the budget.*a drop of 1"):
-        result = tune(model, data[0], data, evaluate=evaluate, max_drop=0.1, max_trials=2)
-    assert min(best) < -1e-3
-    assert -float((result(data[0]) - model(data[0])).abs().mean()) == pytest.approx(max(best[1:]), abs=1e-5)
+    with pytest.raises(ConfigError, match=r"could not meet the budget.*a drop of 1"):
+        tune(model, data[0], data, evaluate=evaluate, max_drop=0.1, max_trials=2)
 
 
 def test_the_speed_objective_keeps_the_budget():
@@ -96,7 +94,9 @@ def test_an_sqnr_needs_a_float_output():
 
 def test_a_residual_sum_is_float_when_its_convs_are():
     model, inputs = Net(lambda m, x: m.c(m.a(x) + m.b(x)), a=conv(), b=conv(), c=conv()), images()
-    assert sqnr(model(*inputs), tune(model, inputs, [inputs], min_sqnr=70, max_trials=2).module(*inputs)) > 70
+    with pytest.warns(XnnquantWarning, match="nothing was quantized"):
+        result = tune(model, inputs, [inputs], min_sqnr=70, max_trials=2)
+    assert sqnr(model(*inputs), result.module(*inputs)) > 70
 
 
 def test_each_candidate_and_the_result_start_from_the_first_state():

@@ -20,6 +20,7 @@ class OutputReport:
         agreement: The share of equal values, from 0 to 1, for an output of integers or booleans; otherwise None.
         samples: How many calls the figure rests on.
         is_held_out: Whether the figure is at most that of samples which nothing was fitted to. If not, it may flatter.
+        unseen: How many of the samples nothing was fitted to.
         worst_sqnr: That of the worst sample.
         sqnr_range: Where the samples are too few for one figure: the low end, and what they themselves gave.
     """
@@ -29,13 +30,15 @@ class OutputReport:
     agreement: float | None
     samples: int
     is_held_out: bool
+    unseen: int = 0
     worst_sqnr: float | None = None
     sqnr_range: tuple[float, float] | None = None
 
     def __str__(self) -> str:
         figure = f"{self.sqnr:.1f} dB" if self.sqnr is not None else f"{self.agreement:.1%} agreement"
-        kind = "held-out" if self.is_held_out else "calibration"
+        kind = "unseen" if self.unseen == self.samples else "calibration"
         text = f"{self.name}: {figure} against float, on {self.samples} {kind} sample{'s' * (self.samples != 1)}"
+        text += f", {self.unseen} of them held out" * (0 < self.unseen < self.samples)
         if self.worst_sqnr is not None and self.samples > 1:
             text += f"; the worst has {self.worst_sqnr:.1f} dB"
         if self.sqnr_range:
@@ -51,11 +54,12 @@ def output_reports(errors: Sequence[OutputError], truth: Truth) -> list[OutputRe
 
 def _report(error: OutputError, truth: Truth) -> OutputReport:
     """Samples that were fitted to may lower a figure, since they show rare errors, but they never raise it."""
-    unseen, count = error.among(range(truth.unseen)), len(error.calls)
+    unseen = error.among(range(truth.unseen))
+    basis = len(error.calls), bool(unseen), len(unseen.calls) if unseen else 0
     if not error.is_float:
-        return OutputReport(error.name, None, min(error.agreement, (unseen or error).agreement), count, bool(unseen))
+        return OutputReport(error.name, None, min(error.agreement, (unseen or error).agreement), *basis)
     measured = min(error.sqnr, (unseen or error).sqnr)
     low = min(measured, error.cautious_sqnr)
     span = (low, measured) if measured - low > _NARROW_DB else None
     figure = measured if truth.basis == "validation" else low
-    return OutputReport(error.name, figure, None, count, bool(unseen), error.worst_sqnr, span)
+    return OutputReport(error.name, figure, None, *basis, error.worst_sqnr, span)

@@ -23,9 +23,8 @@ from tests.kit import (
     sqnr,
 )
 from xnnquant import ConfigError, Recovery, XnnquantWarning
+from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.errors import quietly
-
-NONE = Recovery(False, False, False, False, False)
 
 
 def compare(model, draw, chosen, **switches):
@@ -34,7 +33,7 @@ def compare(model, draw, chosen, **switches):
     with quietly():
         plain, better = (
             xnnquant.quantize(model, unseen, samples, quantizer=everywhere(chosen), recovery=recovery)
-            for recovery in (NONE, dataclasses.replace(NONE, **switches))
+            for recovery in (PLAIN_ROUNDING, dataclasses.replace(PLAIN_ROUNDING, **switches))
         )
     expected = model(unseen)
     return sqnr(expected, better(unseen)) - sqnr(expected, plain.module(unseen)), better
@@ -100,23 +99,21 @@ def test_activations_show_an_imbalance_that_weights_do_not():
     assert any("activation-aware" in name for name in techniques(result))
 
 
-def test_high_biases_are_absorbed():
-    model = mlp(64, 16, 16)
-    model[0].bias.data[:] = 40
-    model[2].bias.data -= model[2].weight.data.sum(1) * 40
-    gain, result = compare(model, rows, STATIC, smooth=None, equalize=None, correct_bias=None)
-    assert gain > 6
-    assert any("bias absorption" in name for name in techniques(result))
+def uneven_around_relu6():
+    model, gains = chain(nn.Linear(64, 64), nn.ReLU6(), nn.Linear(64, 8)), torch.tensor([10.0] * 3 + [1] * 61)
+    model[0].weight.data *= 0.2 * gains[:, None]
+    model[2].weight.data /= gains
+    return model
 
 
-@pytest.mark.parametrize(("later", "is_absorbed"), [(0.01, True), (1.0, False)])
-@pytest.mark.parametrize("first_later", [32, 140], ids=["among the kept samples", "after them"])
-def test_absorption_must_suit_the_samples_beyond_those_that_chose_it(later, is_absorbed, first_later):
-    model = mlp(64, 64, 8)
-    samples = [rows() * (0.01 if index < first_later else later) for index in range(first_later + 4)]
-    result = xnnquant.quantize(model, rows(), iter(samples))
-    assert any("absorption" in gain.technique for gain in result._program.gains) == is_absorbed
-    assert sqnr(model(samples[-1]), result.module(samples[-1])) > 38
+@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
+@pytest.mark.parametrize("make", [lambda: mlp(64, 64, 8), uneven_around_relu6], ids=["relu", "relu6"])
+def test_rescaling_keeps_the_float_result_for_inputs_that_it_never_saw(make, chosen):
+    model, samples, forced = make(), [rows() - 8 for _ in range(8)], Recovery(equalize=True, smooth=True)
+    result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(chosen), recovery=forced)
+    assert result._program.gains
+    for unseen in (torch.zeros(64, 64), 30 * rows()):
+        assert sqnr(model(unseen), result._program.float_graphs["forward"](unseen)) > 100
 
 
 def test_smoothing_a_norm_that_one_reader_flattens():
@@ -171,7 +168,7 @@ def test_bias_correction_makes_up_for_what_a_residual_stream_lacks(layer):
     samples = [torch.where(torch.rand(4, 8, 8, 8) < 0.01, torch.rand(4, 8, 8, 8), 0.0018) for _ in range(9)]
     biases = []
     for correct in (False, True):
-        recovery = dataclasses.replace(NONE, correct_bias=correct)
+        recovery = dataclasses.replace(PLAIN_ROUNDING, correct_bias=correct)
         module = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(STATIC), recovery=recovery).module
         biases.append(next(each for name, each in module.state_dict().items() if name.endswith("bias")).mean())
     assert biases[1] - biases[0] == pytest.approx(0.0018, rel=0.2)
@@ -210,8 +207,8 @@ def test_a_sum_that_wipes_out_an_operand_returns_to_float():
     model = Net(lambda m, x: (m.small(x) + m.big(x))[:, 1:], small=nn.Linear(64, 8), big=nn.Linear(64, 8, bias=False))
     model.big.weight.data[0] *= 500
     model.big.weight.data[1:] = 0
-    gain, result = compare(model, rows, STATIC, check_ranges=None)
-    assert gain > 20
+    _, result = compare(model, rows, STATIC)
+    assert sqnr(model(unseen := rows()), result(unseen)) > 30
     assert precisions(result.module)["add"] == "float"
 
 
@@ -220,7 +217,7 @@ def test_a_poor_result_warns_and_names_the_worst_layer():
     model[2].weight.data[0, 0] = -300
     model[4].bias.data.zero_()
     model[2].bias.data.zero_()
-    options = {"quantizer": everywhere(PER_TENSOR), "recovery": dataclasses.replace(NONE, check_ranges=None)}
+    options = {"quantizer": everywhere(PER_TENSOR), "recovery": PLAIN_ROUNDING}
     with pytest.warns(XnnquantWarning, match="poor.*worst layers are '2'"):
         xnnquant.quantize(model, rows(), [rows()], **options)
 
@@ -228,5 +225,5 @@ def test_a_poor_result_warns_and_names_the_worst_layer():
 def test_switches_are_checked():
     with pytest.raises(ConfigError, match="None, True or False"):
         Recovery(smooth="yes")
-    with pytest.raises(ConfigError, match="Use quantize"):
-        xnnquant.prepare(mlp(64, 8), rows(), recovery=Recovery(smooth=True))
+    with pytest.raises(ConfigError, match="not a Recovery"):
+        xnnquant.XNNPACKQuantizer(recovery=True)

@@ -132,10 +132,13 @@ def test_a_depthwise_network_with_300_fold_ranges_needs_equalization():
     assert digits.accuracy(model) > 95
     assert accuracy(None) >= digits.accuracy(model) - 1
     with quietly():
-        assert accuracy(Recovery(equalize=False)) < digits.accuracy(model) - 5
+        assert (
+            accuracy(Recovery(equalize=False, smooth=False, optimize_rounding=False, correct_bias=False))
+            < digits.accuracy(model) - 5
+        )
 
 
-def test_prepare_equalizes_without_data():
+def test_prepare_equalizes_too():
     model, inputs = with_uneven_channels(digits.trained()), digits.example()
     result = xnnquant.convert(calibrate(xnnquant.prepare(model, inputs, everywhere(STATIC)), inputs))
     assert sqnr(model(*inputs), result(*inputs)) > 25

@@ -36,7 +36,6 @@ from tests.kit import (
     tokens,
 )
 from xnnquant import CalibrationError, FileFormatError, ModelError, ProgramError, XnnquantWarning, progress, quantize
-from xnnquant.capture import samples as calibration
 
 
 def classifier():
@@ -220,8 +219,6 @@ def test_a_generator_is_read_once_and_not_held():
         assert len(alive) <= 2
         yield 50 * tokens()[0]
 
-    kept, samples = calibration.keep_some(iter([[n] for n in range(200)]))
-    assert (len(kept), len(list(samples))) == (128, 200)
     with pytest.warns(XnnquantWarning, match="poor"):  # the last sample has taken the range
         result = quantize(mlp(16, 8), tokens(), stream(), quantizer=everywhere(config(observer="minmax")))
     assert result.report.layers[0].high > 30
