@@ -171,6 +171,17 @@ def test_a_patch_conv_whose_range_is_the_limit_becomes_dynamic():
     assert simulated(model, result, faint := torch.randn(1, 3, 16, 16) / 4) > simulated(model, static, faint) + 3
 
 
+def test_convs_that_no_static_range_suits_become_dynamic_unless_they_were_asked_for():
+    model = chain(*[part for _ in range(6) for part in (conv(16, 16, 1, bias=False), nn.ReLU())])
+    samples = [torch.randn(1, 16, 4, 4) * (1 if index % 8 else 1000) for index in range(32)]
+    model, faint = Net(lambda m, x: F.normalize(m.body(x)), body=model), torch.randn(1, 16, 4, 4)
+    result = quantize(model, samples)
+    assert {precisions(result.module)[name[:-7]] for name in result.weights} == {"dynamic int8"}
+    assert least_sqnr(model, result.to_pte(), [(faint,)]) > 25
+    with pytest.warns(XnnquantWarning, match="poor"):
+        quantize(model, samples, quantizer=everywhere(STATIC))
+
+
 def test_convs_stay_static_where_dynamic_ones_gain_little_for_their_time():
     model = Net(lambda m, x: m.b(m.a(x).sin()), a=conv(16, 16, 1), b=conv(16, 16, 1))
     result = quantize(model, [torch.randn(1, 16, 16, 16) for _ in range(8)])

@@ -4,6 +4,7 @@ A technique works on copies of the graphs. They take the place of the old ones o
 dataset's judging samples, or if a switch of `Recovery` forces it.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -30,8 +31,11 @@ from xnnquant.calibration.judge import Graphs, Judge, Score, Trial
 from xnnquant.calibration.observing import observe
 from xnnquant.calibration.simulation import copy_observed
 from xnnquant.calibration.statistics import channel_statistics
+from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
+from xnnquant.errors import quietly
 from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.editing import tidy
 
 _SAMPLES_FOR_STATISTICS, _WINDOWS_FOR_STATISTICS = 32, 8  # a window of text has hundreds of rows
@@ -47,7 +51,37 @@ class Result(NamedTuple):
 
 @torch.no_grad()
 def run(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
-    """`methods` are planned float graphs, and are used up."""
+    """`methods` are planned float graphs, and are used up.
+
+    Where static convolutions were xnnquant's own choice, and no technique saves them, it tries dynamic ones.
+    """
+    recovery = settings.recovery
+    if recovery.mix_precisions is False or not any(map(mixed_precision.has_chosen_static, methods.values())):
+        return _run_steps(methods, dataset, settings)
+    best = result = _run_steps(_copies(methods), dataset, settings)
+    if result.sqnr < mixed_precision.POOR_DB and recovery != Recovery():  # so that no other switch decides this
+        best = _run_steps(_copies(methods), dataset, dataclasses.replace(settings, recovery=Recovery()))
+    if best.sqnr >= mixed_precision.POOR_DB:
+        return result
+    with quietly():  # the first run has given the warnings
+        dynamic = _run_steps(
+            {name: mixed_precision.as_dynamic(each) for name, each in methods.items()}, dataset, settings
+        )
+    if dynamic.sqnr < max(result.sqnr + mixed_precision.CURE_DB, RUINED_DB):
+        return result
+    dynamic.gains.append(Gain("dynamic ranges", "all convolutions", dynamic.sqnr - result.sqnr))
+    dynamic.notes.append(
+        f"Static int8 gave only {result.sqnr:.0f} dB, so the convolutions are dynamic, and depthwise ones are float. "
+        "That is slower. For a static program, pass a quantizer with a static config, and fine-tune with prepare_qat."
+    )
+    return dynamic
+
+
+def _copies(graphs: Graphs) -> Graphs:
+    return {name: copy_graph(graph) for name, graph in graphs.items()}
+
+
+def _run_steps(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
     engine = _Engine(methods, dataset, settings)
     engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
     engine.choose_precisions()  # 2. Take out of static int8 what it would harm.

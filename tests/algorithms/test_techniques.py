@@ -203,6 +203,14 @@ def test_a_convs_rounding_compensates_across_its_window(layer, sizes):
     assert techniques(result) == {"error-compensating rounding"}
 
 
+def test_a_dead_channel_does_not_undo_the_rounding_of_the_others():
+    """Conversion widens its scale, so that its bias fits 32 bits."""
+    model, mixing = mlp(160, 32), torch.randn(16, 160)
+    model[0].weight.data[0] *= 1e-12
+    coarse = config(is_per_channel=True, weight_qmin=-7, weight_qmax=7)
+    assert compare(model, lambda: rows(16) @ mixing + 0.3 * rows(160), coarse, optimize_rounding=None)[0] > 6
+
+
 def test_a_sum_that_wipes_out_an_operand_returns_to_float():
     model = Net(lambda m, x: (m.small(x) + m.big(x))[:, 1:], small=nn.Linear(64, 8), big=nn.Linear(64, 8, bias=False))
     model.big.weight.data[0] *= 500

@@ -30,8 +30,8 @@ from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, layer_name, plan_again, runs_static
 
 _GRADIENT_SAMPLES = 2
-_CLEAN_DB, _HARMED_DB, _RUINED_DB = 45.0, 28.0, 16.0
-_CURE_DB, _WORTH_TIME_DB, _GAIN_DB = 6.0, 3.0, 0.3
+_CLEAN_DB, _HARMED_DB, POOR_DB = 45.0, 28.0, 16.0
+CURE_DB, _WORTH_TIME_DB, _GAIN_DB = 6.0, 3.0, 0.3
 _MOST_CULPRITS, _CHEAP_TRIES, _LEAST_SHARE = 6, 3, 0.08
 _SPARE_TIME, _SPARE_BYTES = 0.02, 0.005  # what all the cheap changes together may add
 _FEW_WEIGHTS = 1 << 18  # a model that is only harmed may grow by this many, or else by a tenth
@@ -42,6 +42,20 @@ Culprit = frozenset[Node]  # the operators that must all leave static int8 for o
 def is_open(module: GraphModule) -> bool:
     """Whether xnnquant has chosen any of this graph's precisions."""
     return any(each.scheme and each.selector == AUTOMATIC for _, each in decided_nodes(module))
+
+
+def has_chosen_static(module: GraphModule) -> bool:
+    return any(runs_static(layer.node) and _is_ours(frozenset([layer.node])) for layer in layers(module))
+
+
+def as_dynamic(module: GraphModule) -> GraphModule:
+    """Edit it so that all that can does without a static range. A layer that would be large in float keeps its own."""
+    for node in filter(runs_static, module.graph.nodes):
+        is_large = (layer := Layer.of(node)) and shape(layer.weight)[1] > 1 and fallbacks.dynamic_obstacle(layer)
+        if choice_of(node).selector == AUTOMATIC and not is_large:
+            node.meta[marks.CHOICE] = dynamic_choice()
+    plan_again(module)
+    return module
 
 
 def apply(trial: Trial, method: str) -> list[Gain]:
@@ -121,7 +135,7 @@ def _return_culprits_to_float(trial: Trial, method: str, shares: list[tuple[Culp
     """The fewest operators whose return to float mends a harmed model, whatever their time."""
     module, sqnr, chosen, explained = trial.graphs[method], trial.score(method).sqnr, set[Node](), 0.0
     total = sum(_weight_count(layer.node) for layer in layers(module) if scheme_of(layer.node))
-    most_weights = 0.99 * total if sqnr < _RUINED_DB else max(0.03 * total, min(0.25 * total, _FEW_WEIGHTS))
+    most_weights = 0.99 * total if sqnr < POOR_DB else max(0.03 * total, min(0.25 * total, _FEW_WEIGHTS))
     best: tuple[float, frozenset[Node]] = sqnr, frozenset()
     for culprit, share in shares[:_MOST_CULPRITS] if sqnr < _HARMED_DB else ():
         chosen, explained = chosen | culprit, explained + share
@@ -129,9 +143,9 @@ def _return_culprits_to_float(trial: Trial, method: str, shares: list[tuple[Culp
             break
         if explained > 0.6:
             with _changed(module, chosen):
-                if (after := trial.score(method).sqnr) > best[0] + _CURE_DB / (2 if best[1] else 1):
+                if (after := trial.score(method).sqnr) > best[0] + CURE_DB / (2 if best[1] else 1):
                     best = after, frozenset(chosen)
-    if best[0] < min(_RUINED_DB, sqnr + 2 * _CURE_DB) or not best[1]:  # a chaotic model has no few culprits
+    if best[0] < min(POOR_DB, sqnr + 2 * CURE_DB) or not best[1]:  # a chaotic model has no few culprits
         return []
     with _changed(module, best[1]) as keep:
         keep.append(True)

@@ -397,6 +397,11 @@ class WeightFakeQuant(FakeQuant):
         return scale if self.chosen else self.grid.deployable(scale * self.learned_factor())
 
     def integers(self, weight: Tensor, scale: Tensor) -> Tensor:
+        """The chosen ones, except in a block whose scale has changed since, as a dead channel's may for its bias."""
         if self.chosen and torch.equal(scale, self.chosen[1]):
             return self.chosen[0]
-        return self.grid.quantize(self._with_offsets(weight), scale)
+        plain = self.grid.quantize(self._with_offsets(weight), scale)
+        if not self.chosen:
+            return plain
+        is_kept = (scale == self.chosen[1])[:, None]
+        return self.grid.unblock(self.grid.blocks(self.chosen[0]).where(is_kept, self.grid.blocks(plain)), weight)
