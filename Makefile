@@ -7,14 +7,17 @@ PROCESSORS ?= cortex-a53 cortex-a72 cortex-a76 max,sme=off
 PYTEST := $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-slow test-arm arm-tools lint benchmark architectures
+.PHONY: demo test test-slow test-trained test-arm arm-tools lint benchmark architectures
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/python examples/resnet18.py
 
 # The older stack does without the examples, whose tests then skip.
 test test-slow: $(VENV)/.has-test $(if $(filter main,$(STACK)),$(VENV)/.has-examples)
-	$(PYTEST) -m "$(if $(filter test,$@),not slow,slow)" $(TESTS)
+	$(PYTEST) -m "$(if $(filter test,$@),not slow and not trained,slow)" $(TESTS)
+
+test-trained: $(VENV)/.has-test $(VENV)/.has-examples
+	$(PYTEST) tests/trained
 
 # Each program of these tests also runs on each processor, under qemu.
 test-arm: $(VENV)/.has-test arm-tools

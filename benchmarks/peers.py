@@ -78,7 +78,7 @@ def onnx_runtime(workload: Workload, path: Path) -> None:
     # Without VNNI, full-range weights overflow ONNX Runtime's 16-bit partial sums.
     has_vnni = any("vnni" in name and found for name, found in torch.cpu.get_capabilities().items())
     options = {"per_channel": True, "reduce_range": not has_vnni, "weight_type": quantization.QuantType.QInt8}
-    if any(isinstance(module, nn.BatchNorm2d) for module in workload.model.modules()):
+    if workload.is_convolutional:
         feeds = ({n: t.numpy() for n, t in zip(names, sample, strict=True)} for sample in workload.calibration)
 
         class Reader(quantization.CalibrationDataReader):

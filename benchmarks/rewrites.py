@@ -114,7 +114,7 @@ def program(case: Case, sample: Tensor, *, is_rewritten: bool) -> bytes:
     torch.manual_seed(0)
     target = f"xnnquant{'' if case.rewrite.startswith('.') else '.rewrites.'}{case.rewrite}"
     shapes = ({1: Dim.DYNAMIC(max=64)},) if case.has_variable_length else None
-    same_precisions = xnnquant.Recovery(smooth=False, rotate=False, check_ranges=False)
+    same_precisions = xnnquant.Recovery(smooth=False, rotate=False, check_ranges=False, mix_precisions=False)
     with contextlib.nullcontext() if is_rewritten else mock.patch(target):
         model = case.model().eval()
         return xnnquant.quantize(model, sample, [sample], dynamic_shapes=shapes, recovery=same_precisions).to_pte()

@@ -33,6 +33,11 @@ class Workload:
     metric: str | None = None  # "top-1", "perplexity", or None where there is no task to score
     labels: Tensor | None = None
     tuning: Sequence[tuple[Sample, int]] = ()  # labelled samples for a search, apart from the evaluation data
+    is_trained: bool = True
+
+    @property
+    def is_convolutional(self) -> bool:
+        return any(isinstance(module, nn.BatchNorm2d) for module in self.model.modules())
 
 
 class FirstOutput(nn.Module):
@@ -57,7 +62,7 @@ def _imagenet(model: nn.Module, data: Path, mean: tuple, std: tuple, trained: bo
     unseen = [index for index in range(1000) if index % 8]
     if not trained:
         fit_batch_norm(model, torch.cat([image for (image,) in calibration]))
-        return Workload(model, calibration, [photo(index) for index in unseen[::14]])
+        return Workload(model, calibration, [photo(index) for index in unseen[::14]], is_trained=False)
     return Workload(model, calibration, [photo(index) for index in unseen], "top-1", torch.tensor(unseen))
 
 
