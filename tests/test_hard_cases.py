@@ -28,7 +28,6 @@ from tests.kit import (
     images,
     least_sqnr,
     norm,
-    plugin_convert,
     precisions,
     sqnr,
     tokens,
@@ -267,8 +266,10 @@ def test_a_dynamic_4_bit_linear_of_odd_width_keeps_8_bits():
 
 def test_calibration_in_the_plugin_flow_leaves_the_models_cache_alone():
     model, inputs = linears(lambda m, x: m.b(m.cache.copy_(m.a(x))), cache=torch.zeros(2, 6, 16))
-    converted = plugin_convert(model, inputs, everywhere(STATIC))
-    assert converted.cache.any()
+    prepared = prepare_pt2e(exported(model, inputs), everywhere(STATIC))
+    prepared(*inputs)
+    assert prepared.cache.any()
+    assert not convert_pt2e(prepared).cache.any()
     assert not model.cache.any()
 
 

@@ -1,6 +1,7 @@
 """With torchao's own prepare and convert, and the user's own loop, the engine gives what `quantize` gives."""
 
 import copy
+import gc
 import io
 import weakref
 
@@ -85,6 +86,7 @@ def test_memory_stays_bounded_and_the_converted_graph_holds_no_sample():
     assert 1000 < len(kept) < 1100
     graph = convert_pt2e(prepared)
     assert not any(node.op == "call_module" and "recorder" in node.target for node in graph.graph.nodes)
+    gc.collect()
     assert not kept
 
 
@@ -139,8 +141,9 @@ def test_other_hands_on_the_graph_keep_the_techniques(make):
 
 def test_the_numeric_debugger_compares_only_what_still_means_the_same():
     model, samples = uneven()
-    graph = converted(model, samples, everywhere(STATIC))
-    loggers = [prepare_for_propagation_comparison(each) for each in (exported(model, samples[0]), graph)]
+    program = torch.export.export(model, samples[0])
+    graph = convert_pt2e(calibrate(prepare_pt2e(program.module(), everywhere(STATIC)), *samples))
+    loggers = [prepare_for_propagation_comparison(each) for each in (program.module(), graph)]
     found = compare_results(*(extract_results_from_loggers(calibrate(each, samples[0])) for each in loggers))
     assert found
     assert min(float(result.sqnr) for node in found.values() for result in node.results) > 25

@@ -13,13 +13,13 @@ import xnnquant
 from tests.kit import TARGETS, assert_same_state, calibrate, exported, least_sqnr, lower
 from tests.random_graphs import STATE, build, draw
 from xnnquant.backend.lowering import kernel_kind
-from xnnquant.backend.runtime import input_capacities, profile
+from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import summarize
 from xnnquant.backend.targets import Call
-from xnnquant.capture.signature import Signature, is_variable
+from xnnquant.capture.signature import Signature
 from xnnquant.errors import quietly
 from xnnquant.planning.decisions import decided_nodes
-from xnnquant.program.calls import size_calls
+from xnnquant.program.calls import resized, size_steps
 from xnnquant.program.comparison import Expectation
 
 WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool")
@@ -99,11 +99,10 @@ def assert_close_to_float(model, samples, actual, *, weight_levels):
         assert torch.dist(got, wanted) <= 4 * bound + 0.02 * wanted.norm() + 1e-9, "far from the float model"
 
 
-def calls_of(program, graph, samples):
+def calls_of(graph, samples):
     """Growing and shrinking sizes, and then the samples."""
-    signature = Signature.of(graph)
-    capacities = {0: input_capacities(program, "forward", [0])[0]} if is_variable(signature.inputs[0]) else {}
-    return [*size_calls(signature, list(samples[0]), capacities, from_one=False), *map(list, samples)]
+    signature, first = Signature.of(graph), list(samples[0])
+    return [*(resized(signature, first, each) for each in size_steps(signature, first, set())[0]), *map(list, samples)]
 
 
 @torch.no_grad()
@@ -120,7 +119,7 @@ def check(flow, graph):
     precise = outputs_of(copy.deepcopy(model).double(), [(x.double(),) for (x,) in samples])
     for exact, plain, after in zip(precise, outputs_of(model, samples), outputs_of(rewritten, samples), strict=True):
         assert torch.dist(after.double(), exact) <= 1e-3 * exact.norm() + 100 * torch.dist(plain.double(), exact) + 1e-9
-    sequence = [Call("forward", inputs) for inputs in calls_of(program, rewritten, samples)]
+    sequence = [Call("forward", inputs) for inputs in calls_of(rewritten, samples)]
     expectation = Expectation({"forward": converted}, {"forward": rewritten}, sequence)
     assert len(expectation.calls) >= len(samples)
     for target in TARGETS:

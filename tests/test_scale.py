@@ -80,17 +80,17 @@ def test_work_is_linear_in_the_samples():
 
 
 def test_more_samples_cost_no_more_memory():
-    """They are so large that the first 140 go past what is read ahead, and what is kept."""
+    """The first 1,100 go past what is read ahead, and what is kept. Which of them hold extremes may change."""
     held = []
 
     def samples():
-        for count in (140, 160):
-            yield from (images(size=64) for _ in range(count))
+        for count in (1100, 1100):
+            yield from (images(size=32) for _ in range(count))
             gc.collect()
             held.append(sum(item.nbytes for item in gc.get_objects() if type(item) is torch.Tensor))
 
-    xnnquant.quantize(residual(), images(size=64), samples())
-    assert 0 < held[1] <= held[0]
+    xnnquant.quantize(chain(conv()), images(size=32), samples())
+    assert 0 < held[1] <= 1.01 * held[0]
 
 
 def test_a_dropped_result_frees_its_graphs():

@@ -40,7 +40,7 @@ _RECORDER = "input_recorder"
 
 
 class InputRecorder(nn.Module):
-    """Keeps a bounded, even draw of the graph's calls, for as long as its observers are on. It keeps them in float32."""
+    """Keeps a bounded, even draw of the graph's calls, in float32, for as long as its observers are on."""
 
     _is_impure = True  # keeps FX from removing a call whose result nothing reads
 
@@ -149,7 +149,7 @@ def _is_observer(graph: GraphModule, node: Node) -> bool:
 
 
 def _refine_in_place(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> None:
-    """Change only ranges, integers and biases. torchao has yet to convert any other observers, and holds their nodes."""
+    """Change only ranges, integers and biases. torchao holds the nodes of other observers, which it converts later."""
     compute_in_float32(copy := attributes.copy_graph(module), recorder.widened)
     refined = ptq.refine({FORWARD: copy}, dataset, recorder.settings)[FORWARD]
     for old, new in zip(quantized_layers(module), quantized_layers(refined), strict=True):

@@ -33,10 +33,15 @@ from xnnquant.calibration.simulation import copy_observed
 from xnnquant.calibration.statistics import channel_statistics
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
+from xnnquant.conversion.range_check import harmed_operators
+from xnnquant.conversion.wiring import take_apart
 from xnnquant.errors import quietly
+from xnnquant.graph import marks
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.editing import tidy
+from xnnquant.planning.decisions import decided_nodes
+from xnnquant.planning.planner import plan_again
 
 _SAMPLES_FOR_STATISTICS, _WINDOWS_FOR_STATISTICS = 32, 8  # a window of text has hundreds of rows
 
@@ -83,8 +88,9 @@ def _copies(graphs: Graphs) -> Graphs:
 
 def _run_steps(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
     engine = _Engine(methods, dataset, settings)
-    engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
-    engine.choose_precisions()  # 2. Take out of static int8 what it would harm.
+    with progress.stage("Choosing scales and precisions"):
+        engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
+        engine.choose_precisions()  # 2. Take out of static int8 what it would harm.
     in_float = engine.observe()  # 3. Insert the fake quantizers, and give them ranges.
     engine.search_ranges()  # 4. Choose each range by its effect on the output.
     engine.round_weights()  # 5. GPTQ and bias correction, layer by layer.
@@ -92,6 +98,7 @@ def _run_steps(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
 
 
 @torch.no_grad()
+@progress.stage("Rescaling channels")
 def rescale(methods: Graphs, dataset: Dataset, settings: Settings) -> tuple[Graphs, list[Gain]]:
     """Only the first step, for a search that ranks the layers afterwards."""
     engine = _Engine(methods, dataset, settings)
@@ -106,6 +113,18 @@ def refine(observed: Graphs, dataset: Dataset, settings: Settings) -> Graphs:
     engine.search_ranges()
     engine.round_weights()
     return engine.graphs
+
+
+def _keep_harmed_operators_float(in_float: GraphModule, observed: GraphModule) -> bool:
+    """Conversion would do so anyway. Done now, the later steps are judged on the graph that is deployed."""
+    harmed = harmed_operators(copy := copy_graph(observed), take_apart(copy))
+    reasons = {node.meta[marks.DECISION].name: reason for node, reason in harmed.items()}
+    for node, decision in decided_nodes(in_float):
+        if decision.name in reasons:
+            node.meta[marks.KEEP_FLOAT] = reasons[decision.name]
+    if reasons:
+        plan_again(in_float)
+    return bool(reasons)
 
 
 class _Engine:
@@ -132,7 +151,6 @@ class _Engine:
         self._score = self._score or self.judge.score(self.graphs)
         return self._score
 
-    @progress.stage("Rescaling channels")
     def rescale_channels(self) -> None:
         for name, graph in self.graphs.items():
             unvaried_inputs.apply(graph, self.dataset.unvaried.get(name, ()), is_strict=self.settings.strict)
@@ -167,7 +185,6 @@ class _Engine:
             self.graphs = edited
             self.gains += dict.fromkeys(gains)  # a shared layer gains the same in each method
 
-    @progress.stage("Trying precisions")
     def choose_precisions(self) -> None:
         for name, graph in self.graphs.items():
             is_wanted = self.recovery.mix_precisions is not False and not self.dataset.gives_logits
@@ -177,11 +194,16 @@ class _Engine:
     def observe(self) -> Graphs:
         """Returns the float graphs, which verification and the report need."""
         in_float, self._trial = self.graphs, None
-        self.graphs = {name: pipeline.observe(self.settings, copy_graph(graph)) for name, graph in in_float.items()}
+        self.graphs = observed = {
+            name: pipeline.observe(self.settings, copy_graph(each)) for name, each in in_float.items()
+        }
         with progress.stage("Calibrating", len(self.dataset.fitted)) as bar:
-            for name, graph in self.graphs.items():
+            for name, graph in observed.items():
                 own = self.dataset.only(name)
                 observe(graph.eval(), own, own.fitted, bar.update)
+                if _keep_harmed_operators_float(in_float[name], graph):
+                    observed[name] = pipeline.observe(self.settings, copy_graph(in_float[name])).eval()
+                    observe(observed[name], own, own.fitted)
         return in_float
 
     @progress.stage("Choosing ranges")

@@ -162,7 +162,7 @@ def test_bias_correction_does_not_follow_errors_that_a_relu_cuts_off(join):
 
 @pytest.mark.parametrize("layer", [lambda: conv(8, 8), lambda: nn.Linear(8, 8)], ids=["conv", "linear"])
 def test_bias_correction_makes_up_for_what_a_residual_stream_lacks(layer):
-    model = Net(lambda m, x: m.layer(x) + x, layer=layer())
+    model = Net(lambda m, x: m.last(m.layer(x) + x), layer=layer(), last=layer())
     model.layer.weight.data *= 0.01
     model.layer.bias.data.zero_()
     samples = [torch.where(torch.rand(4, 8, 8, 8) < 0.01, torch.rand(4, 8, 8, 8), 0.0018) for _ in range(9)]
@@ -170,7 +170,7 @@ def test_bias_correction_makes_up_for_what_a_residual_stream_lacks(layer):
     for correct in (False, True):
         recovery = dataclasses.replace(PLAIN_ROUNDING, correct_bias=correct)
         module = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(STATIC), recovery=recovery).module
-        biases.append(next(each for name, each in module.state_dict().items() if name.endswith("bias")).mean())
+        biases.append(next(each for name, each in module.state_dict().items() if name == "layer.bias").mean())
     assert biases[1] - biases[0] == pytest.approx(0.0018, rel=0.2)
 
 

@@ -4,7 +4,9 @@ import pytest
 import torch
 
 import xnnquant
-from tests.kit import DYNAMIC, GROUPED, STATIC, Net, conv, everywhere, images, least_sqnr, mlp
+from tests.kit import DYNAMIC, GROUPED, STATIC, Net, calibrate, conv, everywhere, exported, images, least_sqnr, mlp
+from xnnquant import pipeline
+from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.graph.nodes import operand
 from xnnquant.graph.quantized import QUANTIZE
 
@@ -21,9 +23,8 @@ def test_a_constant_operand_is_stored_as_integers():
 
 @pytest.mark.parametrize("chosen", [DYNAMIC, GROUPED], ids=["per channel", "in groups"])
 def test_conversion_makes_no_float_copy_of_a_quantized_weight(chosen):
-    sample, unreviewed = torch.randn(8, 64), xnnquant.Recovery(check_ranges=False)
-    prepared = xnnquant.prepare(mlp(64, 64, 8), sample, everywhere(chosen), recovery=unreviewed)
-    prepared(sample)
+    sample, quantizer = (torch.randn(8, 64),), everywhere(chosen, recovery=PLAIN_ROUNDING)
+    prepared = calibrate(xnnquant.prepare_pt2e(exported(mlp(64, 64, 8), sample), quantizer), sample)
     with torch.profiler.profile() as profile:
-        xnnquant.convert(prepared)
+        pipeline.convert(prepared)
     assert {event.name for event in profile.events() if "dequantize" in event.name} == set()

@@ -38,12 +38,12 @@ from tests.kit import (
 from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.stack import executorch_at_least
 from xnnquant.backend.targets import Call
+from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.conversion import convert_fake_quants
 from xnnquant.conversion.weights import read_weights
 from xnnquant.graph.attributes import copy_graph
 
 pytestmark = pytest.mark.skipif(not executorch_at_least("1.6"), reason="Python cannot switch the cache on")
-NO_RECOVERY = xnnquant.Recovery(False, False, False, False, False)
 
 
 def scaled(layer, factor=4):
@@ -195,9 +195,9 @@ def test_each_of_many_fine_tunes_has_its_own_key(outputs, chosen):
 
 @pytest.mark.parametrize("chosen", [DYNAMIC, FOUR_BIT, GROUPED])
 def test_a_small_dynamic_linear_keeps_its_result_at_any_size(chosen):
-    model, inputs, shapes = mlp(32, 32, 4), tokens(32), ({1: torch.export.Dim("length", max=9)},)
-    unsigned = xnnquant.quantize(model, inputs, quantizer=everywhere(chosen), recovery=NO_RECOVERY).module
-    outcome = deploy("plugin", model, inputs, chosen, shapes)
+    model, inputs, shapes = mlp(32, 16, 4), tokens(32), ({1: torch.export.Dim("length", max=9)},)
+    unsigned = xnnquant.quantize(model, inputs, quantizer=everywhere(chosen), recovery=PLAIN_ROUNDING).module
+    outcome = deploy("plugin", model, inputs, everywhere(chosen, recovery=PLAIN_ROUNDING), shapes)
     assert outcome.is_one_delegate and sqnr(unsigned(*inputs), outcome.graph(*inputs)) > 100
     assert least_sqnr(outcome.graph, outcome.program, [inputs, (torch.randn(2, 9, 32),)]) > 40
 
@@ -216,7 +216,7 @@ def test_the_own_flows_programs_are_safe_beside_any_other(chosen):
     first, inputs = chain(nn.Linear(16, 8, bias=False)), tokens()
     models, samples = [first, scaled(first), scaled(first, 16)], [inputs, (inputs[0] * 2 + 1,), (inputs[0] * 3 - 1,)]
     results = [
-        xnnquant.quantize(model, sample, [sample], quantizer=everywhere(chosen), recovery=NO_RECOVERY)
+        xnnquant.quantize(model, sample, [sample], quantizer=everywhere(chosen), recovery=PLAIN_ROUNDING)
         for model, sample in zip(models, samples, strict=True)
     ]
     assert len({str(result.weights["0.weight"].data) for result in results}) == 1

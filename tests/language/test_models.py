@@ -36,7 +36,7 @@ def sqnr_in_pieces(graphs, model):
 def test_each_family_gives_its_own_logits_from_the_cache(family):
     model = tiny_model(family)
     before, config = copy.deepcopy(model.state_dict()), model.config.to_dict()
-    program = quantized(model, calibration=None)._program
+    program = quantized(model, calibration=None, recovery=xnnquant.Recovery(rotate=True))._program
     assert sqnr_in_pieces(program.float_graphs, model) > 80
     assert sum(sqnr_in_pieces(program.graphs, model) for _ in range(8)) / 8 > 10  # each text gives only a few rows
     assert ("rotation" in {gain.technique for gain in program.gains}) == (family != "gemma3_text")

@@ -6,7 +6,7 @@ from torch import nn
 from torchao.quantization.pt2e import MinMaxObserver
 
 import xnnquant
-from tests.kit import Net, chain, config, conv, deploy, everywhere, images, plugin_convert, sqnr
+from tests.kit import Net, chain, config, conv, deploy, everywhere, exported, images, plugin_convert, sqnr
 from xnnquant.observers.grids import ActivationGrid
 from xnnquant.observers.histogram import Histogram
 
@@ -48,7 +48,7 @@ def test_constant_tensors_get_usable_scales(observer):
 
 def test_only_the_end_of_a_residual_stream_keeps_its_extremes():
     model = Net(lambda m, x: (z := (y := x + m.a(x)) + m.b(y)) + m.c(z), a=conv(), b=conv(), c=conv())
-    prepared = xnnquant.prepare(model, images(), everywhere(config()))
+    prepared = xnnquant.prepare_pt2e(exported(model, images()), everywhere(config()))
     methods = {fake_quant.name: fake_quant.method for fake_quant in prepared.modules() if hasattr(fake_quant, "method")}
     assert [methods[f"{name}/output"] for name in "abc"] == ["mse", "mse", "minmax"]
 

@@ -29,6 +29,7 @@ FLOWS = {
     "prepare": prepare_and_convert,
     "parts": lambda model, samples: xnnquant.quantize_submodules(model, ["body"], samples),
     "qat": lambda model, samples: xnnquant.convert(xnnquant.prepare_qat(model, samples[0], calibration=samples)),
+    "trained parts": lambda model, samples: xnnquant.quantize_submodules(model, ["body"], samples, qat=True),
 }
 
 
@@ -62,6 +63,7 @@ AT_SIZE_ONE = {
 
 @pytest.mark.parametrize("name", AT_SIZE_ONE)
 @pytest.mark.parametrize("shapes", [None, ({1: Dim.AUTO(min=1, max=9)},)], ids=["from the samples", "declared"])
+@pytest.mark.filterwarnings("ignore:The samples vary in size")
 def test_a_model_that_acts_otherwise_at_an_allowed_size_of_one_is_refused(name, shapes):
     model = OneInputNet(AT_SIZE_ONE[name], fc=nn.Linear(8, 8))
     samples = [(torch.randn(1, length, 8),) for length in ((5, 7, 3) if shapes else (5, 1, 7, 3))]

@@ -77,8 +77,7 @@ def test_near_ties_are_no_fault():
     body[-1].weight.data = body[-1].weight.data[:1] + 1e-3 * torch.randn(32, 64)
     body[-1].bias.data.zero_()
     model, samples = Net(lambda m, x: m.body(x).topk(5).indices, body=body), draws(256, 64)
-    with pytest.warns(XnnquantWarning, match="agree"):  # with the float model, for the same reason
-        result = quantize(model, samples[0], samples, quantizer=everywhere(STATIC))
+    result = quantize(model, samples[0], samples, quantizer=everywhere(STATIC))
     assert (result(*samples[0]) != result.module(*samples[0])).sum() > 10
 
 

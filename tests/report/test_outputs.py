@@ -49,7 +49,7 @@ def test_the_figure_allows_for_rare_samples_that_calibration_missed():
             result._program.truth,
         )
         excesses.append(output.sqnr - sqnr(model(unseen[:500]), actual))
-        assert output.worst_sqnr < output.sqnr + 1
+        assert output.worst_sqnr <= output.sqnr
     assert max(excesses) < 3
     assert min(excesses) > -8
 

@@ -8,20 +8,20 @@ from torch import nn
 
 import xnnquant
 from tests.kit import GROUPED, PER_TENSOR, STATIC, Net, chain, config, conv, everywhere, images, mlp, sqnr, tokens
-from xnnquant import Recovery
-
-PLAIN = Recovery(False, False, False, False, False)
+from xnnquant.config.recovery import PLAIN_ROUNDING
+from xnnquant.errors import quietly
 
 
 def quantized(model, inputs, quantizer):
-    return xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, recovery=PLAIN)
+    return xnnquant.quantize(model, inputs, [inputs], quantizer=quantizer, recovery=PLAIN_ROUNDING)
 
 
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_sabotaged_layer_comes_first_and_the_advice_cures_it(victim):
     model, inputs = mlp(16, 16, 16, 16), tokens()
     quantizer = everywhere(STATIC).set_module_name(str(victim), config(weight_qmin=-1, weight_qmax=1))
-    result = quantized(model, inputs, quantizer)
+    with quietly():
+        result = quantized(model, inputs, quantizer)
     worst, *others = [layer for layer in result.report.layers if layer.operator != "relu"]
     assert worst.name == str(victim)
     assert min(layer.own_sqnr for layer in others) > worst.own_sqnr + 15

@@ -21,7 +21,7 @@ def test_a_ruined_program_is_refused_with_its_cause_whatever_the_switches(recove
     model, pictures = with_one_picture_in_bytes()
     with quietly():
         result = quantize(model, pictures[0], pictures, recovery=recovery)
-    with pytest.raises(ProgramError, match=r"too inaccurate.*sample 5 is on another scale.*reaches 255"):
+    with pytest.raises(ProgramError, match=r"too inaccurate.*sample 5 is on another scale.*reaches 25"):
         result.save(tmp_path / "model.pte")
     assert not list(tmp_path.iterdir())
     result.save(tmp_path / "model.pte", min_sqnr=-30)

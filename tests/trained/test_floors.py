@@ -147,7 +147,9 @@ def test_a_language_model_keeps_its_floor():
     program = result.to_pte()
     for text, most in ((" ".join(sentences()[:16]), 9), (" ".join(code().split()), 9)):
         windows = tokenizer(text[:2000], return_tensors="pt").input_ids[0, : 4 * TOKENS].view(4, TOKENS)
-        calls = [Call("forward", [row[None, at : at + 1], torch.tensor([at])]) for row in windows for at in range(TOKENS)]
+        calls = [
+            Call("forward", [row[None, at : at + 1], torch.tensor([at])]) for row in windows for at in range(TOKENS)
+        ]
         got = torch.cat([logits[0] for (logits,) in HOST.run(program, calls)]).log_softmax(-1)
         with torch.no_grad():
             exact = model(windows).logits.flatten(0, 1).log_softmax(-1)

@@ -67,6 +67,7 @@ def test_a_budget_that_cannot_be_met_is_an_error():
         tune(model, data[0], data, evaluate=evaluate, max_drop=0.1, max_trials=2)
 
 
+@pytest.mark.filterwarnings("ignore:On this machine no program")
 def test_the_speed_objective_keeps_the_budget():
     model, data = unequal(), samples()
     assert sqnr(model(data[0]), tune(model, data[0], data, min_sqnr=30, objective="speed")(data[0])) > 29

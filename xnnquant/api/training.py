@@ -21,6 +21,7 @@ from xnnquant.qat.model import prepare, training_of
 from xnnquant.qat.state import QuantizationState
 from xnnquant.qat.torch_private import compiled_module
 from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.report.review import warn_of_a_poor_result
 from xnnquant.training.modes import freeze_shielded_norms
 
 
@@ -51,7 +52,8 @@ def convert(prepared: nn.Module) -> QuantizedModel:
     """Check the observed ranges and quantize. `prepared` stays usable, to calibrate or train further."""
     found = _unwrapped(prepared)
     if training := training_of(found):
-        return QuantizedModel(training.convert())
+        warn_of_a_poor_result(program := training.convert())
+        return QuantizedModel(program)
     if not isinstance(found, PreparedModel):
         raise ModelError(
             f"Expected what xnnquant.prepare or prepare_qat returned, and got a {type(prepared).__name__}. "

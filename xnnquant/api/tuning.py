@@ -21,7 +21,10 @@ from xnnquant.tuning.budget import Budget
 from xnnquant.tuning.search import Search
 from xnnquant.tuning.size_budget import check_max_bytes
 
-_ALL_FLOAT = "Only a float program meets the budget, so nothing was quantized. Allow more error to get a smaller one."
+_ALL_FLOAT = {
+    "size": "Only a float program meets the budget, so nothing was quantized. Allow more error to get a smaller one.",
+    "speed": "On this machine no program within the budget is faster than the float one, so nothing was quantized.",
+}
 
 
 @takes_turns
@@ -82,8 +85,8 @@ def tune(
     best.program.notes += [*notes, best.note]
     best.program.dataset = dataset.smaller()
     if not best.program.is_quantized:
-        best.program.notes.append(_ALL_FLOAT)
-        warn(_ALL_FLOAT)
+        best.program.notes.append(_ALL_FLOAT[objective])
+        warn(_ALL_FLOAT[objective])
     return QuantizedModel(best.program)
 
 

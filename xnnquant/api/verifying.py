@@ -28,7 +28,7 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.program import calls
 from xnnquant.program.accuracy import OutputError, measure
 from xnnquant.program.truth import Answered, Truth
-from xnnquant.report.outputs import output_reports
+from xnnquant.report.outputs import OutputReport, output_reports
 from xnnquant.report.report import Report
 from xnnquant.report.review import check_min_sqnr, shortfall
 
@@ -70,8 +70,30 @@ def verify(
     stream = iter(data.as_iterable(samples))
     if not (first := [data.snapshot(each) for each in itertools.islice(stream, 1)]):
         raise CalibrationError(data.EMPTY)
-    signature = _signature(reference, first[0], specs[FORWARD])
-    real = _calls(reference, signature, itertools.chain(first, stream))
+    signatures, errors = _signatures(reference, first[0], specs[FORWARD]), []
+    streams = itertools.tee(map(data.snapshot, itertools.chain(first, stream)), len(signatures))
+    for signature, own in zip(signatures, streams, strict=True):
+        try:
+            outputs = _compare(targets, content, constants, reference, signature, own, min_sqnr)
+        except ProgramError as error:
+            errors.append(error)
+        else:
+            notes = [f"The program takes its inputs in the order {', '.join(signature.names)}."] * (len(signatures) > 1)
+            return Report([], summarize(content), {}, [], notes, [], outputs)
+    raise errors[0]
+
+
+def _compare(
+    targets: Sequence[Target],
+    content: bytes,
+    constants: bytes | None,
+    reference: Reference,
+    signature: Signature,
+    samples: Iterable[Any],
+    min_sqnr: float | None,
+) -> list[OutputReport]:
+    """The figures of the first target."""
+    real = _calls(reference, signature, samples)
     names = _output_names(reference, signature, real[0])
     scored = _answered(reference, signature, real, are_real=True)
     truth = Truth([], scored=scored, unseen=len(real), basis="validation")
@@ -85,7 +107,7 @@ def verify(
         if fault := next(filter(None, faults), None):
             raise ProgramError(f"On {target.name}, the program is not the model: {fault}.")
         found.append(output_reports(errors, truth))
-    return Report([], summarize(content), {}, [], [], [], found[0])
+    return found[0]
 
 
 def _read(program: object) -> tuple[bytes, bytes | None]:
@@ -100,19 +122,27 @@ def _read(program: object) -> tuple[bytes, bytes | None]:
         raise FileFormatError(f"Cannot read {program}: {error.strerror}.") from error
 
 
-def _signature(reference: Reference, sample: Any, spec: MethodSpec) -> Signature:
-    """The program gives the dtypes and sizes, and the model's export or else a sample gives their nesting."""
+def _signatures(reference: Reference, sample: Any, spec: MethodSpec) -> list[Signature]:
+    """The program gives the dtypes and sizes, and the model's export or else a sample gives their nesting.
+
+    A program has no names for its inputs. Ours take keywords in forward's order, and others in their example's.
+    """
     if is_exported(reference.model):
         exported = Signature.of(reference.model)  # type: ignore[arg-type]
-        names, call = list(exported.names), exported.unflatten([0] * len(exported.inputs))
-    else:
-        args, kwargs = split_call(sample)
-        parameters = list(inspect.signature(reference.model.forward).parameters)
-        kwargs = {name: kwargs[name] for name in parameters if name in kwargs} or kwargs  # in forward's order
-        while len(pytree.tree_leaves((args, kwargs))) > len(spec.inputs):  # the last are labels
-            args, kwargs = (args, dict(list(kwargs.items())[:-1])) if kwargs else (args[:-1], kwargs)
-        known = parameters if len(parameters) >= len(args) else [f"{parameters[0]}_{i}" for i in range(len(args))]
-        names, call = [*known[: len(args)], *kwargs], (args, kwargs)
+        return [_signature(reference, list(exported.names), exported.unflatten([0] * len(exported.inputs)), spec)]
+    args, given = split_call(sample)
+    parameters = list(inspect.signature(reference.model.forward).parameters)
+    kwargs = {name: given[name] for name in parameters if name in given} or given
+    while len(pytree.tree_leaves((args, kwargs))) > len(spec.inputs):  # the last are labels
+        args, kwargs = (args, dict(list(kwargs.items())[:-1])) if kwargs else (args[:-1], kwargs)
+    known = parameters if len(parameters) >= len(args) else [f"{parameters[0]}_{i}" for i in range(len(args))]
+    return [
+        _signature(reference, [*known[: len(args)], *order], (args, {name: given[name] for name in order}), spec)
+        for order in dict.fromkeys([tuple(kwargs), tuple(name for name in given if name in kwargs)])
+    ]
+
+
+def _signature(reference: Reference, names: list[str], call: Any, spec: MethodSpec) -> Signature:
     leaves = [name for pair in zip(names, (*call[0], *call[1].values()), strict=True) for name in leaf_names(*pair)]
     if len(leaves) != len(spec.inputs):
         raise ProgramError(f"The program takes {spec}, and the model is called with {', '.join(leaves)}.")

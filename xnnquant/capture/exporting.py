@@ -164,7 +164,7 @@ def _export_in_float32(model: Model, args: tuple[Any, ...], kwargs: dict[str, An
     if is_exported(model) or not isinstance(model, nn.Module):
         return export_graph(model, args, kwargs, dynamic_shapes)
     dtypes, traced = widening.original_dtypes(model), model
-    if widening.needs_widening(model):
+    if widening.needs_plain_copy(model):
         traced = copy_model(model, {id(each): each for each in model.parameters() if widening.is_plain(each)})
     try:
         args, kwargs = widening.as_dtype((args, kwargs), dtypes)

@@ -43,7 +43,7 @@ class Reference:
         self.out_spec: Any = None  # how the last call's outputs were nested
         if is_exported(model) or not isinstance(model, nn.Module):
             self._use(export_graph(model, (), {}, None))
-        elif widening.needs_widening(model):
+        elif widening.needs_plain_copy(model):
             self._use(copy_model(model, {id(each): each for each in model.parameters() if widening.is_plain(each)}))
         else:
             self._use(model)

@@ -33,11 +33,13 @@ def is_torchaos(item: object) -> bool:
 
 
 def is_plain(parameter: Tensor) -> bool:
-    return parameter.dtype == torch.float32 and not is_torchaos(parameter)
+    return parameter.dtype == torch.float32 and not is_torchaos(parameter) and not parameter.is_inference()
 
 
-def needs_widening(model: nn.Module) -> bool:
-    return bool(other_dtypes(model)) or any(_quantized_weights(model))
+def needs_plain_copy(model: nn.Module) -> bool:
+    """Export also refuses parameters that were made in inference mode."""
+    is_inference = any(each.is_inference() for each in model.parameters())
+    return is_inference or bool(other_dtypes(model)) or any(_quantized_weights(model))
 
 
 def as_dtype(tree: Any, dtypes: Collection[torch.dtype], wanted: torch.dtype = torch.float32) -> Any:

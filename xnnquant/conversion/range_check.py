@@ -32,7 +32,8 @@ def require_ranges(wiring: Wiring, followers: set[ActivationFakeQuant]) -> None:
             )
 
 
-def return_to_float(module: GraphModule, wiring: Wiring) -> None:
+def harmed_operators(module: GraphModule, wiring: Wiring) -> dict[Node, str]:
+    """Each with the reason."""
     spans: dict[ActivationFakeQuant, float] = {}
     undone: dict[Node, str] = {}
     quantized_anyway = read_whole_by_layers(module)
@@ -50,7 +51,11 @@ def return_to_float(module: GraphModule, wiring: Wiring) -> None:
                 reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"
         if reason:
             undone.update(dict.fromkeys(chain, reason))
-    for node, reason in undone.items():
+    return undone
+
+
+def return_to_float(module: GraphModule, wiring: Wiring) -> None:
+    for node, reason in (undone := harmed_operators(module, wiring)).items():
         node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None, reason=reason)
     for reader, reads in wiring.reads.items():
         if not runs_static(reader):

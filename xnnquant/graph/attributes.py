@@ -130,7 +130,8 @@ def load_state(module: GraphModule, values: Mapping[str, Tensor]) -> None:
 def detach_state(module: GraphModule) -> None:
     """Give the graph its own copy of each buffer that it writes, so that running it leaves the model's alone."""
     for path in state_paths(module):
-        store(module, path, copy.deepcopy(fetch(module, path)))
+        tensor = fetch(module, path)  # a loop with gradients has given it a history
+        store(module, path, copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone())
 
 
 def copy_graph(module: GraphModule) -> GraphModule:

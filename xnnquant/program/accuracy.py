@@ -54,7 +54,7 @@ class OutputError:
         variance, count = 2 * float((logs - logs.quantile(0.5)).clamp(min=0).square().mean()), len(logs)
         margin = _CONFIDENCE * math.sqrt(variance / count + variance**2 / (2 * (count - 1)))
         bound = min(float(logs.quantile(0.5)) + variance / 2 + margin, float(logs.max()))
-        return min(self.sqnr, sqnr(signal, math.exp(bound)))
+        return min(self.sqnr, max(sqnr(signal, math.exp(bound)), self.worst_sqnr))
 
 
 def measure(

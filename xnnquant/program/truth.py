@@ -78,6 +78,7 @@ def ask_the_model(
 
     def answered(sequence: Sequence[Call]) -> Answered:
         """The calls that the model refuses are left out."""
+        sequence = _survivable({name: method.graph for name, method in methods.items()}, sequence)
         outputs = reference.answers(signatures, sequence) if sequence else []
         kept = [pair for pair in zip(sequence, outputs, strict=False) if pair[1] is not None]
         if len(kept) < len(outputs) and (has_state or reference.changed):  # a failed call may have changed the state
@@ -99,6 +100,14 @@ def ask_the_model(
         return dataclasses.replace(truth, scored=found, unseen=len(found.calls), basis="validation", outlier=outlier)
     unseen = 0 if dataset.opening else min(len(dataset.unseen), len(found.calls))
     return dataclasses.replace(truth, scored=found, unseen=unseen, basis="calibration", outlier=outlier, loud=loud)
+
+
+def _survivable(graphs: Mapping[str, GraphModule], sequence: Sequence[Call]) -> Sequence[Call]:
+    """A custom kernel may abort the process on a made-up call, as past a cache's end, where its export only raises."""
+    spaces = {getattr(node.target, "namespace", "aten") for graph in graphs.values() for node in graph.graph.nodes}
+    if spaces <= {"aten", "higher_order"}:
+        return sequence
+    return [call for call, found in zip(sequence, simulate(graphs, sequence), strict=True) if found is not None]
 
 
 def ask_the_graphs(methods: Mapping[str, Captured], recorded: Sequence[Call] = ()) -> Truth:

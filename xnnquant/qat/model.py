@@ -37,9 +37,8 @@ from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant
 from xnnquant.program.making import held_to
-from xnnquant.program.method import Method
 from xnnquant.program.program import Program
-from xnnquant.program.truth import ask_the_model, require_faithful_export
+from xnnquant.program.truth import ask_the_model, require_faithful_export, rewriting_fault
 from xnnquant.qat import interception, scoping
 from xnnquant.qat.calibration import calibrate
 from xnnquant.qat.conversion import converted
@@ -52,7 +51,6 @@ from xnnquant.qat.simulation import Simulation
 from xnnquant.qat.start import Start
 from xnnquant.qat.state import CHECKPOINT_VERSION, QuantizationState
 from xnnquant.qat.torch_private import in_backward
-from xnnquant.report.review import warn_of_a_poor_result
 
 
 def prepare(
@@ -217,11 +215,6 @@ class Training:
                 formulas[mode] = model.as_formula(session.simulation.sites, frozen_norms=is_frozen)
             return formulas[mode](inputs, session.new_run())
 
-    def converted_method(self) -> Method:
-        with interception.outside_all_models():
-            deployed = self.deployment.plan(self._float_copy(lasts=True), self.start)
-            return converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
-
     def convert(self) -> Program:
         """It is held to the model's own code, with the weights as they have trained."""
         with interception.outside_all_models():
@@ -231,11 +224,13 @@ class Training:
             reference.fit_to(deployed.captured.signature, Call(FORWARD, deployed.captured.example))
             truth = ask_the_model(reference, {FORWARD: deployed.captured}, Dataset())
             require_faithful_export(truth, reference, exported)
-            if self.start:  # its corrections of the biases are in the float graph too
+            method, fault = converted(deployed, self.state.fake_quants().values(), self.deployment.settings), None
+            if self.start:  # it corrects the float graph's biases too, so only the graph without it is exact
+                plain = self.deployment.plan(model, Start()).captured
+                fault = rewriting_fault(truth, {FORWARD: plain}, {FORWARD: method.graph})
                 truth = dataclasses.replace(truth, same_db=RUINED_DB)
-            method = converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
             program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains))
-        warn_of_a_poor_result(program)
+        program.fault = fault or program.fault
         return program
 
 

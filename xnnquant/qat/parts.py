@@ -4,6 +4,7 @@ from torch import nn
 
 from xnnquant.calibration.dataset import State
 from xnnquant.calibration.whole_model import WholeModel
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.parts import Arguments, Part
 from xnnquant.config.settings import Settings
 from xnnquant.errors import warn
@@ -40,10 +41,15 @@ class TrainableParts:
             whole.model.set_submodule(part.path, models[part.name].train(modes[part]))
 
     def convert(self) -> Program:
-        methods = {name: training.converted_method() for name, training in self._trainings.items()}
-        gains = [gain for training in self._trainings.values() for gain in training.gains]
+        """Each part is held to its own module first."""
+        alone = {name: training.convert() for name, training in self._trainings.items()}
+        methods = {name: each.methods[FORWARD] for name, each in alone.items()}
+        gains = [gain for each in alone.values() for gain in each.gains]
         truth = ask_the_graphs({name: method.source for name, method in methods.items()}, self._calls)
-        program = Program(methods, self._settings, truth, gains)
+        program = Program(
+            methods, self._settings, truth, gains, [note for each in alone.values() for note in each.notes]
+        )
+        program.fault = next(filter(None, (each.fault for each in alone.values())), None)
         warn_of_a_poor_result(program)
         return program
 

@@ -32,6 +32,7 @@ _SPELLINGS = {
 
 @takes_turns
 @progress.stage("Trying advice")
+@quietly()  # the result has given its warnings
 def tried_advice(program: Program, report: Report) -> list[str]:
     if not program.dataset.fitted or (before := _worst_sqnr(program)) is None:
         return []
