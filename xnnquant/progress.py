@@ -4,7 +4,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
@@ -54,11 +54,3 @@ def stage(name: str, total: int | None = None) -> Iterator[tqdm]:
         bar.close()
     if is_shown and (seconds := time.monotonic() - start) >= _least_seconds.get():
         print(f"{name}: {seconds:.0f} s", file=sys.stderr)
-
-
-def length_of(data: object) -> int | None:
-    """How many steps a stage over this data has, if it says so."""
-    try:
-        return len(data) if isinstance(data, Sized) and not hasattr(data, "shape") else None
-    except TypeError:  # a DataLoader over a stream
-        return None

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import xnnquant
-from tests.kit import DYNAMIC, assert_same_state, precisions, sqnr
+from tests.kit import DYNAMIC, assert_same_state, config, precisions, sqnr
 from tests.language.kit import FAMILIES, byte_tokenizer, tiny_model, transformers
 from xnnquant import CalibrationError, ConfigError, ModelError, XNNPACKQuantizer, quantize_language_model
 from xnnquant.backend.targets import Call
@@ -35,14 +35,14 @@ def sqnr_in_pieces(graphs, model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_its_own_logits_from_the_cache(family):
     model = tiny_model(family)
-    before, config = copy.deepcopy(model.state_dict()), model.config.to_dict()
+    before, settings = copy.deepcopy(model.state_dict()), model.config.to_dict()
     program = quantized(model, calibration=None, recovery=xnnquant.Recovery(rotate=True))._program
     assert sqnr_in_pieces(program.float_graphs, model) > 80
     assert sum(sqnr_in_pieces(program.graphs, model) for _ in range(8)) / 8 > 10  # each text gives only a few rows
     assert ("rotation" in {gain.technique for gain in program.gains}) == (family != "gemma3_text")
     assert sum("int4" in each for each in precisions(program.graphs["forward"]).values()) >= 3
     assert_same_state(model, before)
-    assert model.config.to_dict() == config
+    assert model.config.to_dict() == settings
     assert model.config._attn_implementation == "sdpa"
 
 
@@ -124,3 +124,14 @@ def test_a_missing_tokenizer_or_library_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(xnnquant.XnnquantError, match="pip install 'transformers"):
         quantize_language_model("any")
+
+
+def test_a_ruined_program_is_not_saved(tmp_path):
+    model = tiny_model()
+    model.model.norm.weight.data *= 30  # so that it is sure of each token
+    three_levels = XNNPACKQuantizer().set_global(config(True, is_dynamic=True, weight_qmin=-1, weight_qmax=1))
+    result = quantized(model, quantizer=three_levels)
+    with pytest.raises(xnnquant.ProgramError, match="too inaccurate: its KL"):
+        result.save(tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+    assert result.to_pte(min_sqnr=-100)

@@ -90,9 +90,15 @@ class Deployable:
         if verify and (min_sqnr is None or not program.settings.subclass):
             program.require_no_fault()
         lowered = program.build(verify=verify, **options)
-        if verify and (min_sqnr is not None or program.truth.basis != "example"):
+        if min_sqnr is not None:
             require_accuracy(program, program.errors_on_the_runtime(lowered), min_sqnr)
+        elif verify:
+            self._require_the_default_accuracy(lowered)
         return lowered
+
+    def _require_the_default_accuracy(self, lowered: Lowered) -> None:
+        if self._program.truth.basis != "example":
+            require_accuracy(self._program, self._program.errors_on_the_runtime(lowered), None)
 
     def _files(self, path: PathLike, options: Mapping[str, Any]) -> dict[PathLike, bytes]:
         lowered = self._accepted(**options)

@@ -24,6 +24,8 @@ from torch.fx import GraphModule, Node
 from xnnquant.backend.executorch_private import edge_operators
 from xnnquant.backend.state import LOADS_FIRST_VALUES
 from xnnquant.errors import ConfigError
+from xnnquant.graph.editing import fake_mode
+from xnnquant.graph.nodes import is_tensor
 
 SHARED_ARENA = 2  # the only one besides the activations' that C++'s Module shares
 _MARKER = 0x786E6E71  # any number but zero would do
@@ -72,14 +74,14 @@ def _require_marker(program: ExportedProgram, path: str) -> None:
     graph, signature = program.graph, program.graph_signature
     inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
     program.state_dict[path] = first_value = torch.tensor([_MARKER], dtype=torch.int32)
-    mode = next(node.meta["val"].fake_mode for node in inputs if isinstance(node.meta["val"], torch.Tensor))
+    mode = fake_mode(next(node for node in inputs if is_tensor(node)))
     with graph.inserting_before(inputs[0]):
         marker = graph.placeholder(path)
     with graph.inserting_after(inputs[-1]):
         quotient = graph.call_function(edge_operators().aten.floor_divide.default, (marker, marker))
     marker.meta.update({"val": mode.from_tensor(first_value, static_shapes=True), LOADS_FIRST_VALUES: True})
     quotient.meta["val"] = marker.meta["val"].clone()
-    output.update_arg(0, (quotient, *output.args[0]))  # type: ignore[misc]
+    output.update_arg(0, (quotient, *output.args[0]))
     signature.input_specs.insert(0, InputSpec(InputKind.BUFFER, TensorArgument(marker.name), path, persistent=True))
     signature.output_specs.insert(0, OutputSpec(OutputKind.BUFFER_MUTATION, TensorArgument(quotient.name), path))
     program.graph_module.recompile()

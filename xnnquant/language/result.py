@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from xnnquant import progress
 from xnnquant.api.results import Deployable
+from xnnquant.backend.lowering import Lowered
 from xnnquant.capture.exporting import FORWARD
-from xnnquant.errors import FileFormatError
+from xnnquant.errors import FileFormatError, ProgramError
 from xnnquant.files import PathLike, write_together
 from xnnquant.graph.attributes import state_of
 from xnnquant.graph.tracing import takes_turns
@@ -17,7 +19,10 @@ from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
 from xnnquant.language.memory import give_back_memory
 from xnnquant.language.scoring import ScoredText, score
 from xnnquant.program.program import Program
+from xnnquant.report.language import LanguageReport
 from xnnquant.report.report import Report, build_report
+
+_RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times as high
 
 
 class QuantizedLanguageModel(Deployable):
@@ -26,6 +31,7 @@ class QuantizedLanguageModel(Deployable):
     def __init__(self, program: Program, tokenizer_json: str, held_out: Sequence[ScoredText]) -> None:
         self._program, self._tokenizer_json = program, tokenizer_json
         self._held_out = held_out
+        self._plain_figures: LanguageReport | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name != "_generator"}  # made on use
@@ -52,13 +58,30 @@ class QuantizedLanguageModel(Deployable):
     @takes_turns
     def report(self) -> Report:
         """KL, agreement and perplexity against float, size and speed, and then each layer's precision and error."""
-        size = len(self._program.build().program)
+        figures = self._figures(self._program.build())
         with progress.stage("Measuring"):
+            return dataclasses.replace(build_report(self._program, compares_outputs=False), language=figures)
+
+    def _figures(self, lowered: Lowered) -> LanguageReport:
+        is_plain = lowered is self._program.plain
+        if is_plain and self._plain_figures:
+            return self._plain_figures
+        with progress.stage("Scoring"):
             give_back_memory()
             cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
-            figures = score(self._generator, self._held_out, size, cache)
+            generator = self._generator if is_plain else Generator(lowered.program, self._tokenizer_json)
+            figures = score(generator, self._held_out, len(lowered.program), cache)
             give_back_memory()
-            return dataclasses.replace(build_report(self._program, compares_outputs=False), language=figures)
+        self._plain_figures = figures if is_plain else self._plain_figures
+        return figures
+
+    def _require_the_default_accuracy(self, lowered: Lowered) -> None:
+        """The SQNR of logits says little, so this goes by KL. `Generator` loads no external constants."""
+        if (kl := self._figures(self._program.build(verify=False) if lowered.data_files else lowered).kl) > _RUINED_KL:
+            raise ProgramError(
+                f"The program is too inaccurate: its KL against the model is {kl:.2f}. Give it a larger size, or int8 "
+                "layers through a quantizer. Nothing was written. To accept it as it is, pass a low min_sqnr."
+            )
 
     def save(self, folder: PathLike, **options: Any) -> None:  # type: ignore[override]
         """Write `model.pte` and `tokenizer.json` into this folder, both or neither. The options are `to_pte`'s."""
