@@ -2,7 +2,8 @@
 
 A saved state holds its graph as that release converted it, and gets the guards that came later. A QAT checkpoint of
 version 1 is planned as it was trained, so that it deploys the same program: its patch convs are static, and its
-constant scales and shifts are operators with ranges of their own.
+constant scales and shifts are operators with ranges of their own. One of version 2 had steps and ranges that
+never moved. It deploys what it did, and they follow the weights from there on.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.nodes import arguments, aten, calls_to, operand
 from xnnquant.graph.running import watch
 from xnnquant.observers.fake_quant import WeightFakeQuant
+from xnnquant.planning.annotation import Placement
 from xnnquant.planning.decisions import scheme_of
 from xnnquant.program.calls import resized, size_steps
 
@@ -47,6 +49,23 @@ def round_tables_too(saved: dict[str, Tensor], prefix: str, state: nn.Module) ->
         for key in present:
             if isinstance(keys[key], WeightFakeQuant) and keys[key].is_table:
                 saved[key] = torch.ones_like(saved[key])
+
+
+def add_what_ranges_follow_by(saved: dict[str, Tensor], prefix: str, state: nn.Module) -> None:
+    """In a checkpoint of version 2 no range had moved, and nothing counted its steps."""
+    for key, tensor in state.state_dict(prefix=prefix).items():
+        if key.endswith((".slack", f"{prefix}steps")):
+            saved.setdefault(key, tensor.new_full(tensor.shape, key == f"{prefix}steps"))
+
+
+def pull_in_clipped_weights(graph: GraphModule, placement: Placement) -> None:
+    """Version 2 clipped a weight that had outgrown its steps. Its offsets now take it back, so that the steps stay."""
+    for (source, _), fake_quant in placement.edges.items():
+        if isinstance(fake_quant, WeightFakeQuant) and fake_quant.held:
+            grid, (scale, offsets), weight = fake_quant.grid, fake_quant.held, evaluate(graph, source)
+            reach = scale[:, None] * (1 + grid.tolerated_excess / 2)
+            blocks = grid.blocks(weight + offsets)
+            offsets += grid.unblock(blocks.clamp(grid.qmin * reach, grid.qmax * reach) - blocks, weight)
 
 
 def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:

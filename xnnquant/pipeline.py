@@ -158,7 +158,7 @@ def annotate(
         if isinstance(fake_quant, WeightFakeQuant) and (layer := Layer.of(reader)):
             del placement.edges[source, reader]
             placement.edges[weight_edge(graph, layer, fake_quant)] = fake_quant
-    modes.shield_batch_norms(graph)
+    modes.shield_modes(graph)
     for node, decision in decided_nodes(graph):
         node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
     if trained := [each for each in placement.fake_quants() if isinstance(each, ActivationFakeQuant) and each.trains]:

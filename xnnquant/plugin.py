@@ -34,7 +34,6 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, fake_quant_at
 from xnnquant.planning.annotation import place_fake_quants
 from xnnquant.planning.planner import plan_again
-from xnnquant.training import modes
 
 _RECORDER = "input_recorder"
 
@@ -71,7 +70,7 @@ def annotate(settings: Settings, graph: GraphModule, *, trains: bool, may_observ
     """`may_observe_anew` is False if a subclass has its own hand in the fake quantizers, so that they must stay."""
     earlier = _take_recorder(graph)  # of another quantizer of our kind
     fake_quants = pipeline.annotate(settings, graph, converter=_convert)
-    if trains or modes.training_nodes(graph) or not (fake_quants or earlier):
+    if trains or not (fake_quants or earlier):
         return
     state = {str(node.target): node for node in sorted(attributes.state_nodes(graph)) if node.op == "get_attr"}
     recorder = earlier or InputRecorder(settings, list(state), fake_quants[0], other_dtypes(graph))

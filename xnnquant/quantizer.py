@@ -123,7 +123,7 @@ class XNNPACKQuantizer(Quantizer):
         """Decide each operator's precision, and mark the graph for torchao's observers."""
         if model.meta.get(pipeline.IS_BODY):
             return model
-        was_shielded = modes.unshield_batch_norms(model)  # by an earlier quantizer of our kind
+        was_shielded = modes.unshield_modes(model)  # by an earlier quantizer of our kind
         settings = model.meta.get(pipeline.OWN_SETTINGS) or _plugin_settings(self)
         if settings.is_plugin and _REWRITTEN_BY not in model.meta:
             self.transform_for_annotation(model)
@@ -133,11 +133,12 @@ class XNNPACKQuantizer(Quantizer):
         pipeline.decide(settings, model)
         if settings.is_plugin:
             keeps_ours = type(self).prepare_obs_or_fq_callback is Quantizer.prepare_obs_or_fq_callback
-            plugin.annotate(settings, model, trains=was_shielded or _trains(self, model), may_observe_anew=keeps_ours)
+            trains = was_shielded or _trains(self, model) or bool(modes.training_nodes(model))
+            plugin.annotate(settings, model, trains=trains, may_observe_anew=keeps_ours)
         else:
             pipeline.annotate(settings, model)
         if was_shielded:
-            modes.shield_batch_norms(model)
+            modes.shield_modes(model)
         return model
 
     def validate(self, model: GraphModule) -> None:

@@ -26,7 +26,7 @@ from tests.kit import (
     sqnr,
     tokens,
 )
-from xnnquant import XnnquantWarning, convert, freeze_observers, prepare_qat
+from xnnquant import ModelError, XnnquantWarning, convert, freeze_observers, prepare_qat
 
 
 class Residual(nn.Module):
@@ -90,6 +90,8 @@ def test_training_in_float_is_named(prepared, original):
     unused = calibrate(copy.deepcopy(original).eval(), images())
     with pytest.warns(XnnquantWarning, match=r"'head\.weight' is training in float"):
         F.conv2d(*images(), unused.head.weight).sum().backward()
+    with pytest.raises(ModelError, match=r"'head\.weight' is training in float"):
+        convert(unused)
 
 
 def test_hooks_run_on_each_call(prepared):

@@ -78,6 +78,16 @@ def test_plugin_flow(name):
     assert not outcome.float_layers
 
 
+@pytest.mark.parametrize("dropout", [nn.Dropout(0.1), nn.Dropout(0.1, inplace=True), nn.Dropout2d(0.1)], ids=repr)
+def test_the_plugin_flow_keeps_dropout_through_a_mode_switch(dropout):
+    model, inputs = chain(conv(4, 64), dropout).train(), images(16)
+    prepared = prepare_qat_pt2e(exported(model, inputs), everywhere(QAT)).apply(disable_fake_quant)
+    for switch, share in [(move_exported_model_to_eval, 0), (move_exported_model_to_train, 0.1)] * 2:
+        switch(prepared)
+        assert float((prepared(*inputs) == 0).float().mean()) == pytest.approx(share, abs=0.04)
+    assert sqnr(model.eval()(*inputs), convert_pt2e(prepared)(*inputs)) > 25
+
+
 def test_two_composed_quantizers_each_fuse_their_batch_norm():
     model, inputs = chain(conv(), norm(), nn.ReLU(), conv(), norm(eps=0.5), nn.ReLU()).train(), images(4)
     parts = [XNNPACKQuantizer().set_module_name(name, config(is_qat=True)) for name in "03"]

@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
 from xnnquant.capture import widening
+from xnnquant.capture.closures import rebind_functions
 from xnnquant.capture.fingerprint import Fingerprint, fingerprint_of
 from xnnquant.capture.samples import additive_masks
 from xnnquant.capture.signature import Flat, Signature, is_variable, split_call
@@ -107,8 +108,10 @@ def check_model(model: object) -> None:
 
 
 def plain_tensors(model: nn.Module) -> list[Tensor]:
-    """The attributes that are neither parameters nor buffers."""
-    return [item for module in model.modules() for item in vars(module).values() if isinstance(item, Tensor)]
+    """The attributes that are neither parameters nor buffers, also within a list or a dict."""
+    tables = ("_parameters", "_buffers")
+    items = [item for module in model.modules() for name, item in vars(module).items() if name not in tables]
+    return [leaf for leaf in pytree.tree_leaves(items) if isinstance(leaf, Tensor)]
 
 
 def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
@@ -116,12 +119,13 @@ def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
     computed = {id(tensor): tensor.detach().clone() for tensor in plain_tensors(model) if not tensor.is_leaf}
     stand_ins = {} if is_exported(model) else widening.float32_stand_ins(model)
     try:
-        copied = copy.deepcopy(model, computed | stand_ins | (replacements or {}))
+        copied = copy.deepcopy(model, copies := computed | stand_ins | (replacements or {}))
     except Exception as error:
         raise ModelError(
             f"The model cannot be copied, and yours must stay unchanged. Remove what copy.deepcopy refuses. "
             f"{summary(error)}"
         ) from error
+    rebind_functions(copies)
     if stand_ins:
         widening.remember_precisions(model, copied)
     return copied

@@ -95,8 +95,9 @@ def remember_precisions(model: nn.Module, copy: nn.Module) -> None:
         copy.register_forward_pre_hook(functools.partial(_cast_inputs, dtypes), with_kwargs=True, prepend=True)
 
 
-def _cast_inputs(dtypes: Collection[torch.dtype], _: nn.Module, args: Any, kwargs: Any) -> Any:
-    return as_dtype((args, kwargs), dtypes)
+def _cast_inputs(dtypes: frozenset[torch.dtype], model: nn.Module, args: Any, kwargs: Any) -> Any:
+    """To float32, unless a trainer has cast the copy back."""
+    return as_dtype((args, kwargs), dtypes - other_dtypes(model))
 
 
 def original_dtypes(model: Any) -> frozenset[torch.dtype]:

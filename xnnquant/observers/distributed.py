@@ -22,7 +22,7 @@ def _union_over_ranks(ranges: list[Tensor], group: dist.ProcessGroup | None) -> 
 
 def _agree_on_custom_ranges(fake_quants: Sequence[ActivationFakeQuant], group: dist.ProcessGroup | None) -> None:
     """The state of a user's observer is opaque, so the ranks take the union of their results."""
-    if custom := [each for each in fake_quants if each.observer is not None]:
+    if custom := [each for each in fake_quants if each.observer is not None and not each.is_held]:
         ranges = [
             fake_quant.own_range(learned=False) if fake_quant.has_range else fake_quant.bounds for fake_quant in custom
         ]

@@ -135,7 +135,8 @@ class ActivationFakeQuant(FakeQuant):
     weighted_bounds: Tensor
     seen: Tensor  # the weight of the above: 1 once there is data
     trained: Tensor  # 1 from the first training step
-    agreed: Tensor  # the union over all ranks of a custom observer's range
+    agreed: Tensor  # the union over all ranks of a custom observer's range, or the range that training starts from
+    slack: Tensor  # only if it is held: how far the first batch went past each end of that range
 
     def __init__(
         self,
@@ -154,7 +155,7 @@ class ActivationFakeQuant(FakeQuant):
         self.method = method if isinstance(method, str) else "custom"
         self.observer: Any = None if isinstance(method, str) else method
         self.histogram: Histogram | None = Histogram() if self.method in ("mse", "percentile") else None
-        self.is_held = False  # whether it keeps the range that it has, though a learned factor goes on training
+        self.is_held = False
         self.peers: list[ActivationFakeQuant] = []  # all that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
         self.register_buffer("weighted_bounds", torch.zeros(2))
@@ -176,6 +177,15 @@ class ActivationFakeQuant(FakeQuant):
         """Take this range in place of an estimate."""
         self.histogram = self.observer = None
         self.set_bounds(ends)
+
+    def hold(self) -> None:
+        """Keep the range that training starts from, until the batches grow past it or shrink to under half of it."""
+        self.is_held = True
+        self.register_buffer("slack", torch.zeros_like(self.agreed))
+
+    @property
+    def has_start(self) -> bool:
+        return self.is_held and bool(self.agreed[0] <= self.agreed[1])
 
     def start_from(self, scale: float, zero_point: int) -> None:
         """Take the range that has this grid."""
@@ -200,7 +210,10 @@ class ActivationFakeQuant(FakeQuant):
 
     def _measure(self, tensor: Tensor, observes: bool) -> "dict[ActivationFakeQuant, Tensor]":
         """The ranges to round this tensor for, if it is to be rounded."""
-        if observes and self.observer_enabled and not (self.is_held and self.has_data):
+        if observes and self.observer_enabled:
+            if not self.training and tensor.grad_fn and self.has_start:  # a loop may train in eval mode
+                batch = torch.stack(self._clipped(tensor.detach().float()).aminmax())
+                tensor.register_hook(lambda _: self.track(self.bounds, batch))
             self._observe(tensor.detach().float())
         return self._shared_estimates() if self.fake_quant_enabled and self.has_range else {}
 
@@ -208,10 +221,8 @@ class ActivationFakeQuant(FakeQuant):
         in_training = self.trains and self.training
         if not in_training and self.trained:
             return
-        if self.clip:
-            tensor = tensor.clamp(*self.clip)
-        batch = torch.stack(tensor.aminmax())
-        if self.observer is not None and batch.isfinite().all():
+        batch = torch.stack((tensor := self._clipped(tensor)).aminmax())
+        if self.observer is not None and not self.is_held and batch.isfinite().all():
             _observing_part(self.observer)(tensor)
             self.agreed.copy_(self.agreed.new_tensor(NO_RANGE))
         if not in_training:
@@ -222,15 +233,23 @@ class ActivationFakeQuant(FakeQuant):
         if self.last_step:  # a second call within one step
             self.last_step = self.last_step[0], _union(self.last_step[1], batch)
         else:
-            self.last_step = self._estimate() if self.histogram and self.has_range else self.bounds, batch
+            is_first = self.histogram and self.has_range and not self.trained
+            self.last_step = self._estimate() if is_first else self.bounds, batch
         self.track(*self.last_step)
         self.trained.fill_(1)
+
+    def _clipped(self, tensor: Tensor) -> Tensor:
+        return tensor.clamp(*self.clip) if self.clip else tensor
 
     def _widen(self, batch: Tensor) -> None:
         self.set_bounds(_union(self.bounds, batch))
 
     def track(self, before: Tensor, batch: Tensor) -> None:
         """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""
+        if self.is_held and before.equal(self.agreed):  # that range clips on purpose, which is no reason to widen it
+            outwards = before.new_tensor([-1, 1])
+            self.slack.copy_(((batch - before) * outwards).nan_to_num(0, 0, 0).clamp(min=0).minimum(before.abs()))
+            before = before + outwards * self.slack
         moved, was_finite = before.lerp(batch, _MOMENTUM), before.abs() < math.inf
         self.set_bounds(moved.where(batch.abs() < math.inf, before).where(was_finite, batch))
 
@@ -243,7 +262,11 @@ class ActivationFakeQuant(FakeQuant):
         return self.has_data and all(map(math.isfinite, self.weighted_bounds.tolist()))
 
     def _estimate(self) -> Tensor:
-        if self.observer is not None:
+        if self.has_start:
+            outwards = self.agreed.new_tensor([-1, 1])
+            start, usual = self.agreed * outwards, self.bounds * outwards
+            return outwards * start.maximum(usual - self.slack).minimum(2 * usual.clamp(min=0))
+        if self.observer is not None and not self.is_held:
             if self.agreed[0] <= self.agreed[1]:
                 return self.agreed.clone()
             scale, zero_point = self.observer.calculate_qparams()
@@ -345,16 +368,19 @@ class WeightFakeQuant(FakeQuant):
             return weight
         scale = self._learned(remember(lambda: self._observed_scale(weight)))
         self.last_scale = scale.detach()
-        return self.grid.simulate(self._with_offsets(weight), scale) if self.fake_quant_enabled else weight
+        if not self.fake_quant_enabled:
+            return weight
+        return self.grid.simulate(self._with_offsets(weight.float()), scale).to(weight.dtype)
 
     def round_rows(self, rows: Tensor, indices: Tensor) -> Tensor:
         """What a lookup of `indices` gives from the fake-quantized table, from what it gave from the float one."""
         if not self.fake_quant_enabled or not rows.numel():
             return rows
-        flat, scale = rows.reshape(-1, rows.shape[-1]), None
+        flat, scale = rows.reshape(-1, rows.shape[-1]).float(), None
         if held := self._held_on(rows.device):
             scale, offsets = (each.view(len(held[1]), -1)[indices.flatten()] for each in held)
-            flat, scale = flat + offsets, scale.flatten()
+            flat = flat + offsets
+            scale = self.grid.deployable(self.grid.follow(scale.flatten(), flat))
         return self.grid.simulate(flat, scale).view_as(rows).to(rows.dtype)
 
     def _held_on(self, device: torch.device) -> tuple[Tensor, Tensor] | None:
@@ -386,7 +412,7 @@ class WeightFakeQuant(FakeQuant):
         if self.chosen:
             return self.chosen[1]
         if held := self._held_on(weight.device):
-            return held[0]
+            return self.grid.follow(held[0], weight + held[1])
         self.last_bounds = self.grid.bounds(weight)
         if self.observer is None:
             return self.grid.scale_between(*self.last_bounds)

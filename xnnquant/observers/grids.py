@@ -157,6 +157,18 @@ class WeightGrid:
         # Any scale holds a block of zeros. Its neighbours' keeps the bias and the runtime's ratios in range.
         return torch.where(scale > 0, scale, scale.max())
 
+    def follow(self, scale: Tensor, weight: Tensor) -> Tensor:
+        """`scale` while it suits each block, so that its integers stay. Beyond that it moves with the block."""
+        low, high = self.bounds(weight)
+        needed = torch.maximum(low / self.qmin, high / self.qmax) / scale
+        finer = needed.log2().ceil().exp2().where((needed > 0) & (needed < 1 / 4), 1)  # still has the old grid's points
+        return scale * finer.maximum(needed - self.tolerated_excess)
+
+    @property
+    def tolerated_excess(self) -> float:
+        """How far a block may outgrow its range, as a share of that, before `follow` widens it."""
+        return 1 / 16 + 0.5 / self.qmax
+
     def deployable(self, scale: Tensor) -> Tensor:
         """The nearest scale that the program stores exactly. Group scales are bfloat16 there."""
         scale = to_power_of_two(scale.clamp(min=SMALLEST_SCALE), self.power_of_two)

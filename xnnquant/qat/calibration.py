@@ -9,6 +9,7 @@ from torch import nn
 from torch.fx import GraphModule, Node
 
 from xnnquant import pipeline, ptq
+from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
 from xnnquant.calibration.recording import record
 from xnnquant.capture.exporting import FORWARD
@@ -29,22 +30,29 @@ from xnnquant.qat.rescaling import hold_weights, weight_fake_quant
 from xnnquant.qat.start import Start
 
 _NAME = "xnnquant.name_in_start"  # so that a node can be found in the graphs that are made from its own
+_KEPT_SAMPLES = 128
 
 
 class Calibrated(NamedTuple):
     start: Start
     deployed: Deployed  # with that start, and with ranges in its fake quantizers
     gains: list[Gain]
+    sqnr: float  # on the dataset's judging samples
+    dataset: Dataset  # enough to calibrate again on
 
 
 @torch.no_grad()
-def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[Any]) -> Calibrated:
+def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[Any] | Dataset) -> Calibrated:
     """`model` is a private float copy on the CPU."""
     plain = deployment.plan(model, Start(), reviews=True)
     for name, node in plain.nodes.items():
         node.meta[_NAME] = name
     fold_constants(plain.captured.graph)
-    dataset = record(plain.captured, read_samples(calibration, plain.captured, Reference(model, is_private=True)))
+    if isinstance(calibration, Dataset):  # its states are those of other weights
+        samples: Iterable[Any] = enumerate(each.inputs for each in calibration.opening or calibration.everything)
+    else:
+        samples = read_samples(calibration, plain.captured, Reference(model, is_private=True))
+    dataset = record(plain.captured, samples)
     settings = dataclasses.replace(deployment.settings, subclass=None).with_recovery(rotate=False)
     result = ptq.run({FORWARD: plain.captured.copy().graph}, dataset, settings)
     edits = {name: edits_of(node) for name, node in _by_name(result.observed[FORWARD]).items()}
@@ -65,7 +73,8 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
     deployed = deployment.plan(model, start)
     _take_weights(start, deployed, converted)
     _take_ranges(deployed, final)
-    return Calibrated(start, deployed, result.gains)
+    kept = dataclasses.replace(dataset, fitted=dataset.fitted[:_KEPT_SAMPLES], scored=dataset.scored[:_KEPT_SAMPLES])
+    return Calibrated(start, deployed, result.gains, result.sqnr, kept)
 
 
 def _by_name(module: GraphModule) -> dict[str, Node]:

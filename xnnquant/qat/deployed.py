@@ -73,7 +73,7 @@ class Deployment:
             hold_weights(nodes, placement, start)
             for fake_quant in placement.fake_quants():
                 if isinstance(fake_quant, ActivationFakeQuant):
-                    fake_quant.is_held = True
+                    fake_quant.hold()
         return Deployed(captured, exported[0], calls, nodes, placement)
 
     def _capture(self, model: nn.Module) -> tuple[Captured, Recording]:

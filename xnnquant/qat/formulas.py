@@ -79,7 +79,7 @@ class Formula:
 
     def as_body(self) -> Body:
         """For a `Site`, with the call's operands as its inputs."""
-        return lambda call, run: self(call.operands(), run)
+        return lambda call, run: self(call.operands(), run).to(call.operands()[0].dtype)
 
 
 def _needed(results: Sequence[Node], given: Mapping[Node, int]) -> list[Node]:

@@ -1,10 +1,12 @@
 """While a prepared model runs, a `TorchFunctionMode` hands each of its calls that has a counterpart to its `Site`."""
 
 import contextlib
+import functools
 import inspect
 import threading
+import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NamedTuple
@@ -13,7 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from xnnquant.errors import warn
+from xnnquant.errors import ModelError, warn
+from xnnquant.graph import attributes
 from xnnquant.qat.calls import Call, results_of, users_lines
 from xnnquant.qat.matching import (
     NO_LAYER,
@@ -49,7 +52,40 @@ class Session:
     fake_quants: Mapping[str, Any]
     uses: Counter[int] = field(default_factory=Counter)  # of each counterpart, since the model's `forward` began
     rounded_weights: set[str] = field(default_factory=set)
+    read_weights: set[str] = field(default_factory=set)  # the quantized ones, since the model's `forward` began
+    weights_with_gradients: set[str] = field(default_factory=set)
     warned_of: set[str] = field(default_factory=set)
+    has_trained: bool = False
+
+    def __post_init__(self) -> None:
+        paths = [path for path in self.simulation.weights if attributes.exists(self.model, path)]
+        self._weights = {path: attributes.fetch(self.model, path) for path in paths}  # which keeps their ids unique
+        self.paths = {id(weight): path for path, weight in self._weights.items()}
+        for path, weight in self._weights.items():
+            if isinstance(weight, nn.Parameter) and weight.requires_grad:
+                weight.register_post_accumulate_grad_hook(functools.partial(_note_gradient, weakref.ref(self), path))
+
+    def begin_call(self) -> None:
+        self.uses.clear()
+        self.read_weights.clear()
+        if self.model.training and not self.has_trained:  # what eval mode has rounded says nothing of training
+            self.has_trained = True
+            self.rounded_weights.clear()
+            self.weights_with_gradients.clear()
+
+    def float_fault(self, paths: Iterable[str]) -> str | None:
+        for path in sorted(paths):
+            if self.rounded_weights.isdisjoint(self.simulation.weights[path]):
+                return (
+                    f"{path!r} is training in float, and would be deployed quantized. It is not used as the model's "
+                    "forward uses it in eval mode. Call its module, in place of reading its weight. Or keep that layer "
+                    "in float with set_module_name(name, None)."
+                )
+        return None
+
+    def require_rounded(self, paths: Iterable[str]) -> None:
+        if message := self.float_fault(paths):
+            raise ModelError(message)
 
     def new_run(self, **options: Any) -> Run:
         # A forward within the backward pass repeats one that has been observed.
@@ -59,6 +95,14 @@ class Session:
         if module not in self.warned_of:
             self.warned_of.add(module)
             warn(message)
+
+
+def _note_gradient(find_session: "weakref.ref[Session]", path: str, _: Tensor) -> None:
+    """No interception sees a loop that reads a weight itself. That may be only a penalty, so `convert` decides."""
+    if session := find_session():
+        session.weights_with_gradients.add(path)
+        if message := session.float_fault([path]):
+            session.warn_once(path.rpartition(".")[0], f"{message} Otherwise convert will refuse it.")
 
 
 class Scope(NamedTuple):
@@ -190,6 +234,9 @@ class _Matching(_Interceptor):
         result = self.perform(call, caller, scope.session, site, Notes()) if name in simulation.functions else call()
         for tensor in results_of(result):
             set_origin(tensor, Origin(layer, _rounded_by(origins, site)))
+            if not call.name.startswith("new_") and not call.name.endswith("_like"):
+                read = operands[:1] if call.name in ("to", "type_as") else operands  # the others give only a dtype
+                scope.session.read_weights.update(filter(None, map(scope.session.paths.get, map(id, read))))
         return result
 
     def recognize(

@@ -3,16 +3,16 @@
 import contextlib
 import copy
 import dataclasses
-import functools
 import itertools
-import weakref
-from collections.abc import Iterable
+import math
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from xnnquant import migrations
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
@@ -29,17 +29,18 @@ from xnnquant.capture.exporting import (
     plain_tensors,
 )
 from xnnquant.capture.reference import Reference
+from xnnquant.capture.widening import other_dtypes
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError
-from xnnquant.graph import attributes
 from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.observers.distributed import StepReducer
-from xnnquant.observers.fake_quant import ActivationFakeQuant
+from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
 from xnnquant.program.making import held_to
 from xnnquant.program.program import Program
-from xnnquant.program.truth import ask_the_model, require_faithful_export, rewriting_fault
-from xnnquant.qat import interception, scoping
+from xnnquant.program.simulation import simulate
+from xnnquant.program.truth import rewriting_fault
+from xnnquant.qat import checks, interception, scoping
 from xnnquant.qat.calibration import calibrate
 from xnnquant.qat.conversion import converted
 from xnnquant.qat.deployed import Deployed, Deployment, plain_torch
@@ -47,10 +48,14 @@ from xnnquant.qat.equalization import equalize_in_place
 from xnnquant.qat.exported import ExportedModel
 from xnnquant.qat.interception import Scope, Session
 from xnnquant.qat.matching import Setting
+from xnnquant.qat.peft import keep_state_beside_adapters
 from xnnquant.qat.simulation import Simulation
 from xnnquant.qat.start import Start
-from xnnquant.qat.state import CHECKPOINT_VERSION, QuantizationState
+from xnnquant.qat.state import PLAIN_VERSION, QuantizationState
 from xnnquant.qat.torch_private import in_backward
+from xnnquant.qat.watch import Watch
+
+_SCORED, _STALE_DB = 8, 3.0
 
 
 def prepare(
@@ -78,8 +83,13 @@ def prepare(
     source: Any = export_graph(model, (), {}, None) if is_exported(model) else model
     live = copy_model(source, _tensors_and_their_holders(source) if place else None)
     gains = equalize_in_place(live, args, kwargs) if recovery.equalize and calibration is None else []
-    deployment = Deployment(settings, (args, kwargs), dynamic_shapes, place, CHECKPOINT_VERSION)
-    return Training(ExportedModel(live) if is_exported(model) else live, deployment, gains, calibration)
+    deployment = Deployment(settings, (args, kwargs), dynamic_shapes, place, PLAIN_VERSION)
+    training = Training(ExportedModel(live) if is_exported(model) else live, deployment, gains)
+    deployed = training.begin(calibration, reviews=not place)
+    if not place and not is_exported(model):
+        checks.require_true_copy(model, deployed)
+        keep_state_beside_adapters(live)
+    return training
 
 
 def _tensors_and_their_holders(model: nn.Module) -> dict[int, Any]:
@@ -93,84 +103,139 @@ def training_of(model: object) -> "Training | None":
 
 
 class Training:
-    def __init__(
-        self, model: nn.Module, deployment: Deployment, gains: list[Gain], calibration: Iterable[Any] | None
-    ) -> None:
+    def __init__(self, model: nn.Module, deployment: Deployment, gains: list[Gain]) -> None:
         self.model, self.deployment, self.gains = model, deployment, gains
         self.start: Start | None = None
+        self._dataset, self._first_sqnr = Dataset(), -math.inf  # of the calibration
         self._paths: dict[nn.Module, str] = {}  # the model's modules when it was last planned
         self._simulation: Simulation | None = None
         self._session: Session | None = None
-        self._has_met_the_ranks = False
+        self._has_met_the_ranks = self._was_loaded = False
+        self._steps = 0.0  # the state's, when this last counted one
         self.state = QuantizationState(self)
-        if calibration is None:
-            deployed = deployment.plan(self._float_copy(), None, reviews=not deployment.place)
-        else:
-            self.start, deployed, self.gains = calibrate(self._float_copy(), deployment, calibration)
-            self.state.freeze_norms()  # the integers and ranges were chosen for these statistics
-        self._follow(deployed)
+
+    def begin(self, calibration: Iterable[Any] | Dataset | None, *, reviews: bool = False) -> Deployed:
+        """Plan for the weights as they are now, with new ranges."""
+        with interception.outside_all_models(), plain_torch():
+            if calibration is None:
+                self.start, deployed = None, self.deployment.plan(self._float_copy(), None, reviews=reviews)
+            else:
+                found = calibrate(self._float_copy(), self.deployment, calibration)
+                self.start, deployed, self.gains, self._first_sqnr, self._dataset = found
+                self.state.freeze_norms()  # the integers and ranges were chosen for these statistics
+        self._has_met_the_ranks = False
+        self._follow(deployed, keeps_ranges=False)
+        return deployed
 
     def __getstate__(self) -> dict[str, Any]:
-        """A session has hooks on one model's parameters. A simulation has operators, which cannot be pickled."""
-        return vars(self) | {"_session": None, "_simulation": None}
+        """A session has hooks on one model's parameters, and a simulation has operators. Samples may be private."""
+        return vars(self) | {"_session": None, "_simulation": None, "_dataset": Dataset()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Training":
         twin = memo[id(self)] = object.__new__(Training)
-        vars(twin).update(copy.deepcopy(vars(self) | {"_session": None}, memo))
+        vars(twin).update(copy.deepcopy(vars(self) | {"_session": None, "_dataset": None}, memo))
+        twin._dataset = self._dataset
         return twin
 
-    def _float_copy(self, *, lasts: bool = False) -> nn.Module:
-        """The model as the user wrote it, on the CPU. Unless it `lasts` while training goes on, it shares memory."""
-        modules = scoping.own_modules(self.model)
+    def _cpu_copy(self, left_out: Iterable[object] = (), *, lasts: bool = False) -> nn.Module:
+        """In float32. Unless it `lasts` while training goes on, it shares memory."""
+        modules, dtypes = scoping.own_modules(self.model), other_dtypes(self.model)
         tensors = (each for module in modules for each in (*module._parameters.values(), *module._buffers.values()))
         with plain_torch():
             owned = itertools.chain(tensors, plain_tensors(self.model))
-            on_cpu: dict[int, Any] = {id(tensor): _on_cpu(tensor, lasts) for tensor in owned if tensor is not None}
-            model = copy_model(self.model, on_cpu | {id(self): None, id(self.state): None})
-        scoping.remove_scopes(model)
+            on_cpu: dict[int, Any] = {
+                id(tensor): _on_cpu(tensor, dtypes, lasts) for tensor in owned if tensor is not None
+            }
+            return copy_model(self.model, on_cpu | dict.fromkeys(map(id, left_out)))
+
+    def _float_copy(self, *, lasts: bool = False) -> nn.Module:
+        """The model as the user wrote it."""
+        scoping.remove_scopes(model := self._cpu_copy([self, self.state], lasts=lasts))
         return model.as_graph() if isinstance(model, ExportedModel) else model
 
-    def _follow(self, deployed: Deployed | None = None) -> None:
+    def _trained_answers(self, calls: Sequence[Call], *, with_ranges: bool = True) -> checks.Answers:
+        """Of the prepared model in eval mode. A copy gives them, so that nothing moves."""
+        for each in (twin := self._cpu_copy().cpu()).modules():
+            if isinstance(each, FakeQuant):
+                each.disable_observer()
+                each.enable_fake_quant(with_ranges or not isinstance(each, ActivationFakeQuant))
+        return Reference(twin, is_private=True).answers({FORWARD: self._signature}, calls)
+
+    def _follow(self, deployed: Deployed | None = None, *, keeps_ranges: bool = True) -> None:
         """Make the model simulate this graph, or else the one that it would be deployed as now."""
         with interception.outside_all_models(), plain_torch():
             deployed = deployed or self.deployment.plan(self._float_copy(), self.start)
-            self._simulation = Simulation.of(deployed, self.model)
-            self.state.adopt(deployed.placement)
+            self._simulation, self._signature = Simulation.of(deployed, self.model), deployed.captured.signature
+            self.state.adopt(deployed.placement, keeps_ranges=keeps_ranges)
         self._paths = scoping.own_modules(self.model)
         vars(self.model)["_modules"] = scoping.Children(
             [*(item for item in self.model._modules.items() if item[0] != scoping.STATE), (scoping.STATE, self.state)]
         )
         for module in [self.model] if isinstance(self.model, ExportedModel) else self._paths:
             scoping.add_scopes(self, module, self._simulation.code)
+        self._watch = Watch(self.model, self._simulation.weights)
         self._begin_session(self._simulation)
 
     def _begin_session(self, simulation: Simulation) -> Session:
         fake_quants = self.state.fake_quants()
         self._session = session = Session(simulation, self.model, fake_quants)
         self._reduce = StepReducer([each for each in fake_quants.values() if isinstance(each, ActivationFakeQuant)])
-        for path, names in simulation.weights.items():
-            weight = attributes.fetch(self.model, path) if attributes.exists(self.model, path) else None
-            if isinstance(weight, nn.Parameter) and weight.requires_grad:
-                weight.register_post_accumulate_grad_hook(
-                    functools.partial(_warn_if_float, weakref.ref(session), path, names)
-                )
         return session
 
     def restart(self, start: Start | None, version: int) -> None:
         """Before a checkpoint's tensors are loaded, take on its form."""
-        is_same = start.equals(self.start) if start else self.start is None and version == self.deployment.version
-        if not is_same or scoping.own_modules(self.model) != self._paths:
-            deployment = dataclasses.replace(self.deployment, version=version)
+        deployment = dataclasses.replace(self.deployment, version=1 if version == 1 else PLAIN_VERSION)
+        is_same = start.equals(self.start) if start else self.start is None
+        if not is_same or version == 2 or deployment.version != self.deployment.version or self._has_other_modules():
             deployed = deployment.plan(self._float_copy(), start)
+            if version == 2:
+                migrations.pull_in_clipped_weights(deployed.captured.graph, deployed.placement)
             self.deployment, self.start = deployment, start
             self._follow(deployed)
 
-    def _current_session(self, module: nn.Module) -> Session:
-        """Submodules may have been replaced since the last call."""
-        modules = scoping.own_modules(module)
-        is_known = modules == self._paths if module is self.model else modules.keys() <= self._paths.keys()
-        if self._simulation is None or (not is_known and scoping.own_modules(self.model) != self._paths):
+    def note_a_load(self, *, is_checkpoint: bool) -> None:
+        """A checkpoint brings the ranges for its weights. Other weights are looked at before their first use."""
+        self._was_loaded = not is_checkpoint
+        if is_checkpoint:
+            self._watch.look()
+            self._steps = float(self.state.steps or 0)
+
+    def _has_other_modules(self) -> bool:
+        return scoping.own_modules(self.model) != self._paths
+
+    def _catch_up(self, module: nn.Module) -> None:
+        """Since the last call, submodules or weights may have been replaced."""
+        is_new = module is self.model or not scoping.own_modules(module).keys() <= self._paths.keys()
+        was_loaded, self._was_loaded = self._was_loaded, False
+        is_changed = is_new and self._has_other_modules()
+        if self.start and self._has_other_layers() if is_changed else self._has_other_weights(was_loaded):
+            self.begin(self._dataset if self._dataset.fitted else None)
+        elif is_changed or self._simulation is None:  # as after pickling
             self._follow()
+
+    def _has_other_layers(self) -> bool:
+        return any(list(each.parameters(False)) for each in scoping.own_modules(self.model).keys() ^ self._paths.keys())
+
+    def _has_other_weights(self, was_loaded: bool) -> bool:
+        """Whether the ranges, and the start, were made for other weights than these."""
+        if not self.start and not was_loaded:
+            return False
+        self._watch.look()
+        steps, self._steps = self._steps, float(self.state.steps or 0)
+        if steps != self._steps:  # an average of a model in training, with its ranges
+            return False
+        if not (self.start and was_loaded and self._watch.was_untouched):
+            return self._watch.weights_jumped
+        if self._watch.weights_changed or not (calls := [each.call for each in self._dataset.judging[:_SCORED]]):
+            return self._watch.weights_changed
+        # Adapters alone may have trained on this very start. It stays, unless its ranges no longer suit them.
+        with interception.outside_all_models():
+            answers = (self._trained_answers(calls, with_ranges=each) for each in (False, True))
+            return checks.least_sqnr(*answers) < self._first_sqnr - _STALE_DB
+
+    def _current_session(self, module: nn.Module) -> Session:
+        if not in_backward():
+            self._catch_up(module)
         self._take_the_first_ranks_start()
         return self._session or self._begin_session(self._simulation)  # type: ignore[arg-type]
 
@@ -180,7 +245,7 @@ class Training:
         if ddp and not may_be_joining(ddp):
             self._has_met_the_ranks, starts = True, [self.start]
             dist.broadcast_object_list(starts, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
-            self.restart(starts[0], self.deployment.version)
+            self.restart(starts[0], PLAIN_VERSION)
 
     def run(self, method: scoping.ScopedMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call of one of the model's modules, from anywhere."""
@@ -196,14 +261,18 @@ class Training:
                 return method.__wrapped__(*args, **kwargs)
             is_whole = module is self.model and method.name == "forward"
             if is_whole:
-                session.uses.clear()
+                session.begin_call()
             if not outer:
                 self.state.refreeze()
             setting = Setting(not module._modules, not is_whole and (not outer or outer.setting.is_direct), set())
             with interception.intercepting(Scope(session, self._paths[module], setting)):
                 result = method.__wrapped__(*args, **kwargs)
+            if is_whole and module.training:
+                session.require_rounded(session.read_weights)
             if not outer:
                 self._reduce()
+                if self.state.steps is not None and module.training:
+                    self._steps = float(self.state.steps.add_(1))
             return result
 
     def run_exported(self, inputs: list[Any]) -> Any:
@@ -216,34 +285,28 @@ class Training:
             return formulas[mode](inputs, session.new_run())
 
     def convert(self) -> Program:
-        """It is held to the model's own code, with the weights as they have trained."""
+        """It is held to the model's own code with the trained weights, and to the prepared model."""
+        self._catch_up(self.model)
+        if self._session:
+            self._session.require_rounded(self._session.weights_with_gradients)
         with interception.outside_all_models():
             deployed = self.deployment.plan(model := self._float_copy(lasts=True), self.start)
-            exported = {FORWARD: dataclasses.replace(deployed.captured, graph=deployed.exported)}
-            reference = Reference(deployed.exported if is_exported(model) else model, is_private=True)
-            reference.fit_to(deployed.captured.signature, Call(FORWARD, deployed.captured.example))
-            truth = ask_the_model(reference, {FORWARD: deployed.captured}, Dataset())
-            require_faithful_export(truth, reference, exported)
-            method, fault = converted(deployed, self.state.fake_quants().values(), self.deployment.settings), None
+            self._watch.look()
+            # Once it has trained, the float weights are only a means, and may well be worse than the rounded ones.
+            is_untrained = self._watch.was_untouched and not self.state.steps
+            truth = checks.truth_of(model, deployed, self._dataset if is_untrained else Dataset())
+            method, faults = converted(deployed, self.state.fake_quants().values(), self.deployment.settings), []
             if self.start:  # it corrects the float graph's biases too, so only the graph without it is exact
                 plain = self.deployment.plan(model, Start()).captured
-                fault = rewriting_fault(truth, {FORWARD: plain}, {FORWARD: method.graph})
+                faults.append(rewriting_fault(truth, {FORWARD: plain}, {FORWARD: method.graph}))
                 truth = dataclasses.replace(truth, same_db=RUINED_DB)
             program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains))
-        program.fault = fault or program.fault
+            calls = truth.first_calls
+            answers = truth.scored.outputs, self._trained_answers(calls), simulate(program.graphs, calls)
+        program.fault = next(filter(None, [*faults, program.fault, checks.untrained_fault(*answers)]), None)
         return program
 
 
-def _on_cpu(tensor: Tensor, copies: bool) -> Tensor:
-    plain = tensor.detach().to("cpu", copy=copies)
+def _on_cpu(tensor: Tensor, widened: Collection[torch.dtype], copies: bool) -> Tensor:
+    plain = tensor.detach().to("cpu", torch.float32 if tensor.dtype in widened else tensor.dtype, copy=copies)
     return nn.Parameter(plain, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else plain
-
-
-def _warn_if_float(find_session: "weakref.ref[Session]", path: str, fake_quants: list[str], _: Tensor) -> None:
-    """Runs when a weight gets its gradient. No interception sees a loop that reads the weight itself."""
-    if (session := find_session()) and session.rounded_weights.isdisjoint(fake_quants):
-        session.warn_once(
-            path.rpartition(".")[0],
-            f"{path!r} is training in float, and will be deployed quantized. It is not used as the model's forward "
-            "uses it in eval mode. Call its module, in place of reading its weight.",
-        )

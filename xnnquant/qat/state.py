@@ -14,8 +14,8 @@ from xnnquant.planning.annotation import Placement
 from xnnquant.qat.scoping import own_modules
 from xnnquant.qat.start import Start
 
-CHECKPOINT_VERSION = 3
-_VERSION_WITH_A_START = 2  # which the later form has left as it was
+PLAIN_VERSION, _VERSION_WITH_A_START = 3, 4  # before them, 1 and 2
+_START = 2  # which the later form has left as it was
 _START = "start."
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -25,6 +25,7 @@ class QuantizationState(nn.Module):
 
     version: Tensor
     frozen_norms: Tensor  # one flag for each batch norm module, and a last one for those inside a graph
+    steps: Tensor | None  # only with a start: how many training calls there have been
 
     def __init__(self, training: Any) -> None:
         """`training` is the `Training` that this is the state of."""
@@ -33,27 +34,36 @@ class QuantizationState(nn.Module):
         self.training, self.norms = model.training, _norms(model)
         frozen, device = [model.training and not norm.training for norm in self.norms], attributes.device_of(model)
         self.register_buffer("version", torch.tensor(1, device=device))
+        self.register_buffer("steps", None)
         self.register_buffer("frozen_norms", torch.tensor([*frozen, False], dtype=torch.uint8, device=device))
 
     def forward(self, tensor: Any) -> Any:
         """For code outside the model that chains its children."""
         return tensor
 
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """It follows the model to a device, but not to a dtype: in 16 bits a moving average would stand still."""
+        return super()._apply(
+            lambda each: new if (new := fn(each)).dtype == each.dtype else each.to(new.device), recurse
+        )
+
     def fake_quants(self) -> dict[str, Any]:
         return {each.name: each for each in self.children() if isinstance(each, FakeQuant)}
 
-    def adopt(self, placement: Placement) -> None:
-        """Take these fake quantizers. One that has a namesake here goes on from it, with the very same tensors."""
+    def adopt(self, placement: Placement, *, keeps_ranges: bool) -> None:
+        """Take these fake quantizers. One that has a namesake here goes on with its very tensors, for the optimizer."""
         known, device = self.fake_quants(), attributes.device_of(self.owner.model)
         self._modules.clear()
         for fake_quant in placement.fake_quants():
             if not isinstance(fake_quant, PassThroughFakeQuant):
                 fake_quant.to(device).train(self.training)
                 if _has_same_form(fake_quant, old := known.get(fake_quant.name)):
-                    for tensors in ("_parameters", "_buffers", "_modules"):
+                    for tensors in ("_parameters", "_buffers", "_modules") if keeps_ranges else ["_parameters"]:
                         getattr(fake_quant, tensors).update(getattr(old, tensors))
                 self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
         self.version.fill_(_VERSION_WITH_A_START if self.owner.start else self.owner.deployment.version)
+        if (self.steps is None) == bool(self.owner.start):
+            self.steps = torch.zeros((), device=device) if self.owner.start else None
         self._follow_norms()
 
     def _follow_norms(self) -> None:
@@ -91,8 +101,12 @@ class QuantizationState(nn.Module):
             self.owner.restart(_start_of(version, saved), version)
             if version == 1:
                 migrations.round_tables_too(state_dict, prefix, self)
+            if version == 2:
+                migrations.add_what_ranges_follow_by(state_dict, prefix, self)
+                state_dict[f"{prefix}version"] = self.version.clone()
         own = {key: tensor for key, tensor in state_dict.items() if not key.startswith(begin)}
         super()._load_from_state_dict(own, prefix, *args, **kwargs)
+        self.owner.note_a_load(is_checkpoint=f"{prefix}version" in state_dict)
         self.refreeze()
 
 
@@ -102,17 +116,17 @@ def _norms(model: nn.Module) -> list[nn.Module]:
 
 def _has_same_form(new: FakeQuant, old: FakeQuant | None) -> bool:
     sizes = [getattr(each and each.log_gain, "shape", None) for each in (new, old)]
-    return type(new) is type(old) and sizes[0] == sizes[1]
+    return type(new) is type(old) and sizes[0] == sizes[1] and hasattr(new, "slack") == hasattr(old, "slack")
 
 
 def _start_of(version: int, saved: Mapping[str, Tensor]) -> Start | None:
-    if version > CHECKPOINT_VERSION:
+    if version > _VERSION_WITH_A_START:
         raise FileFormatError(
-            f"This QAT checkpoint has version {version}, and this xnnquant reads up to {CHECKPOINT_VERSION}. "
+            f"This QAT checkpoint has version {version}, and this xnnquant reads up to {_VERSION_WITH_A_START}. "
             "Upgrade xnnquant."
         )
     try:
-        return Start.from_state_dict(saved) if version == _VERSION_WITH_A_START else None
+        return Start.from_state_dict(saved) if version in (2, _VERSION_WITH_A_START) else None
     except (KeyError, ValueError) as error:
         raise FileFormatError(
             f"This QAT checkpoint has version {version}, and its keys under 'xnnquant.{_START}' are missing or "

@@ -13,7 +13,7 @@ from torch.fx import Node
 from xnnquant.capture.exporting import export_graph
 from xnnquant.capture.signature import Signature
 from xnnquant.config.selectors import Choice
-from xnnquant.errors import ModelError, warn
+from xnnquant.errors import ModelError
 from xnnquant.graph import marks
 from xnnquant.graph.layers import weight_of
 from xnnquant.graph.torch_private import pytree
@@ -75,11 +75,11 @@ class Unrolled:
                 self.known[key] = self._spell_out(call, leaves)
         if found := self.known[key]:
             return pytree.tree_unflatten(list(found[0](leaves, run)), found[1])
-        warn(
-            f"{self.name!r} trains in float, and will be deployed quantized, because this call of it cannot be spelled "
-            "out as it is in the program. Give it plain tensors, as the example inputs do."
+        raise ModelError(
+            f"This call of {self.name!r} would train in float and be deployed quantized, because it cannot be spelled "
+            "out as it is in the program. Give it padded tensors, as the example inputs do, and no packed sequence. Or "
+            "keep it in float with set_module_name(name, None)."
         )
-        return call()
 
     def _spell_out(self, call: Call, leaves: list[Any]) -> tuple[Formula, Any] | None:
         operands = call.operands()

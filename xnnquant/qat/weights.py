@@ -67,7 +67,7 @@ class RoundWeight:
         fake_quant = _reached(self.name, run)
         if not self.links:
             return fake_quant(weight, remember=run.notes.remember)
-        deployed, ways_back = weight.detach(), []
+        deployed, ways_back = weight.detach().float(), []
         with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
             for link in self.links:
                 deployed, undo = link.follow(deployed, run)

@@ -1,6 +1,6 @@
 """Train and eval modes of a graph that was exported in one of them."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,10 +11,10 @@ from xnnquant.graph.nodes import arguments, aten, calls_to, operand
 from xnnquant.graph.torch_private import TRAINING_FLAG
 from xnnquant.rewrites.no_ops import DROPOUTS
 
+_DROPOUTS = (*DROPOUTS, aten.dropout_.default, aten.feature_dropout_.default)
 # For each operator that has a mode, the argument that turns its training behaviour on.
 _SWITCHES = {
-    **dict.fromkeys((*DROPOUTS, aten.dropout_.default, aten.feature_dropout_.default), "train"),
-    **dict.fromkeys((aten.native_dropout.default, *RECURRENT), "train"),
+    **dict.fromkeys((*_DROPOUTS, aten.native_dropout.default, *RECURRENT), "train"),
     **dict.fromkeys((aten.batch_norm.default, aten._native_batch_norm_legit_functional.default), "training"),
     aten.scaled_dot_product_attention.default: "dropout_p",
 }
@@ -36,33 +36,42 @@ def switchable_batch_norm(
     return F.batch_norm(tensor, mean, var, weight, bias, training, momentum, eps)
 
 
-def shield_batch_norms(module: GraphModule) -> None:
-    """Hide batch norms from torchao, whose QAT fusion and mode switch reset their eps and momentum.
+def switchable_dropout(operator: Any, training: bool, tensor: Tensor, share: float) -> Tensor:
+    return operator(tensor, share, training)
+
+
+def shield_modes(module: GraphModule) -> None:
+    """Hide batch norms and dropouts from torchao, whose QAT fusion and mode switch reset their eps, momentum and p.
 
     They read the flag that `move_exported_model_to_eval` sets, so that function still switches them.
     """
-    norms, training = calls_to(module, aten.batch_norm.default), set(training_nodes(module))
-    if not norms:
+    nodes, training = calls_to(module, aten.batch_norm.default, *_DROPOUTS), set(training_nodes(module))
+    if not nodes:
         return
     if not hasattr(module, TRAINING_FLAG):
         setattr(module, TRAINING_FLAG, bool(training))
-    with module.graph.inserting_before(norms[0]):
+    with module.graph.inserting_before(nodes[0]):
         flag = module.graph.create_node("get_attr", TRAINING_FLAG)
-    for norm in norms:
-        tensor, weight, bias, mean, var, _, momentum, eps, _ = arguments(norm).values()
-        is_frozen = bool(training) and norm not in training
-        norm.args, norm.kwargs = (tensor, weight, bias, mean, var, False if is_frozen else flag, momentum, eps), {}
-        norm.target = switchable_batch_norm
+    for node in nodes:
+        given, switch = list(arguments(node).values()), False if training and node not in training else flag
+        if node.target in _DROPOUTS:
+            node.target, node.args = switchable_dropout, (node.target, switch, *given[:2])
+        else:
+            node.target, node.args = switchable_batch_norm, (*given[:5], switch, *given[6:8])
+        node.kwargs = {}
     module.recompile()
 
 
-def unshield_batch_norms(module: GraphModule) -> bool:
-    """Undo `shield_batch_norms`, in the present mode. Returns whether there were any."""
-    shielded = calls_to(module, switchable_batch_norm)
-    for node in shielded:
-        training = isinstance(node.args[5], Node) and getattr(module, TRAINING_FLAG, False)
+def unshield_modes(module: GraphModule) -> bool:
+    """Undo `shield_modes`, in the present mode. Returns whether there was a batch norm."""
+    norms, is_training = calls_to(module, switchable_batch_norm), getattr(module, TRAINING_FLAG, False)
+    for node in norms:
+        training = isinstance(node.args[5], Node) and is_training
         node.target, node.args = aten.batch_norm.default, (*node.args[:5], training, *node.args[6:], False)
-    return bool(shielded)
+    for node in calls_to(module, switchable_dropout):
+        operator, switch, *given = node.args
+        node.target, node.args = cast(Any, operator), (*given, isinstance(switch, Node) and is_training)
+    return bool(norms)
 
 
 def drop_batch_counters(module: GraphModule) -> None:
@@ -75,7 +84,7 @@ def drop_batch_counters(module: GraphModule) -> None:
 
 
 def switch_to_eval(module: GraphModule) -> None:
-    unshield_batch_norms(module)
+    unshield_modes(module)
     for node in training_nodes(module):
         switch = _SWITCHES[node.target]
         off = 0.0 if switch == "dropout_p" else False

@@ -1,0 +1,160 @@
+"""What trains is the caller's model, and what is deployed is what was trained."""
+
+import copy
+import functools
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.kit import DYNAMIC, FOUR_BIT, QAT, Net, calibrate, chain, conv, draws, everywhere, images, mlp, norm, sqnr
+from xnnquant import ModelError, ProgramError, convert, prepare_qat, quantize_submodules
+from xnnquant.errors import quietly
+
+
+def tapped():
+    model = Net(lambda m, x: m.body(x) + m.head(m.taps["early"]), body=chain(conv(), nn.ReLU(), conv()), head=conv())
+    model.taps = {}
+    model.body[1].register_forward_hook(lambda module, inputs, output: model.taps.update(early=output))
+    return model
+
+
+def wrapped():
+    model = chain(conv(), nn.ReLU(), conv())
+    inner = model.forward
+    model.forward = functools.wraps(inner)(lambda x: 2 * inner(x))
+    return model
+
+
+def wrapped_in_a_script():
+    script = {"model": chain(conv(), nn.ReLU(), conv()), "factor": 2}
+    exec("inner = model[2].forward\nmodel[2].forward = lambda x: factor * inner(x) + model[0].bias.sum()", script)
+    return script["model"]
+
+
+def with_a_default():
+    model = Net(lambda m, x: m.steps[0](x), layer=conv())
+    model.steps = [lambda x, layer=model.layer: layer(x)]
+    return model
+
+
+@pytest.mark.parametrize("make", [tapped, wrapped, wrapped_in_a_script, with_a_default])
+def test_a_closure_follows_the_copy(make):
+    model, samples = make(), draws(2, 4, 8, 8, count=12)
+    calibrate(model, samples[0])
+    prepared = prepare_qat(model, samples[0], calibration=samples[:8])
+    prepared.train()(*samples[0]).sum().backward()
+    assert all(each.grad is None for each in model.parameters())
+    assert all(each.grad is not None for each in prepared.parameters())
+    assert sqnr(model(*samples[-1]), convert(prepared).module(*samples[-1])) > 25
+
+
+def test_a_closure_follows_the_copy_that_holds_the_parts():
+    model, samples = Net(lambda m, x: m.inner(x), inner=wrapped()), draws(2, 4, 8, 8)
+    parts = quantize_submodules(model, ["inner.0"], samples)
+    assert 25 < sqnr(model(*samples[0]), parts.model(*samples[0])) < 80
+
+
+def test_what_still_reaches_the_original_is_refused():
+    model = Net(lambda m, x: m.find()(x), layer=conv())
+    model.find = weakref.ref(model.layer)
+    with pytest.raises(ModelError, match=r"still uses the original's 'layer\.weight'"):
+        prepare_qat(model, images())
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_weight_that_only_training_reads_itself_is_refused(is_frozen):
+    def forward(m, x):
+        return m.a(x) @ m.head.weight.T if m.training else m.head(m.a(x))
+
+    model, inputs = Net(forward, a=nn.Linear(8, 8), head=nn.Linear(8, 4, bias=False)), (torch.randn(4, 8),)
+    model.head.requires_grad_(not is_frozen)
+    prepared = prepare_qat(model, inputs)
+    prepared(*inputs)
+    with pytest.raises(ModelError, match=r"'head\.weight' is training in float"):
+        prepared.train()(*inputs)
+    prepared = prepare_qat(model, inputs, everywhere(DYNAMIC).set_module_name("head", None))
+    assert torch.allclose(prepared(*inputs), prepared.train()(*inputs), atol=1e-6)
+
+
+def test_a_penalty_on_a_layer_that_training_skips_is_no_fault():
+    def forward(m, x):
+        return x.to(m.b.weight.dtype) if m.skips else m.b(m.a(x))
+
+    model, inputs = Net(forward, a=nn.Linear(8, 8), b=nn.Linear(8, 8)), (torch.randn(4, 8),)
+    model.skips = False
+    prepared = prepare_qat(model, inputs).train()
+    for prepared.skips in (True, False):
+        with quietly():
+            (prepared(*inputs).sum() + sum(each.square().sum() for each in prepared.parameters())).backward()
+    assert sqnr(model(*inputs), convert(prepared).module(*inputs)) > 30
+
+
+def test_a_packed_sequence_is_refused():
+    def forward(m, x):
+        return m.lstm(nn.utils.rnn.pack_padded_sequence(x, [5, 3], batch_first=True) if m.training else x)[1][0]
+
+    prepared = prepare_qat(Net(forward, lstm=nn.LSTM(8, 8, batch_first=True)), x := torch.randn(2, 5, 8))
+    with pytest.raises(ModelError, match="'lstm' would train in float"):
+        prepared.train()(x)
+
+
+def test_a_program_that_is_not_what_was_trained_is_refused():
+    prepared = prepare_qat(mlp(8, 8), x := torch.randn(4, 8))
+    inner = prepared.forward
+    prepared.forward = lambda x: inner(x).flip(-1)
+    with pytest.raises(ProgramError, match="not what was trained"):
+        convert(prepared).to_pte()
+    prepared.forward = inner
+    assert sqnr(prepared(x), convert(prepared)(x)) > 50
+
+
+def test_a_ruined_program_is_refused_before_any_training():
+    samples = [(torch.rand(1, 4, 8, 8) * (255 if index == 5 else 1),) for index in range(32)]
+    with quietly():
+        result = convert(
+            prepare_qat(chain(conv(), nn.ReLU(), conv()), samples[0], everywhere(QAT), calibration=samples)
+        )
+    with pytest.raises(ProgramError, match="too inaccurate"):
+        result.to_pte()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_a_model_that_is_cast_trains_and_deploys(dtype, is_calibrated):
+    body = conv(), norm(), nn.SiLU(), conv(), nn.Hardsigmoid(), conv(), nn.Flatten(), nn.Linear(256, 8)
+    model, samples = chain(*body), draws(4, 4, 8, 8)
+    given = copy.deepcopy(model).to(dtype) if is_calibrated else model
+    prepared = prepare_qat(given, samples[0], calibration=samples if is_calibrated else None).to(dtype).train()
+    optimizer = torch.optim.SGD(prepared.parameters(), 1e-3)
+    for (x,) in samples:
+        optimizer.zero_grad()
+        prepared(x.to(dtype)).square().mean().backward()
+        optimizer.step()
+    assert {each.dtype for each in prepared.xnnquant.buffers() if each.is_floating_point()} == {torch.float32}
+    assert sqnr(prepared.eval()(x.to(dtype)), convert(prepared).module(x)) > 30
+
+
+@pytest.mark.parametrize(("chosen", "is_calibrated"), [(QAT, True), (QAT, False), (FOUR_BIT, True)])
+def test_a_peft_checkpoint_resumes_as_the_program_that_was_saved(chosen, is_calibrated, tmp_path):
+    peft = pytest.importorskip("peft")
+    base, samples = mlp(16, 16, 8), draws(32, 16, count=16)
+
+    def prepare(**options):
+        adapted = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(target_modules=["0", "2"], r=4))
+        return prepare_qat(adapted, samples[0], everywhere(chosen), **options).train()
+
+    trained = prepare(calibration=samples if is_calibrated else None)
+    optimizer = torch.optim.Adam([each for each in trained.parameters() if each.requires_grad], 1e-3)
+    for sample in samples:
+        optimizer.zero_grad()
+        F.mse_loss(trained(*sample), torch.ones(32, 8)).backward()
+        optimizer.step()
+    trained.save_pretrained(tmp_path)
+    (resumed := prepare()).load_adapter(tmp_path, "default", is_trainable=True)
+    assert torch.equal(convert(resumed).module(*samples[0]), saved := convert(trained).module(*samples[0]))
+    if is_calibrated:  # the adapters alone, on the same calibration
+        peft.set_peft_model_state_dict(again := prepare(calibration=samples), peft.get_peft_model_state_dict(trained))
+        assert sqnr(saved, convert(again).module(*samples[0])) > (30 if chosen is QAT else 100)
