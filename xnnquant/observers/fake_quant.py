@@ -136,7 +136,7 @@ class ActivationFakeQuant(FakeQuant):
     seen: Tensor  # the weight of the above: 1 once there is data
     trained: Tensor  # 1 from the first training step
     agreed: Tensor  # the union over all ranks of a custom observer's range, or the range that training starts from
-    slack: Tensor  # only if it is held: how far the first batch went past each end of that range
+    slack: Tensor  # only if it is held: by what share of it batches may pass each end of that range
 
     def __init__(
         self,
@@ -156,6 +156,7 @@ class ActivationFakeQuant(FakeQuant):
         self.observer: Any = None if isinstance(method, str) else method
         self.histogram: Histogram | None = Histogram() if self.method in ("mse", "percentile") else None
         self.is_held = False
+        self.extremes: Tensor | None = None  # those that it had seen when its range was fixed
         self.peers: list[ActivationFakeQuant] = []  # all that must end with one scale, such as a cat's inputs
         self.last_step: tuple[Tensor, Tensor] | None = None  # the bounds before this step, and its batch's
         self.register_buffer("weighted_bounds", torch.zeros(2))
@@ -175,13 +176,21 @@ class ActivationFakeQuant(FakeQuant):
 
     def fix_range(self, ends: Tensor) -> None:
         """Take this range in place of an estimate."""
-        self.histogram = self.observer = None
+        self.histogram, self.observer, self.extremes = (
+            None,
+            None,
+            self.bounds if self.extremes is None else self.extremes,
+        )
         self.set_bounds(ends)
 
     def hold(self) -> None:
         """Keep the range that training starts from, until the batches grow past it or shrink to under half of it."""
         self.is_held = True
         self.register_buffer("slack", torch.zeros_like(self.agreed))
+
+    def tolerate(self, extremes: Tensor) -> None:
+        """The range clips such values on purpose, so they are no reason to widen it."""
+        self.slack.copy_(self.slack.maximum((extremes / self.agreed - 1).nan_to_num(0, 0, 0)))
 
     @property
     def has_start(self) -> bool:
@@ -246,10 +255,8 @@ class ActivationFakeQuant(FakeQuant):
 
     def track(self, before: Tensor, batch: Tensor) -> None:
         """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""
-        if self.is_held and before.equal(self.agreed):  # that range clips on purpose, which is no reason to widen it
-            outwards = before.new_tensor([-1, 1])
-            self.slack.copy_(((batch - before) * outwards).nan_to_num(0, 0, 0).clamp(min=0).minimum(before.abs()))
-            before = before + outwards * self.slack
+        if self.is_held and before.equal(self.agreed):  # the first step
+            self.tolerate(batch)
         moved, was_finite = before.lerp(batch, _MOMENTUM), before.abs() < math.inf
         self.set_bounds(moved.where(batch.abs() < math.inf, before).where(was_finite, batch))
 
@@ -265,7 +272,9 @@ class ActivationFakeQuant(FakeQuant):
         if self.has_start:
             outwards = self.agreed.new_tensor([-1, 1])
             start, usual = self.agreed * outwards, self.bounds * outwards
-            return outwards * start.maximum(usual - self.slack).minimum(2 * usual.clamp(min=0))
+            # Once outgrown, it catches up with the usual extremes, as in training without a start.
+            grown = usual.minimum((usual / (1 + self.slack)).square() / start.clamp(min=SMALLEST_SCALE))
+            return outwards * start.maximum(grown).minimum(2 * usual.clamp(min=0))
         if self.observer is not None and not self.is_held:
             if self.agreed[0] <= self.agreed[1]:
                 return self.agreed.clone()

@@ -37,11 +37,24 @@ def make_program(
     return program
 
 
-def held_to(truth: Truth, methods: Mapping[str, Method], settings: Settings, gains: list[Gain]) -> Program:
-    """The program of these methods, which knows where they are not the model."""
-    program, sources = Program(methods, settings, truth, gains), {name: each.source for name, each in methods.items()}
+def held_to(
+    truth: Truth,
+    methods: Mapping[str, Method],
+    settings: Settings,
+    gains: list[Gain],
+    exact: Mapping[str, Captured] | None = None,
+) -> Program:
+    """The program of these methods, which knows where they are not the model.
+
+    `exact` has the rewritten graphs, if the methods' own float graphs hold corrections for the rounding too.
+    """
+    program, sources = (
+        Program(methods, settings, truth, gains),
+        exact or {n: each.source for n, each in methods.items()},
+    )
     program.fault = rewriting_fault(truth, sources, program.graphs)
-    wrong = [each.call for each in differences(program.float_graphs, [truth.below], truth.same_db)]
+    graphs = {name: each.graph for name, each in sources.items()}
+    wrong = [each.call for each in differences(graphs, [truth.below], truth.same_db)]
     for name, method in methods.items():
         symbols = {symbol for call in wrong if call.method == name for symbol in calls.sizes_at_one(sources, call)}
         program.notes += [_refuse_size_one(method.graph, method.signature, symbol) for symbol in sorted(symbols)]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant import pipeline, ptq
@@ -31,6 +31,7 @@ from xnnquant.qat.start import Start
 
 _NAME = "xnnquant.name_in_start"  # so that a node can be found in the graphs that are made from its own
 _KEPT_SAMPLES = 128
+_BATCHES_DIFFER = 1.25  # from the calibration samples, in their extremes, with the same weights
 
 
 class Calibrated(NamedTuple):
@@ -56,6 +57,11 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
     settings = dataclasses.replace(deployment.settings, subclass=None).with_recovery(rotate=False)
     result = ptq.run({FORWARD: plain.captured.copy().graph}, dataset, settings)
     edits = {name: edits_of(node) for name, node in _by_name(result.observed[FORWARD]).items()}
+    extremes = {
+        each.name: _BATCHES_DIFFER * (each.bounds if each.extremes is None else each.extremes)
+        for each in result.observed[FORWARD].modules()
+        if isinstance(each, ActivationFakeQuant) and each.method != "minmax"  # an answer must not be clipped
+    }
     converted = pipeline.convert(result.observed[FORWARD])
     final, planned = _by_name(converted), _by_name(plain.captured.graph)
     start = Start(
@@ -72,7 +78,7 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
     )
     deployed = deployment.plan(model, start)
     _take_weights(start, deployed, converted)
-    _take_ranges(deployed, final)
+    _take_ranges(deployed, final, extremes)
     kept = dataclasses.replace(dataset, fitted=dataset.fitted[:_KEPT_SAMPLES], scored=dataset.scored[:_KEPT_SAMPLES])
     return Calibrated(start, deployed, result.gains, result.sqnr, kept)
 
@@ -107,7 +113,7 @@ def _take_weights(start: Start, deployed: Deployed, converted: GraphModule) -> N
     hold_weights(deployed.nodes, deployed.placement, start)
 
 
-def _take_ranges(deployed: Deployed, final: dict[str, Node]) -> None:
+def _take_ranges(deployed: Deployed, final: dict[str, Node], extremes: dict[str, Tensor]) -> None:
     """Give each fake quantizer of an activation the step and the zero point that the program has."""
     names = {node: name for name, node in deployed.nodes.items()}
     operators = []
@@ -122,3 +128,4 @@ def _take_ranges(deployed: Deployed, final: dict[str, Node]) -> None:
         has_own_range = isinstance(fake_quant, ActivationFakeQuant) and not isinstance(fake_quant, PassThroughFakeQuant)
         if has_own_range and calls(node, QUANTIZE[Unit.TENSOR], DEQUANTIZE[Unit.TENSOR]):
             fake_quant.start_from(arguments(node)["scale"], arguments(node)["zero_point"])
+            fake_quant.tolerate(extremes.get(fake_quant.name, fake_quant.bounds))

@@ -32,14 +32,12 @@ from xnnquant.capture.reference import Reference
 from xnnquant.capture.widening import other_dtypes
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError
-from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
 from xnnquant.program.making import held_to
 from xnnquant.program.program import Program
 from xnnquant.program.simulation import simulate
-from xnnquant.program.truth import rewriting_fault
 from xnnquant.qat import checks, interception, scoping
 from xnnquant.qat.calibration import calibrate
 from xnnquant.qat.conversion import converted
@@ -295,15 +293,12 @@ class Training:
             # Once it has trained, the float weights are only a means, and may well be worse than the rounded ones.
             is_untrained = self._watch.was_untouched and not self.state.steps
             truth = checks.truth_of(model, deployed, self._dataset if is_untrained else Dataset())
-            method, faults = converted(deployed, self.state.fake_quants().values(), self.deployment.settings), []
-            if self.start:  # it corrects the float graph's biases too, so only the graph without it is exact
-                plain = self.deployment.plan(model, Start()).captured
-                faults.append(rewriting_fault(truth, {FORWARD: plain}, {FORWARD: method.graph}))
-                truth = dataclasses.replace(truth, same_db=RUINED_DB)
-            program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains))
+            method = converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
+            exact = {FORWARD: self.deployment.plan(model, Start()).captured} if self.start else None
+            program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains), exact)
             calls = truth.first_calls
             answers = truth.scored.outputs, self._trained_answers(calls), simulate(program.graphs, calls)
-        program.fault = next(filter(None, [*faults, program.fault, checks.untrained_fault(*answers)]), None)
+        program.fault = program.fault or checks.untrained_fault(*answers)
         return program
 
 
