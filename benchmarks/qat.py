@@ -1,7 +1,8 @@
-"""When QAT pays: on a new task, and on a network that static int8 harms. And what its steps cost.
+"""When QAT pays: on a new task, with coarse weights, and with activations that int8 harms. And what its steps cost.
 
 python -m benchmarks.qat DATA transfer
-python -m benchmarks.qat DATA recovery
+python -m benchmarks.qat DATA weights
+python -m benchmarks.qat DATA activations
 python -m benchmarks.qat DATA step
 
 Each accuracy is measured on the runtime, on samples that neither calibration nor training saw.
@@ -14,6 +15,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import timm
@@ -44,8 +46,8 @@ def photos(data: Path, indices: Tensor) -> Tensor:
     return torch.from_numpy(pixels).div(255).sub_(MEAN).div_(STD).permute(0, 3, 1, 2).contiguous()
 
 
-def static(**options: bool) -> xnnquant.XNNPACKQuantizer:
-    return xnnquant.XNNPACKQuantizer().set_global(xnnquant.get_symmetric_quantization_config(True, **options))
+def static(**options: Any) -> xnnquant.XNNPACKQuantizer:
+    return xnnquant.XNNPACKQuantizer().set_global(xnnquant.get_symmetric_quantization_config(**options))
 
 
 def train(groups: list[dict], loss: Callable[[], Tensor], steps: int) -> float:
@@ -68,45 +70,62 @@ def top1(model: nn.Module | xnnquant.QuantizedModel, images: Tensor, labels: Ten
     return 100 * float((torch.cat([model(image) for image in images.split(1)]).argmax(1) == labels).float().mean())
 
 
+class Digits:
+    """MobileNetV2 with a new head, and handwritten digits for it to learn. Batch norm's statistics stay frozen."""
+
+    def __init__(self, data: Path, seed: int) -> None:
+        self.seed, (pixels, self.labels) = seed, map(torch.tensor, load_digits(return_X_y=True))
+        self.images = F.interpolate(pixels.float().view(-1, 1, 8, 8) / 4 - 2, 64, mode="bilinear").repeat(1, 3, 1, 1)
+        self.seen, self.unseen = torch.randperm(len(pixels), generator=torch.manual_seed(seed)).split(1000)
+        self.model, self.calibration = mobilenet_v2(data), self.images[self.seen[:CALIBRATION_SAMPLES]].split(1)
+        self.model.classifier[1] = nn.Linear(1280, 10).eval()
+
+    def fine_tune(self, model: nn.Module, steps: int) -> float:
+        """Each model gets the same batches."""
+        batches = iter(self.seen[torch.randint(len(self.seen), (steps, 16), generator=torch.manual_seed(self.seed))])
+        parts = {model.features: 1e-4, model.classifier: 3e-3}
+        groups = [{"params": part.parameters(), "lr": rate} for part, rate in parts.items()]
+        return train(groups, lambda: F.cross_entropy(model(self.images[at := next(batches)]), self.labels[at]), steps)
+
+    def top1(self, model: nn.Module | xnnquant.QuantizedModel) -> float:
+        return top1(model, self.images[self.unseen], self.labels[self.unseen])
+
+
 def transfer(data: Path, steps: int) -> None:
-    """MobileNetV2 gets a new head, and learns handwritten digits. Both ways see the same batches."""
-    pixels, labels = map(torch.tensor, load_digits(return_X_y=True))
-    images = F.interpolate(pixels.float().view(-1, 1, 8, 8) / 4 - 2, 64, mode="bilinear").repeat(1, 3, 1, 1)
+    """With the default precisions."""
     rows = []
-    for seed in range(SEEDS):
-        torch.manual_seed(seed)
-        seen, unseen = torch.randperm(len(labels)).split(1000)
-        model, calibration = mobilenet_v2(data), images[seen[:CALIBRATION_SAMPLES]].split(1)
-        model.classifier[1] = nn.Linear(1280, 10).eval()
-
-        def fine_tuned(model: nn.Module, seen: Tensor = seen, seed: int = seed) -> float:
-            """Batch norm's statistics stay frozen."""
-            batches = iter(seen[torch.randint(len(seen), (steps, 16), generator=torch.manual_seed(seed))])
-            groups = [
-                {"params": model.features.parameters(), "lr": 1e-4},
-                {"params": model.classifier.parameters(), "lr": 3e-3},
-            ]
-            return train(groups, lambda: F.cross_entropy(model(images[rows := next(batches)]), labels[rows]), steps)
-
-        prepared = xnnquant.prepare_qat(model, calibration[0], calibration=calibration)
-        minutes = fine_tuned(in_float := copy.deepcopy(model)), fine_tuned(prepared.train())
-        results = in_float, xnnquant.quantize(in_float, calibration[0], calibration), xnnquant.convert(prepared)
-        rows.append([*(top1(each, images[unseen], labels[unseen]) for each in results), *minutes])
-        print(f"Seed {seed}: {rows[-1]}", flush=True)
+    for task in (Digits(data, seed) for seed in range(SEEDS)):
+        example, in_float = task.calibration[0], copy.deepcopy(task.model)
+        prepared = xnnquant.prepare_qat(task.model, example, calibration=task.calibration).train()
+        minutes = task.fine_tune(in_float, steps), task.fine_tune(prepared, steps)
+        results = in_float, xnnquant.quantize(in_float, example, task.calibration), xnnquant.convert(prepared)
+        rows.append([*map(task.top1, results), *minutes])
+        print(f"Seed {task.seed}: {', '.join(f'{each:.2f}' for each in rows[-1])}", flush=True)
     means = (statistics.mean(column) for column in zip(*rows, strict=True))
     print("Float {:.2f}%, then quantize {:.2f}%, QAT {:.2f}%; CPU minutes: float {:.1f}, QAT {:.1f}".format(*means))
 
 
-def recovery(data: Path, steps: int) -> None:
+def weights(data: Path, steps: int) -> None:
+    """The model that has learnt the digits, with 7 levels and one scale for each weight."""
+    task, chosen = Digits(data, 0), static(weight_qmin=-3, weight_qmax=3)
+    task.fine_tune(task.model, steps)
+    rounded = xnnquant.quantize(task.model, task.calibration[0], task.calibration, quantizer=chosen)
+    print(f"Float: {task.top1(task.model):.1f}%\nquantize: {task.top1(rounded):.1f}%", flush=True)
+    prepared = xnnquant.prepare_qat(task.model, task.calibration[0], chosen, calibration=task.calibration)
+    minutes = task.fine_tune(prepared.train(), steps)
+    print(f"QAT, after {minutes:.1f} CPU minutes: {task.top1(xnnquant.convert(prepared)):.1f}%")
+
+
+def activations(data: Path, steps: int) -> None:
     """MobileNetV3-Small in static int8 distils from its float self, on views of half the photos, without labels."""
     model = timm.create_model("hf_hub:timm/mobilenetv3_small_100.lamb_in1k", pretrained=True).eval()
     seen, unseen = photos(data, torch.arange(0, 1000, 2)), photos(data, labels := torch.arange(1, 1000, 2))
     calibration = seen[:: len(seen) // CALIBRATION_SAMPLES][:CALIBRATION_SAMPLES].split(1)
     view = v2.Compose([v2.RandomResizedCrop(224, (0.4, 1)), v2.RandomHorizontalFlip()])
     print(f"Float: {top1(model, unseen, labels):.1f}%")
-    rounded = xnnquant.quantize(model, calibration[0], calibration, quantizer=static())
+    rounded = xnnquant.quantize(model, calibration[0], calibration, quantizer=static(is_per_channel=True))
     print(f"quantize: {top1(rounded, unseen, labels):.1f}%", flush=True)
-    prepared = xnnquant.prepare_qat(model, calibration[0], static(learn_ranges=True), calibration=calibration)
+    prepared = xnnquant.prepare_qat(model, calibration[0], static(is_per_channel=True), calibration=calibration)
 
     def loss() -> Tensor:
         batch = torch.stack([view(image) for image in seen[torch.randint(len(seen), [8])]])
@@ -114,9 +133,9 @@ def recovery(data: Path, steps: int) -> None:
             wanted = model(batch)
         return F.mse_loss(prepared(batch), wanted)
 
-    ranges = list(prepared.xnnquant.parameters())
-    weights = [each for name, each in prepared.named_parameters() if not name.startswith("xnnquant.")]
-    minutes = train([{"params": weights, "lr": 2e-5}, {"params": ranges, "lr": 5e-3}], loss, steps)
+    rates = {True: 3e-5, False: 3e-4}  # of the weights, and of the biases and norms
+    groups = [{"params": [p for p in prepared.parameters() if (p.dim() > 1) == key], "lr": rates[key]} for key in rates]
+    minutes = train(groups, loss, steps)
     print(f"QAT, after {minutes:.1f} CPU minutes: {top1(xnnquant.convert(prepared), unseen, labels):.1f}%")
 
 
@@ -133,7 +152,7 @@ def step(data: Path, _: int) -> None:
         print(f"{name}: {statistics.median(times[1:]):.2f} s, peak {peak_megabytes():.0f} MB")
 
 
-FIGURES = {"transfer": (transfer, 150), "recovery": (recovery, 600), "step": (step, 0)}
+FIGURES = {"transfer": (transfer, 400), "weights": (weights, 400), "activations": (activations, 400), "step": (step, 0)}
 
 
 @quietly()

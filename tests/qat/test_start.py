@@ -12,7 +12,7 @@ from torch import nn
 from tests.kit import FOUR_BIT, PER_TENSOR, Net, assert_same_state, chain, conv, everywhere, images, norm, sqnr, tokens
 from xnnquant import CalibrationError, convert, prepare_qat, quantize
 
-FIXTURE = Path(__file__).parents[1] / "fixtures" / "checkpoint-v2.safetensors"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def uneven_convs():
@@ -61,13 +61,25 @@ def test_training_starts_from_what_quantize_gives_and_stays_above_it(case):
     assert_same_state(resumed, prepared.state_dict())
 
 
-def test_checkpoint_version_2_opens():
-    saved = safetensors.torch.load_file(FIXTURE)
+@pytest.mark.parametrize("version", [2, 4])
+def test_a_checkpoint_with_a_start_opens(version):
+    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-v{version}.safetensors")
     model, draw, chosen = uneven_convs()
     model.load_state_dict({key: saved[key] for key in model.state_dict()})
     prepared, inputs = prepare_qat(model, draw(), everywhere(chosen)), draw()
     prepared.load_state_dict(saved)
     assert sqnr(model(*inputs), convert(prepared).module(*inputs)) > 27
+
+
+def test_version_2_deploys_a_weight_that_had_outgrown_its_steps_as_it_did():
+    saved = safetensors.torch.load_file(FIXTURES / "checkpoint-v2.safetensors")
+    saved["6.weight"][0, 0] += 3
+    model, draw, chosen = uneven_convs()
+    (prepared := prepare_qat(model, draw(), everywhere(chosen))).load_state_dict(saved)
+    for each in (prepared, copy.deepcopy(prepared)):
+        each.load_state_dict(prepared.state_dict())
+        weight = convert(each).weights["6.weight"]
+        assert weight.scale == saved["xnnquant.start.6/scale"] and weight.data[0, 0] == 127
 
 
 def test_empty_calibration_is_refused():

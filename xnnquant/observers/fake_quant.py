@@ -13,7 +13,7 @@ from torchao.quantization.pt2e import FakeQuantize, FakeQuantizeBase, FusedMovin
 from xnnquant.observers.grids import SMALLEST_SCALE, ActivationGrid, WeightGrid, simulate_dynamic
 from xnnquant.observers.histogram import Histogram
 
-_MOMENTUM = 0.01
+_MOMENTUM, _MOMENTUM_IF_HELD = 0.01, 0.05  # a held range ignores small moves, so it can follow large ones faster
 NO_RANGE = (math.inf, -math.inf)
 
 # Is given the part of a call that reads and updates state, and returns its result, or one from an earlier call.
@@ -257,7 +257,10 @@ class ActivationFakeQuant(FakeQuant):
         """Move the range towards a batch's. An overflowed batch, as mixed precision makes, is skipped."""
         if self.is_held and before.equal(self.agreed):  # the first step
             self.tolerate(batch)
-        moved, was_finite = before.lerp(batch, _MOMENTUM), before.abs() < math.inf
+        moved, was_finite = (
+            before.lerp(batch, _MOMENTUM_IF_HELD if self.is_held else _MOMENTUM),
+            before.abs() < math.inf,
+        )
         self.set_bounds(moved.where(batch.abs() < math.inf, before).where(was_finite, batch))
 
     @property

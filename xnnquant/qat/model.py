@@ -85,7 +85,7 @@ def prepare(
     training = Training(ExportedModel(live) if is_exported(model) else live, deployment, gains)
     deployed = training.begin(calibration, reviews=not place)
     if not place and not is_exported(model):
-        checks.require_true_copy(model, deployed)
+        checks.require_true_copy(source, deployed)
         keep_state_beside_adapters(live)
     return training
 
@@ -108,8 +108,7 @@ class Training:
         self._paths: dict[nn.Module, str] = {}  # the model's modules when it was last planned
         self._simulation: Simulation | None = None
         self._session: Session | None = None
-        self._has_met_the_ranks = self._was_loaded = False
-        self._steps = 0.0  # the state's, when this last counted one
+        self._has_met_the_ranks = False
         self.state = QuantizationState(self)
 
     def begin(self, calibration: Iterable[Any] | Dataset | None, *, reviews: bool = False) -> Deployed:
@@ -171,7 +170,7 @@ class Training:
         )
         for module in [self.model] if isinstance(self.model, ExportedModel) else self._paths:
             scoping.add_scopes(self, module, self._simulation.code)
-        self._watch = Watch(self.model, self._simulation.weights)
+        self.watch = Watch(self.model, self.state, self._simulation.weights)
         self._begin_session(self._simulation)
 
     def _begin_session(self, simulation: Simulation) -> Session:
@@ -191,45 +190,27 @@ class Training:
             self.deployment, self.start = deployment, start
             self._follow(deployed)
 
-    def note_a_load(self, *, is_checkpoint: bool) -> None:
-        """A checkpoint brings the ranges for its weights. Other weights are looked at before their first use."""
-        self._was_loaded = not is_checkpoint
-        if is_checkpoint:
-            self._watch.look()
-            self._steps = float(self.state.steps or 0)
-
     def _has_other_modules(self) -> bool:
         return scoping.own_modules(self.model) != self._paths
 
     def _catch_up(self, module: nn.Module) -> None:
         """Since the last call, submodules or weights may have been replaced."""
         is_new = module is self.model or not scoping.own_modules(module).keys() <= self._paths.keys()
-        was_loaded, self._was_loaded = self._was_loaded, False
-        is_changed = is_new and self._has_other_modules()
-        if self.start and self._has_other_layers() if is_changed else self._has_other_weights(was_loaded):
+        if is_changed := is_new and self._has_other_modules():
+            changed = scoping.own_modules(self.model).keys() ^ self._paths.keys()
+            is_stale = bool(self.start) and any(list(each.parameters(recurse=False)) for each in changed)
+        else:
+            is_stale = self.watch.finds_other_weights(self._has_outgrown_its_ranges)
+        if is_stale:
             self.begin(self._dataset if self._dataset.fitted else None)
         elif is_changed or self._simulation is None:  # as after pickling
             self._follow()
 
-    def _has_other_layers(self) -> bool:
-        return any(list(each.parameters(False)) for each in scoping.own_modules(self.model).keys() ^ self._paths.keys())
-
-    def _has_other_weights(self, was_loaded: bool) -> bool:
-        """Whether the ranges, and the start, were made for other weights than these."""
-        if not self.start and not was_loaded:
-            return False
-        self._watch.look()
-        steps, self._steps = self._steps, float(self.state.steps or 0)
-        if steps != self._steps:  # an average of a model in training, with its ranges
-            return False
-        if not (self.start and was_loaded and self._watch.was_untouched):
-            return self._watch.weights_jumped
-        if self._watch.weights_changed or not (calls := [each.call for each in self._dataset.judging[:_SCORED]]):
-            return self._watch.weights_changed
-        # Adapters alone may have trained on this very start. It stays, unless its ranges no longer suit them.
+    def _has_outgrown_its_ranges(self) -> bool:
+        calls = [each.call for each in self._dataset.judging[:_SCORED]]
         with interception.outside_all_models():
             answers = (self._trained_answers(calls, with_ranges=each) for each in (False, True))
-            return checks.least_sqnr(*answers) < self._first_sqnr - _STALE_DB
+            return bool(calls) and checks.least_sqnr(*answers) < self._first_sqnr - _STALE_DB
 
     def _current_session(self, module: nn.Module) -> Session:
         if not in_backward():
@@ -269,8 +250,8 @@ class Training:
                 session.require_rounded(session.read_weights)
             if not outer:
                 self._reduce()
-                if self.state.steps is not None and module.training:
-                    self._steps = float(self.state.steps.add_(1))
+                if module.training:
+                    self.watch.count_a_step()
             return result
 
     def run_exported(self, inputs: list[Any]) -> Any:
@@ -289,10 +270,8 @@ class Training:
             self._session.require_rounded(self._session.weights_with_gradients)
         with interception.outside_all_models():
             deployed = self.deployment.plan(model := self._float_copy(lasts=True), self.start)
-            self._watch.look()
             # Once it has trained, the float weights are only a means, and may well be worse than the rounded ones.
-            is_untrained = self._watch.was_untouched and not self.state.steps
-            truth = checks.truth_of(model, deployed, self._dataset if is_untrained else Dataset())
+            truth = checks.truth_of(model, deployed, Dataset() if self.watch.has_trained else self._dataset)
             method = converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
             exact = {FORWARD: self.deployment.plan(model, Start()).captured} if self.start else None
             program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains), exact)

@@ -1,6 +1,7 @@
 """PEFT's checkpoints hold only the adapters. So the ranges and the start get a file of their own beside them."""
 
 import inspect
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import safetensors.torch
 from torch import nn
 
 from xnnquant.errors import FileFormatError, summary
-from xnnquant.files import write_atomically
+from xnnquant.files import write_together
 from xnnquant.qat.scoping import STATE
 
 _FILE = "xnnquant.safetensors"
@@ -16,36 +17,38 @@ _FILE = "xnnquant.safetensors"
 
 def keep_state_beside_adapters(model: nn.Module) -> None:
     if hasattr(type(model), "load_adapter") and hasattr(model, "peft_config"):
-        vars(model).update(save_pretrained=_Save(model), load_adapter=_Load(model))
+        vars(model).update({name: _Method(model, name) for name in ("save_pretrained", "load_adapter")})
 
 
-class _Save:
-    def __init__(self, model: Any) -> None:
-        self.model = model
+class _Method:
+    """Stands in for the class's own method. Unlike a closure, it is copied and pickled with its model."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
-        folder, given = _call(self.model, "save_pretrained", args, kwargs)[1:]
-        if given.get("is_main_process", True):
-            state = {key: each.contiguous() for key, each in getattr(self.model, STATE).state_dict().items()}
-            write_atomically(folder / _FILE, safetensors.torch.save(state))
+    def __init__(self, model: Any, name: str) -> None:
+        self.model, self.name = model, name
 
-
-class _Load(_Save):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result, folder, _ = _call(self.model, "load_adapter", args, kwargs)
-        if (path := folder / _FILE).exists():
-            try:
-                getattr(self.model, STATE).load_state_dict(safetensors.torch.load_file(path))
-            except (safetensors.SafetensorError, RuntimeError) as error:
-                raise FileFormatError(
-                    f"{path} is damaged, or is not of this model and this quantizer. Prepare the model as it was for "
-                    f"training, or delete that file to load the adapters alone. {summary(error, 300)}"
-                ) from error
+        method = getattr(type(self.model), self.name).__get__(self.model)
+        result, given = method(*args, **kwargs), inspect.signature(method).bind(*args, **kwargs).arguments
+        if isinstance(folder := next(iter(given.values()), None), str | PathLike):
+            if self.name == "load_adapter":
+                _load(getattr(self.model, STATE), Path(folder, kwargs.get("subfolder") or "", _FILE))
+            elif given.get("is_main_process", True):
+                _save(getattr(self.model, STATE), [Path(folder, name) for name in ("", *self.model.peft_config)])
         return result
 
 
-def _call(model: Any, name: str, args: Any, kwargs: Any) -> tuple[Any, Path, dict[str, Any]]:
-    """The class's own method. Returns its result, the folder that it was given first, and all its arguments."""
-    method = getattr(type(model), name).__get__(model)
-    given = inspect.signature(method).bind(*args, **kwargs).arguments
-    return method(*args, **kwargs), Path(next(iter(given.values()))), given
+def _save(state: nn.Module, folders: list[Path]) -> None:
+    """An adapter that is not the default one is in a folder of its name."""
+    content = safetensors.torch.save({key: each.contiguous() for key, each in state.state_dict().items()})
+    write_together({folder / _FILE: content for folder in folders if (folder / "adapter_config.json").exists()})
+
+
+def _load(state: nn.Module, path: Path) -> None:
+    try:
+        if path.exists():
+            state.load_state_dict(safetensors.torch.load_file(path))
+    except (safetensors.SafetensorError, RuntimeError) as error:
+        raise FileFormatError(
+            f"{path} is damaged, or is not of this model and this quantizer. Prepare the model as it was for "
+            f"training, or delete that file to load the adapters alone. {summary(error, 300)}"
+        ) from error

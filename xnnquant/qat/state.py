@@ -15,7 +15,6 @@ from xnnquant.qat.scoping import own_modules
 from xnnquant.qat.start import Start
 
 PLAIN_VERSION, _VERSION_WITH_A_START = 3, 4  # before them, 1 and 2
-_START = 2  # which the later form has left as it was
 _START = "start."
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -106,7 +105,7 @@ class QuantizationState(nn.Module):
                 state_dict[f"{prefix}version"] = self.version.clone()
         own = {key: tensor for key, tensor in state_dict.items() if not key.startswith(begin)}
         super()._load_from_state_dict(own, prefix, *args, **kwargs)
-        self.owner.note_a_load(is_checkpoint=f"{prefix}version" in state_dict)
+        self.owner.watch.note_a_load(is_checkpoint=f"{prefix}version" in state_dict)
         self.refreeze()
 
 

@@ -1,46 +1,57 @@
-"""`Watch`: tells weights that have trained from weights that were replaced, which a calibration no longer suits."""
+"""`Watch`: tells weights that have trained from weights that were replaced, which the ranges no longer suit."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
+
+from xnnquant.qat.state import QuantizationState
 
 _ELEMENTS = 64
 _JUMP = 0.7  # of a weight's size. Two independent draws are 1.4 apart, and a step of training far less.
 
 
 class Watch:
-    """Keeps a few elements of each parameter."""
+    """Keeps a few elements of each parameter, as they were at first and at the last look."""
 
-    def __init__(self, model: nn.Module, quantized: Collection[str]) -> None:
-        named = dict(model.named_parameters(remove_duplicate=False))
-        self._model, self._is_quantized = model, torch.tensor([name in quantized for name in named], dtype=torch.bool)
-        self._first = self._last = self._before = self._elements()
+    def __init__(self, model: nn.Module, state: QuantizationState, quantized: Collection[str]) -> None:
+        self._model, self._state, self._was_loaded = model, state, False
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        self._is_quantized = torch.tensor([name in quantized for name in names], dtype=torch.bool)
+        self._first = self._last = self._elements()
+        self._steps = float(state.steps or 0)
 
     def _elements(self) -> Tensor:
         found = (each.detach().reshape(-1) for _, each in self._model.named_parameters(remove_duplicate=False))
         rows = [each[:: len(each) // _ELEMENTS + 1].float() for each in found]
         return nn.utils.rnn.pad_sequence(rows, batch_first=True).cpu() if rows else torch.zeros(0, 1)
 
-    def look(self) -> None:
-        self._before, self._last = self._last, self._elements()
-
-    def _changes(self) -> Tensor:
-        """Of the quantized weights, between the last two looks."""
-        if not len(self._is_quantized) == len(self._before) == len(self._last):  # the model has other parameters now
-            return torch.zeros(0)
-        before, last = self._before[self._is_quantized], self._last[self._is_quantized]
-        return ((last - before).norm(dim=1) / last.norm(dim=1).maximum(before.norm(dim=1))).nan_to_num(0)
-
     @property
-    def weights_changed(self) -> bool:
-        return bool(self._changes().any())
+    def has_trained(self) -> bool:
+        return bool(self._state.steps) or not self._elements().equal(self._first)
 
-    @property
-    def weights_jumped(self) -> bool:
-        return bool((self._changes() > _JUMP).any())
+    def count_a_step(self) -> None:
+        if self._state.steps is not None:
+            self._steps = float(self._state.steps.add_(1))
 
-    @property
-    def was_untouched(self) -> bool:
-        """Whether the look before the last found all parameters as they were at first."""
-        return self._before.equal(self._first)
+    def note_a_load(self, *, is_checkpoint: bool) -> None:
+        """A checkpoint brings the ranges for its weights. Other weights are looked at before their first use."""
+        self._was_loaded = not is_checkpoint
+        if is_checkpoint:
+            self._last, self._steps = self._elements(), float(self._state.steps or 0)
+
+    def finds_other_weights(self, has_outgrown_its_ranges: Callable[[], bool]) -> bool:
+        """Since the last look. That function decides for loaded adapters, which may have trained on this very start."""
+        has_start, was_loaded, self._was_loaded = self._state.steps is not None, self._was_loaded, False
+        if not has_start and not was_loaded:
+            return False
+        before, self._last = self._last, self._elements()
+        steps, self._steps = self._steps, float(self._state.steps or 0)
+        # Other steps come with an average of a model in training, and so do its ranges.
+        if steps != self._steps or not len(self._is_quantized) == len(before) == len(self._last):
+            return False
+        old, new = before[self._is_quantized], self._last[self._is_quantized]
+        changes = ((new - old).norm(dim=1) / new.norm(dim=1).maximum(old.norm(dim=1))).nan_to_num(0)
+        if has_start and was_loaded and before.equal(self._first):
+            return bool(changes.any()) or has_outgrown_its_ranges()
+        return bool((changes > _JUMP).any())

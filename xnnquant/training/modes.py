@@ -55,7 +55,7 @@ def shield_modes(module: GraphModule) -> None:
     for node in nodes:
         given, switch = list(arguments(node).values()), False if training and node not in training else flag
         if node.target in _DROPOUTS:
-            node.target, node.args = switchable_dropout, (node.target, switch, *given[:2])
+            node.target, node.args = switchable_dropout, (cast(Any, node.target), switch, *given[:2])
         else:
             node.target, node.args = switchable_batch_norm, (*given[:5], switch, *given[6:8])
         node.kwargs = {}
