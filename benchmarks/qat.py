@@ -31,7 +31,7 @@ import xnnquant
 from benchmarks.memory import peak_megabytes
 from xnnquant.errors import quietly
 
-CALIBRATION_SAMPLES, SEEDS, TIMED_STEPS = 32, 3, 7
+CALIBRATION_SAMPLES, SEEDS, TIMED_STEPS = 32, 2, 7
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
