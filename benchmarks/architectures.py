@@ -26,11 +26,11 @@ from benchmarks.families import FAMILIES, Family
 from benchmarks.workloads import Sample
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.errors import summary
+from xnnquant.graph.closeness import is_inexact, powers, sqnr
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, any_weight_of
 from xnnquant.graph.nodes import shape
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.planning.decisions import decided_nodes
-from xnnquant.report.layer_error import output_powers, worst_sqnr
 
 CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
 ARM = "cortex-a76"
@@ -95,11 +95,13 @@ def score(target: Target, program: bytes, unseen: list[Sample], expected: list[l
     except xnnquant.ProgramError as error:
         print(f"{label}: {error}", file=sys.stderr)
         return "fails to run"
-    by_size: dict[str, torch.Tensor] = {}
+    totals: dict[tuple[str, int], torch.Tensor] = {}  # by size and output
     for sample, wanted, actual in zip(unseen, expected, results, strict=True):
-        size = str([tensor.shape for tensor in sample])
-        by_size[size] = by_size.get(size, 0) + output_powers(wanted, actual)
-    return f"{min(map(worst_sqnr, by_size.values())):.1f} dB"
+        for position, pair in enumerate(zip(wanted, actual[-len(wanted) :], strict=True)):
+            if is_inexact(pair[0]):
+                key = str([tensor.shape for tensor in sample]), position
+                totals[key] = totals.get(key, 0) + powers(*pair)
+    return f"{min(sqnr(*each.tolist()) for each in totals.values()):.1f} dB"
 
 
 def outcome(name: str, builder: str) -> dict[str, str]:

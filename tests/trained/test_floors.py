@@ -1,6 +1,6 @@
 """Accuracy on trained weights, on the runtime. Calibration data comes sorted, and the program meets shifted data too.
 
-A floor lies about 2 dB under what was measured. Plain rounding is the other bar, and it moves with the machine.
+A floor lies 2 to 3 dB under what was measured. Plain rounding is the other bar, and it moves with the machine.
 """
 
 import argparse
@@ -100,9 +100,9 @@ def text_encoder():
 
 # Each with the config that stock's users give it, and its floors on unseen and on shifted data.
 CASES = {
-    "cnn": (resnet, STATIC, [0, 0]),
-    "depthwise": (depthwise, STATIC, [0, 0]),
-    "text encoder": (text_encoder, DYNAMIC, [0, 0]),
+    "cnn": (resnet, STATIC, [33, 23]),
+    "depthwise": (depthwise, STATIC, [36, 30]),
+    "text encoder": (text_encoder, DYNAMIC, [28, 27]),
 }
 
 
@@ -119,7 +119,6 @@ def test_the_default_keeps_its_floor_and_reports_it_truly(name):
     scores = case.on_runtime(result.to_pte())
     plain = case.quantize(recovery=PLAIN_ROUNDING).module
     plain_scores = case.scores(lambda samples: [plain(*each) for each in samples])
-    print(name, scores, plain_scores)
     for score, floor, other in zip(scores, CASES[name][2], plain_scores, strict=True):
         assert score >= max(floor, other - 0.5)
     assert result.report.outputs[0].sqnr < scores[0] + 3
@@ -131,7 +130,6 @@ def test_the_plugin_flow_is_as_good_as_quantize(name):
     own = case.quantize(quantizer=everywhere(chosen)).module
     wanted = case.scores(lambda samples: [own(*each) for each in samples])
     scores = case.on_runtime(program_of("plugin", case.model, case.calibration, chosen))
-    print(name, scores, wanted)
     assert all(score > other - 1 for score, other in zip(scores, wanted, strict=True))
 
 
@@ -145,7 +143,7 @@ def test_a_language_model_keeps_its_floor():
         model, tokenizer, calibration=sorted(sentences()[16:], key=len), context=2 * TOKENS
     )
     program = result.to_pte()
-    for text, most in ((" ".join(sentences()[:16]), 9), (" ".join(code().split()), 9)):
+    for text, most in ((" ".join(sentences()[:16]), 0.025), (" ".join(code().split()), 0.06)):
         windows = tokenizer(text[:2000], return_tensors="pt").input_ids[0, : 4 * TOKENS].view(4, TOKENS)
         calls = [
             Call("forward", [row[None, at : at + 1], torch.tensor([at])]) for row in windows for at in range(TOKENS)
@@ -153,5 +151,4 @@ def test_a_language_model_keeps_its_floor():
         got = torch.cat([logits[0] for (logits,) in HOST.run(program, calls)]).log_softmax(-1)
         with torch.no_grad():
             exact = model(windows).logits.flatten(0, 1).log_softmax(-1)
-        print(F.kl_div(got, exact, reduction="batchmean", log_target=True))
         assert F.kl_div(got, exact, reduction="batchmean", log_target=True) < most
