@@ -4,7 +4,7 @@ VENV := $(if $(filter main,$(STACK)),.venv,.venv-$(STACK))
 TESTS ?= tests
 ARM_TESTS ?= tests/backend tests/conversion tests/planning tests/test_hard_cases.py
 PROCESSORS ?= cortex-a53 cortex-a72 cortex-a76 max,sme=off
-PYTEST := $(VENV)/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: demo test test-slow test-trained test-arm arm-tools lint benchmark architectures

@@ -30,7 +30,7 @@ from tests.kit import (
     program_of,
     sqnr,
 )
-from xnnquant import XNNPACKQuantizer, XnnquantWarning
+from xnnquant import CalibrationError, XNNPACKQuantizer, XnnquantWarning
 from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.errors import quietly
 
@@ -160,3 +160,22 @@ def test_a_float16_graph(chosen):
     model, samples = correlated()
     model, samples = model.half(), [(x.half(),) for (x,) in samples]
     assert least_sqnr(model, program_of("plugin", model, samples, chosen), samples[:2]) > 24
+
+
+def test_a_loop_may_run_under_autocast_and_skip_a_batch_that_fails():
+    model, samples = chain(conv(), nn.ReLU(), conv()), draws(1, 4, 8, 8)
+    prepared = prepare_pt2e(torch.export.export(model, samples[0]).module(check_guards=False), everywhere(STATIC))
+    with torch.autocast("cpu"):
+        calibrate(prepared, *[(x.bfloat16(),) for (x,) in samples])
+    with pytest.raises(RuntimeError, match="channels"):
+        prepared(torch.randn(1, 3, 8, 8))
+    assert sqnr(model(*samples[0]), convert_pt2e(prepared)(*samples[0])) > 25
+
+
+def test_loaded_ranges_of_an_input_that_never_varied_are_refused():
+    model, samples = Net(lambda m, x, mask: m.b(m.a(x) * mask), a=conv(), b=conv()), draws(1, 4, 8, 8)
+    samples = [(x, torch.ones_like(x)) for (x,) in samples]
+    calibrated, fresh = (prepare_pt2e(exported(model, samples[0]), everywhere(STATIC)) for _ in range(2))
+    fresh.load_state_dict(calibrate(calibrated, *samples).state_dict())
+    with pytest.raises(CalibrationError, match="never varied"):
+        convert_pt2e(fresh)

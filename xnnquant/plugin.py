@@ -19,23 +19,23 @@ from xnnquant.calibration.dataset import Collector, Dataset
 from xnnquant.calibration.quantized_layers import quantized_layers
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.reference import copied
-from xnnquant.capture.widening import as_dtype, compute_in_float32, other_dtypes
+from xnnquant.capture.widening import OTHER_FLOATS, as_dtype, compute_in_float32, other_dtypes
 from xnnquant.config.selectors import Selectors
 from xnnquant.config.settings import Settings
 from xnnquant.conversion import convert_fake_quants
-from xnnquant.errors import warn
+from xnnquant.errors import CalibrationError, warn
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import bypass, tidy
-from xnnquant.graph.nodes import operand
+from xnnquant.graph.nodes import is_tensor, operand, value
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, fake_quant_at
 from xnnquant.planning.annotation import place_fake_quants
 from xnnquant.planning.planner import plan_again
 
-_RECORDER = "input_recorder"
+_RECORDER, _UNVARIED = "input_recorder", "unvaried_inputs"
 
 
 class InputRecorder(nn.Module):
@@ -44,26 +44,42 @@ class InputRecorder(nn.Module):
     _is_impure = True  # keeps FX from removing a call whose result nothing reads
 
     def __init__(
-        self, settings: Settings, state: Sequence[str], observer: FakeQuant, widened: frozenset[torch.dtype]
+        self,
+        settings: Settings,
+        state: Sequence[str],
+        observer: FakeQuant,
+        widened: frozenset[torch.dtype],
+        foreign: frozenset[torch.dtype],
     ) -> None:
         super().__init__()
         self.settings = Settings(Selectors(), settings.strict, settings.recovery, is_plugin=True)  # fit to pickle
         self.collector, self.may_observe_anew, self.has_all_data = Collector(), not widened, True
         self._state, self._observer, self.widened, self._count = state, [observer], widened, 0
+        self._running, self._foreign, self.loaded_unvaried = list[Any](), foreign, list[int]()
 
     def forward(self, *values: Any) -> None:
-        """It gets the graph's inputs, and then its state."""
-        if self._observer[0].observer_enabled and not torch.compiler.is_compiling():
-            with torch.inference_mode(False):
-                values = as_dtype([each.cpu() if isinstance(each, Tensor) else each for each in values], self.widened)
-                inputs, state = values[: len(values) - len(self._state)], values[len(values) - len(self._state) :]
-                by_path = dict(zip(self._state, state, strict=True))
-                self.collector.add(Call(FORWARD, copied(list(inputs))), by_path, self._count)
-            self._count += 1
+        """It gets the graph's inputs and then its state as a call begins, and nothing as it ends without an error."""
+        if not self._observer[0].observer_enabled or torch.compiler.is_compiling():
+            return
+        with torch.inference_mode(False):
+            if values:  # under autocast, a float32 graph takes other floats too
+                on_cpu = [each.cpu() if isinstance(each, Tensor) else each for each in values]
+                self._running = copied(as_dtype(on_cpu, self.widened | self._foreign))
+            elif self._running:
+                count = len(self._running) - len(self._state)
+                state = dict(zip(self._state, self._running[count:], strict=True))
+                self.collector.add(Call(FORWARD, self._running[:count]), state, self._count)
+                self._running, self._count = [], self._count + 1
 
-    def _load_from_state_dict(self, *_: Any, **__: Any) -> None:
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Only where the ranges alone would be wrong, so that other checkpoints have no key of ours."""
+        if unvaried := self.collector.dataset().unvaried.get(FORWARD) or self.loaded_unvaried:
+            destination[prefix + _UNVARIED] = torch.tensor(unvaried)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *_: Any, **__: Any) -> None:
         """Ranges that were loaded come from samples that this has not seen."""
         self.has_all_data = False
+        self.loaded_unvaried = state_dict.get(prefix + _UNVARIED, torch.zeros(0)).long().tolist()
 
 
 def annotate(settings: Settings, graph: GraphModule, *, trains: bool, may_observe_anew: bool) -> None:
@@ -73,23 +89,28 @@ def annotate(settings: Settings, graph: GraphModule, *, trains: bool, may_observ
     if trains or not (fake_quants or earlier):
         return
     state = {str(node.target): node for node in sorted(attributes.state_nodes(graph)) if node.op == "get_attr"}
-    recorder = earlier or InputRecorder(settings, list(state), fake_quants[0], other_dtypes(graph))
+    taken = {
+        value(node).dtype for node in filter(is_tensor, (*graph.graph.find_nodes(op="placeholder"), *state.values()))
+    }
+    foreign = frozenset(OTHER_FLOATS) - taken
+    recorder = earlier or InputRecorder(settings, list(state), fake_quants[0], other_dtypes(graph), foreign)
     recorder.may_observe_anew &= may_observe_anew
     graph.add_module(_RECORDER, recorder)
     with graph.graph.inserting_before(next(node for node in graph.graph.nodes if node.op == "call_function")):
         buffers = [graph.graph.node_copy(node) for node in state.values()]
         graph.graph.call_module(_RECORDER, (*graph.graph.find_nodes(op="placeholder"), *buffers))
+    with graph.graph.inserting_before(graph.graph.output_node()):
+        graph.graph.call_module(_RECORDER)
     graph.recompile()
 
 
 def _take_recorder(graph: GraphModule) -> InputRecorder | None:
     for node in graph.graph.find_nodes(op="call_module", target=_RECORDER):
-        buffers, recorder = [each for each in node.all_input_nodes if each.op == "get_attr"], getattr(graph, _RECORDER)
-        for each in (node, *buffers):
+        for each in (node, *(source for source in node.all_input_nodes if source.op == "get_attr")):
             graph.graph.erase_node(each)
+    if recorder := getattr(graph, _RECORDER, None):
         delattr(graph, _RECORDER)
-        return recorder
-    return None
+    return recorder
 
 
 @takes_turns
@@ -104,7 +125,23 @@ def _convert(module: GraphModule) -> None:
             warn("The accuracy techniques run on the CPU, and were left out. Call .cpu() before convert_pt2e.")
         elif recorder.has_all_data and (dataset.fitted or not has_ranges):
             _improve(module, dataset, recorder)
+        elif has_ranges and set(recorder.loaded_unvaried) - _varied(dataset):
+            _refuse_unvaried(module, recorder.loaded_unvaried)
     convert_fake_quants(module, is_plugin=True)
+
+
+def _varied(dataset: Dataset) -> set[int]:
+    positions = range(len(dataset.fitted[0].inputs)) if dataset.fitted else ()
+    return set(positions) - set(dataset.unvaried.get(FORWARD, ()))
+
+
+def _refuse_unvaried(module: GraphModule, positions: Sequence[int]) -> None:
+    """Without the samples, the operators that depend on such an input cannot be planned again."""
+    names = ", ".join(repr(module.graph.find_nodes(op="placeholder")[each].target) for each in positions)
+    raise CalibrationError(
+        f"These ranges were loaded from a calibration in which {names} never varied, so its other values could break "
+        "them. Convert the graph that was calibrated, or calibrate on real values of it."
+    )
 
 
 def _improve(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> None:

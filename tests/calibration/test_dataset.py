@@ -44,3 +44,11 @@ def test_with_few_samples_the_ranges_get_all():
 def test_shards_merge_to_what_one_process_would_draw():
     (merged := collected(range(0, 3000, 2))).merge([collected(range(1, 3000, 2))])
     assert parts(merged) == parts(collected(range(3000)))
+
+
+def test_an_input_is_unvaried_in_one_batch_and_in_batches_of_other_sizes():
+    for sizes, row in (([4], torch.ones(3)), ([4, 4, 3], torch.tensor([0.0, 1, 0]))):
+        collector = Collector()
+        for number, size in enumerate(sizes):
+            collector.add(Call("forward", [torch.randn(size, 3), row.repeat(size, 1)]), {}, number)
+        assert collector.dataset().unvaried == {"forward": [1]}

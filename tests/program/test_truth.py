@@ -170,3 +170,27 @@ Answer = collections.namedtuple("Answer", "scores best")
 def test_a_namedtuple_comes_back_as_one():
     model, samples = Net(lambda m, x: Answer(y := m.fc(x), y.amax()), fc=nn.Linear(8, 8)), draws(4, 8)
     assert sqnr(model(*samples[0]).scores, quantize_whole(model, samples)(*samples[0]).scores) > 30
+
+
+def test_an_attribute_that_acts_only_on_a_late_call_is_refused():
+    def forward(m, x):
+        m.count += 1
+        return m.fc(x) if m.count <= 200 else m.fc(x) / 10
+
+    model = Net(forward, fc=nn.Linear(8, 8))
+    model.count = 0
+    with pytest.raises(ModelError, match="state between calls in 'count'"):
+        quantize_whole(model, draws(4, 8))
+
+
+def test_the_models_own_records_are_left_as_they_were():
+    def forward(m, x):
+        m.calls["forward"] += 1
+        m.ranks.add(x.dim())
+        m.total += 1
+        return m.fc(x)
+
+    model = Net(forward, fc=nn.Linear(8, 8))
+    model.calls, model.ranks, model.total = collections.Counter(forward=3), set(), torch.zeros(1).numpy()
+    quantize_whole(model, draws(4, 8))
+    assert (model.calls, model.ranks, model.total.tolist()) == ({"forward": 3}, set(), [0])

@@ -36,7 +36,7 @@ def wrapped_in_a_script():
 
 def with_a_default():
     model = Net(lambda m, x: m.steps[0](x), layer=conv())
-    model.steps = [lambda x, layer=model.layer: layer(x)]
+    model.steps = (lambda x, *, layers={0: model.layer.forward}: layers[0](x),)
     return model
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.kit import DYNAMIC, FOUR_BIT, STATIC, assert_same_state, chain, conv, draws, everywhere, mlp, norm, sqnr
-from xnnquant import CalibrationError, convert, prepare_qat, quantize
+from xnnquant import CalibrationError, convert, freeze_observers, prepare_qat, quantize
 
 
 def cnn():
@@ -103,3 +103,12 @@ def test_an_average_of_the_state_dict_keeps_what_was_trained():
         for old, new in zip(average.state_dict().values(), prepared.state_dict().values(), strict=True):
             old.copy_(new)
     assert_same_state(convert(average).module, convert(prepared).module.state_dict())
+
+
+def test_a_small_change_that_outgrows_the_ranges_is_calibrated_again_and_frozen_ranges_stay_frozen():
+    samples, model = draws(1, 4, 8, 8, count=16), cnn()
+    freeze_observers(prepared := prepare_qat(model, samples[0], calibration=samples))
+    model[3].bias.data += 2
+    prepared[3].load_state_dict(model[3].state_dict())
+    assert accuracy(model, convert(prepared).module, samples) > 30
+    assert not any(each.observer_enabled for each in prepared.xnnquant.children())

@@ -119,7 +119,7 @@ class Collector:
         parts, unvaried = defaultdict[str, list[Sample]](list), {}
         for method, reservoir in self._reservoirs.items():
             split = _split(*reservoir.samples())
-            unvaried[method] = _unvaried([*split["fitted"], *split["covered"]]) if reservoir.count > 1 else []
+            unvaried[method] = _unvaried([*split["fitted"], *split["covered"]], reservoir.count)
             for name, samples in split.items():
                 parts[name] += samples
         return Dataset(**parts, opening=list(self._opening), unvaried=unvaried)  # type: ignore[arg-type]
@@ -190,13 +190,17 @@ def _split(extreme: list[Sample], others: list[Sample]) -> dict[str, list[Sample
     return {"fitted": fitted, "judging": unseen[:judging], "scored": unseen[judging:], "covered": []}
 
 
-def _unvaried(samples: Sequence[Sample]) -> list[int]:
+def _unvaried(samples: Sequence[Sample], count: int) -> list[int]:
     """Where all inputs repeat, one sample was given many times. Then only an input that holds a single value counts."""
     repeated, filled, tensors = [], [], 0
     for position, leaves in enumerate(zip(*(sample.inputs for sample in samples), strict=True)):
         if isinstance(first := leaves[0], Tensor) and first.numel():
             tensors += 1
             is_filled = all(bool((leaf == first.flatten()[0]).all()) for leaf in leaves)
-            repeated += [position] * (is_filled or all(leaf.equal(first) for leaf in leaves))
+            # Batches may differ in size, and one batch of equal rows has varied no more than one row.
+            has_one_row = first.dim() > 1 and all(
+                leaf.equal(first[:1].expand(len(leaf), *first.shape[1:])) for leaf in leaves
+            )
+            repeated += [position] * (is_filled or has_one_row or all(leaf.equal(first) for leaf in leaves))
             filled += [position] * (is_filled and first.numel() > 1)
-    return repeated if len(repeated) < tensors else filled
+    return repeated if len(repeated) < tensors else filled if count > 1 or len(filled) < tensors else []

@@ -23,7 +23,7 @@ def rebind_functions(copies: dict[int, Any]) -> None:
         holder = made if isinstance(made, dict | list) else getattr(made, "__dict__", None)
         if isinstance(holder, dict | list):
             for key, item in list(dict.items(holder) if isinstance(holder, dict) else enumerate(holder)):
-                if isinstance(item, FunctionType | MethodType | functools.partial):
+                if isinstance(item, FunctionType | MethodType | functools.partial | tuple):
                     holder[key] = _rebound(item, copies, ())
 
 
@@ -39,11 +39,15 @@ def _rebound(item: Any, copies: dict[int, Any], within: tuple[int, ...]) -> Any:
         return _rebound_function(item, copies, (*within, id(item)))
     elif type(item) in (list, tuple):
         parts = list(item)
+    elif type(item) is dict and any(map(callable, item.values())):
+        parts = list(item.values())
     else:
         return item
     new = [_rebound(part, copies, (*within, id(item))) for part in parts]
     if all(each is part for each, part in zip(new, parts, strict=True)):
         return item
+    if isinstance(item, dict):
+        return dict(zip(item, new, strict=True))
     if isinstance(item, functools.partial):
         return functools.partial(new[0], *new[1], **dict(zip(item.keywords, new[2:], strict=True)))
     return MethodType(*new) if isinstance(item, MethodType) else type(item)(new)
@@ -55,6 +59,7 @@ def _rebound_function(function: FunctionType, copies: dict[int, Any], within: tu
     reached = {name: each for name, each in reached.items() if not isinstance(each, FunctionType)}  # not all libraries
     reached |= {index: cell.cell_contents for index, cell in enumerate(cells) if cell != empty}
     reached[()] = function.__defaults__
+    reached |= {(name,): each for name, each in (function.__kwdefaults__ or {}).items()}
     new = {key: found for key, each in reached.items() if (found := _rebound(each, copies, within)) is not each}
     if not new:
         return function
@@ -66,6 +71,6 @@ def _rebound_function(function: FunctionType, copies: dict[int, Any], within: tu
         new.get((), function.__defaults__),
         tuple(CellType(new[index]) if index in new else cell for index, cell in enumerate(cells)),
     )
-    twin.__kwdefaults__ = function.__kwdefaults__
+    twin.__kwdefaults__ = {name: new.get((name,), each) for name, each in (function.__kwdefaults__ or {}).items()}
     vars(twin).update(vars(function))
     return twin

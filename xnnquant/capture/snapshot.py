@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph
@@ -26,6 +27,7 @@ class Snapshot:
         self._kinds = (Tensor, nn.Parameter) if with_parameters else (Tensor,)
         self._containers: list[tuple[Any, Any, Attribute | None]] = []  # with its items, and the attribute it is in
         self._tensors: dict[int, tuple[Tensor, Tensor, Tensor]] = {}  # with its memory, and a copy of that
+        self._arrays: list[tuple[np.ndarray, np.ndarray]] = []  # with a copy
         self._modules, self._seen, self._like = list[tuple[str, nn.Module]](), set[int](), like
         self._add(model, Attribute("", model, ""), 0)
         self._like = None
@@ -38,9 +40,11 @@ class Snapshot:
             self._add_module(item, within.path)
         elif isinstance(item, Tensor):
             self._add_tensor(item)
+        elif type(item) is np.ndarray and item.flags.writeable:
+            self._arrays.append((item, item.copy()))
         elif depth < _DEEPEST and not inspect.isroutine(item) and not inspect.ismodule(item):
-            container = item if isinstance(item, tuple | dict | list | deque) else getattr(item, "__dict__", ())
-            if isinstance(container, dict | list | deque):
+            container = item if isinstance(item, tuple | dict | list | deque | set) else getattr(item, "__dict__", ())
+            if isinstance(container, dict | list | deque | set):
                 self._containers.append((container, _items(container), within))
             for each in list(container.values() if isinstance(container, dict) else container):
                 self._add(each, within, depth + 1)
@@ -81,7 +85,13 @@ class Snapshot:
         for container, items, _ in self._containers:
             if not _holds(container, items):
                 container.clear()
-                container.update(items) if isinstance(container, dict) else container.extend(items)
+                if isinstance(container, dict):
+                    for key, item in items:  # a Counter's `update` would count the pairs
+                        container[key] = item
+                else:
+                    container.update(items) if isinstance(container, set) else container.extend(items)
+        for array, values in self._arrays:
+            np.copyto(array, values)
         for tensor, memory, values in self._tensors.values():
             if (tensor.data_ptr(), tensor.shape, tensor.dtype) != (memory.data_ptr(), memory.shape, memory.dtype):
                 tensor.data = memory

@@ -1,6 +1,7 @@
 """`Truth`: what the caller's model returned. The export, the rewritten graph and the program are all held to it."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -11,6 +12,7 @@ from torch.fx import GraphModule
 
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Dataset, Sample
+from xnnquant.calibration.runner import elements
 from xnnquant.capture.attribute_state import lost_state
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.reference import SAME_DB, Outputs, Reference
@@ -22,6 +24,7 @@ from xnnquant.program import calls
 from xnnquant.program.simulation import simulate
 
 _FEWEST_SCORED, _MOST_SCORED, _FEWEST_CALLS = 32, 128, 4
+_LONGEST_RUN, _VALUES_IN_A_RUN = 1024, 1 << 28
 _OTHER_SCALE = 8  # times the peak of a typical sample
 _MAIN_SHARE = 0.25  # of the program's noise. A chaotic model moves a little with any change in the order of a sum.
 AT_SIZE_ONE = (
@@ -174,10 +177,24 @@ def differences(
                 yield Difference(sequence, index, *found)
 
 
+def _long_run(truth: Truth, reference: Reference, methods: Mapping[str, Captured]) -> list[Answered]:
+    """A plain attribute may count the calls, and act only on a late one. So the calls repeat while that is cheap."""
+    found, signatures = truth.scored, {name: method.signature for name, method in methods.items()}
+    if not reference.changed or not found.calls:
+        return []
+    if not any(state_paths(method.graph) for method in methods.values()):  # or a cache would overflow
+        cost = max(sum(map(elements, method.graph.graph.nodes)) for method in methods.values())
+        count = max(min(_LONGEST_RUN, _VALUES_IN_A_RUN // max(cost, 1)), len(found.calls))
+        repeated = [found.calls[index % len(found.calls)] for index in range(count)]
+        outputs = list(itertools.takewhile(bool, reference.answers(signatures, repeated)))
+        found = Answered(repeated[: len(outputs)], outputs)  # type: ignore[arg-type]
+    return [found]
+
+
 def require_faithful_export(truth: Truth, reference: Reference, methods: Mapping[str, Captured]) -> None:
     """`methods` are as they were exported."""
     graphs = {name: method.graph for name, method in methods.items()}
-    sequences = [*truth.checked, *[truth.scored] * bool(reference.changed)]  # an attribute may count the calls
+    sequences = [*truth.checked, *_long_run(truth, reference, methods)]
     if not (found := list(differences(graphs, sequences, truth.same_db))):
         return
     if all(calls.sizes_at_one(methods, each.call) for each in found):

@@ -59,6 +59,9 @@ class QuantizationState(nn.Module):
                 if _has_same_form(fake_quant, old := known.get(fake_quant.name)):
                     for tensors in ("_parameters", "_buffers", "_modules") if keeps_ranges else ["_parameters"]:
                         getattr(fake_quant, tensors).update(getattr(old, tensors))
+                if old and not keeps_ranges and self.owner.start:  # the user's switches
+                    fake_quant.enable_observer(bool(old.observer_enabled))
+                    fake_quant.enable_fake_quant(bool(old.fake_quant_enabled))
                 self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
         self.version.fill_(_VERSION_WITH_A_START if self.owner.start else self.owner.deployment.version)
         if (self.steps is None) == bool(self.owner.start):

@@ -41,7 +41,7 @@ class Watch:
             self._last, self._steps = self._elements(), float(self._state.steps or 0)
 
     def finds_other_weights(self, has_outgrown_its_ranges: Callable[[], bool]) -> bool:
-        """Since the last look. That function decides for loaded adapters, which may have trained on this very start."""
+        """Since the last look. That function decides on a small change, which may have trained on this start."""
         has_start, was_loaded, self._was_loaded = self._state.steps is not None, self._was_loaded, False
         if not has_start and not was_loaded:
             return False
@@ -52,6 +52,8 @@ class Watch:
             return False
         old, new = before[self._is_quantized], self._last[self._is_quantized]
         changes = ((new - old).norm(dim=1) / new.norm(dim=1).maximum(old.norm(dim=1))).nan_to_num(0)
-        if has_start and was_loaded and before.equal(self._first):
-            return bool(changes.any()) or has_outgrown_its_ranges()
-        return bool((changes > _JUMP).any())
+        is_first_change = before.equal(self._first) and not before.equal(self._last)
+        if (changes > _JUMP).any() or (has_start and was_loaded and is_first_change and changes.any()):
+            return True
+        # Before any step, it was loaded into a submodule, or written to.
+        return has_start and (was_loaded or (is_first_change and not steps)) and has_outgrown_its_ranges()
