@@ -49,7 +49,7 @@ def screened(data: Iterable[Any], signature: Signature, reference: Reference) ->
 def _groups_of(extras: Extras, reference: Reference) -> list[Extras]:
     """Each item alone, and then all that `forward` names, since two may work only together. No tensor is a flag."""
     parameters = inspect.signature(reference.model.forward).parameters if extras else {}
-    known: dict[int | str, Any] = {**dict(enumerate(parameters.values())), **parameters}
+    known: dict[int | str, Any] = dict([*enumerate(parameters.values()), *parameters.items()])
     kept = {
         key: item
         for key, item in extras.items()

@@ -90,8 +90,8 @@ class Snapshot:
                         container[key] = item
                 else:
                     container.update(items) if isinstance(container, set) else container.extend(items)
-        for array, values in self._arrays:
-            np.copyto(array, values)
+        for array, kept in self._arrays:
+            np.copyto(array, kept)
         for tensor, memory, values in self._tensors.values():
             if (tensor.data_ptr(), tensor.shape, tensor.dtype) != (memory.data_ptr(), memory.shape, memory.dtype):
                 tensor.data = memory
