@@ -6,6 +6,7 @@ dataset's judging samples, or if a switch of `Recovery` forces it.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -157,7 +158,8 @@ class _Engine:
         shared_weights.mark_shared_weights(self.graphs.values())
         tied_tables.mark_tied_tables(self.graphs.values())
         rotate, equalize, smooth = self.recovery.rotate, self.recovery.equalize, self.recovery.smooth
-        self._try(rotate, lambda _, graph: rotation.apply(graph, is_forced=bool(rotate)))
+        # Rotation pays through GPTQ. Where plain rounding is ruined without that, a trial cannot show its gain.
+        self._try(rotate, lambda _, graph: rotation.apply(graph, is_forced=bool(rotate)), judged_above=RUINED_DB)
         self._try(equalize, lambda _, graph: equalization.apply(graph, is_forced=bool(equalize)))
         found, count = {}, _WINDOWS_FOR_STATISTICS if self.dataset.gives_logits else _SAMPLES_FOR_STATISTICS
         for name, graph in self.graphs.items():
@@ -171,12 +173,14 @@ class _Engine:
         for graph in self.graphs.values():
             tidy(graph)
 
-    def _try(self, switch: bool | None, rescaling: Callable[[str, GraphModule], list[Gain]]) -> None:
+    def _try(
+        self, switch: bool | None, rescaling: Callable[[str, GraphModule], list[Gain]], judged_above: float = -math.inf
+    ) -> None:
         """Without data there is nothing to judge by, and then the weights alone have decided."""
         if switch is False:
             return
         edited, gains = shared_weights.edit_alike(self.graphs, rescaling)
-        if gains and not switch and self.dataset.judging:
+        if gains and not switch and self.dataset.judging and self.trial.score().sqnr > judged_above:
             before, after = self.trial.score(), Trial(edited, self.judge)
             if not after.score().gain_over(before) > 0:
                 return

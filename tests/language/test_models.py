@@ -126,6 +126,12 @@ def test_a_missing_tokenizer_or_library_is_named(monkeypatch):
         quantize_language_model("any")
 
 
+def test_rotation_is_kept_where_plain_rounding_is_too_poor_to_judge_it():
+    model = tiny_model()
+    model.model.norm.weight.data *= 10
+    assert "rotation" in {gain.technique for gain in quantized(model)._program.gains}
+
+
 def test_a_ruined_program_is_not_saved(tmp_path):
     model = tiny_model()
     model.model.norm.weight.data *= 30  # so that it is sure of each token
