@@ -12,6 +12,10 @@ from tests.kit import DYNAMIC, assert_same_state, config, precisions, sqnr
 from tests.language.kit import FAMILIES, byte_tokenizer, tiny_model, transformers
 from xnnquant import CalibrationError, ConfigError, ModelError, XNNPACKQuantizer, quantize_language_model
 from xnnquant.backend.targets import Call
+from xnnquant.calibration.dataset import Sample
+from xnnquant.calibration.runner import peak_bytes
+from xnnquant.graph.attributes import state_of
+from xnnquant.graph.layers import layers
 from xnnquant.language import text
 from xnnquant.language.cached import use_cached_attention
 from xnnquant.language.graphs import inputs_at
@@ -141,3 +145,11 @@ def test_a_ruined_program_is_not_saved(tmp_path):
         result.save(tmp_path / "out")
     assert not list(tmp_path.iterdir())
     assert result.to_pte(min_sqnr=-100)
+
+
+def test_rounding_holds_one_layers_cache_at_a_time():
+    """Otherwise memory leaves room for only a few windows of text."""
+    program = quantized(tiny_model(num_hidden_layers=4), context=2048)._program
+    graph, sample = program.float_graphs["forward"], Sample("forward", inputs_at(torch.arange(4)))
+    caches = sum(each.nbytes for each in state_of(graph).values())
+    assert peak_bytes(graph, sample, [layer.node.name for layer in layers(graph)]) < caches / 3

@@ -37,6 +37,8 @@ class Runner:
         self._state = attributes.state_paths(graph)
         self._positions = {node: index for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
         steps = [node for node in graph.graph.nodes if self._is_step(node)]
+        # Each sample has its own copy of the state. Read just before their use, the caches are not all held at once.
+        steps.sort(key=lambda node: (min(node.users, default=node), 0) if node.op == "get_attr" else (node, 1))
         self._writes = any(map(written_inputs, steps))
         self._waiting, self._last_read = steps[::-1], defaultdict[Node, list[str]](list)
         for source, reader in {source: node for node in steps for source in (node, *node.all_input_nodes)}.items():
