@@ -24,8 +24,8 @@ from torch import Tensor
 
 from benchmarks import instructions, language_peer, measure
 from xnnquant.backend.targets import Call
-from xnnquant.language.generation import Generator
-from xnnquant.language.graphs import inputs_at
+from xnnquant.tasks.generation import Generator
+from xnnquant.tasks.graphs import inputs_at
 
 MODEL, CONTEXT = "HuggingFaceTB/SmolLM2-135M-Instruct", 1024
 WINDOWS, WINDOW = 6, 256

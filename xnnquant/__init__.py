@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from xnnquant.api.verifying import verify
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
-    from xnnquant.language.quantizing import quantize_language_model
-    from xnnquant.language.result import QuantizedLanguageModel
     from xnnquant.quantizer import XNNPACKQuantizer
+    from xnnquant.tasks.causal_lm import quantize_language_model
+    from xnnquant.tasks.result import QuantizedLanguageModel
 
 __version__ = "0.1.0"
 
@@ -57,8 +57,8 @@ _HOMES = {
     "tune": "xnnquant.api.tuning",
     "verify": "xnnquant.api.verifying",
     "Recovery": "xnnquant.config.recovery",
-    "quantize_language_model": "xnnquant.language.quantizing",
-    "QuantizedLanguageModel": "xnnquant.language.result",
+    "quantize_language_model": "xnnquant.tasks.causal_lm",
+    "QuantizedLanguageModel": "xnnquant.tasks.result",
 }
 _IMPORTING = threading.RLock()  # two threads that enter torch's cyclic imports would each find a half-made module
 

@@ -20,12 +20,12 @@ from xnnquant.capture.signature import Signature
 from xnnquant.cli.data_files import read_calibration
 from xnnquant.errors import FileFormatError, summary
 from xnnquant.graph.torch_private import pytree
-from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
-from xnnquant.language.loading import DEFAULT_CONTEXT, import_transformers
-from xnnquant.language.quantizing import quantize_language_model
-from xnnquant.language.result import QuantizedLanguageModel, check_folder
 from xnnquant.planning.decisions import Plan
 from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.tasks.causal_lm import quantize_language_model
+from xnnquant.tasks.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
+from xnnquant.tasks.loading import DEFAULT_CONTEXT, import_transformers
+from xnnquant.tasks.result import QuantizedLanguageModel, check_folder
 
 
 def _load_model(path: Path) -> ExportedProgram:

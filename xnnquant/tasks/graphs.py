@@ -18,8 +18,8 @@ from xnnquant.errors import ModelError
 from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.nodes import aten, calls, calls_to, operand
 from xnnquant.graph.quantized import is_quantization
-from xnnquant.language.cached import CachedModel
 from xnnquant.program.truth import Truth, ask_the_model
+from xnnquant.tasks.kv_cache import CachedModel
 
 _LONGEST_CHUNK = 256  # the program reserves memory for a chunk's attention to the whole context
 _DECODED = 3

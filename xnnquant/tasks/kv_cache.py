@@ -20,7 +20,7 @@ from xnnquant.capture.reference import SAME_DB
 from xnnquant.errors import ModelError, summary
 from xnnquant.graph import torch_private
 from xnnquant.graph.closeness import first_difference
-from xnnquant.language.loading import import_transformers
+from xnnquant.tasks.loading import import_transformers
 
 _IMPLEMENTATION = "xnnquant_cached"
 _LOWEST = torch.finfo(torch.float32).min

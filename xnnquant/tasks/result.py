@@ -15,12 +15,12 @@ from xnnquant.errors import FileFormatError, ProgramError
 from xnnquant.files import PathLike, write_together
 from xnnquant.graph.attributes import state_of
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.language.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
-from xnnquant.language.memory import give_back_memory
-from xnnquant.language.scoring import ScoredText, score
 from xnnquant.program.program import Program
 from xnnquant.report.language import LanguageReport
 from xnnquant.report.report import Report, build_report
+from xnnquant.tasks.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
+from xnnquant.tasks.memory import give_back_memory
+from xnnquant.tasks.scoring import ScoredText, score
 
 _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times as high
 

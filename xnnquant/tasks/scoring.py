@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from xnnquant.language.generation import Generator
 from xnnquant.report.language import LanguageReport
+from xnnquant.tasks.generation import Generator
 
 _PREFILLED, _PREFILLS = 128, 3
 

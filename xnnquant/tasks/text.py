@@ -10,8 +10,8 @@ from torch import Tensor
 
 from xnnquant import progress
 from xnnquant.errors import CalibrationError, ConfigError
-from xnnquant.language.cached import CachedModel
-from xnnquant.language.chat import encode_prompt
+from xnnquant.tasks.chat import encode_prompt
+from xnnquant.tasks.kv_cache import CachedModel
 
 _MOST_CHARACTERS = 4 << 20
 _FEWEST_WINDOWS, _SHORTEST_WINDOW = 3, 2

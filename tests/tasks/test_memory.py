@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from xnnquant.language.memory import give_back_memory
+from xnnquant.tasks.memory import give_back_memory
 
 
 def resident_bytes():

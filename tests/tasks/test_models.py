@@ -9,17 +9,17 @@ from torch import nn
 
 import xnnquant
 from tests.kit import DYNAMIC, assert_same_state, config, precisions, sqnr
-from tests.language.kit import FAMILIES, byte_tokenizer, tiny_model, transformers
+from tests.tasks.kit import FAMILIES, byte_tokenizer, tiny_model, transformers
 from xnnquant import CalibrationError, ConfigError, ModelError, XNNPACKQuantizer, quantize_language_model
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Sample
 from xnnquant.calibration.runner import peak_bytes
 from xnnquant.graph.attributes import state_of
 from xnnquant.graph.layers import layers
-from xnnquant.language import text
-from xnnquant.language.cached import use_cached_attention
-from xnnquant.language.graphs import inputs_at
 from xnnquant.program.simulation import simulate
+from xnnquant.tasks import text
+from xnnquant.tasks.graphs import inputs_at
+from xnnquant.tasks.kv_cache import use_cached_attention
 
 TEXT = ["The quick brown fox jumps over the lazy dog. " * 8, "def twice(x):\n    return 2 * x\n" * 8]
 PIECES = (0, 9), (9, 17), (17, 18), (18, 19)  # longer than any sliding window

@@ -11,8 +11,8 @@ from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.summary import summarize
 from xnnquant.errors import ConfigError, FileFormatError, XnnquantError, summary
 from xnnquant.files import PathLike
-from xnnquant.language import chat
-from xnnquant.language.graphs import chunk_of, inputs_at
+from xnnquant.tasks import chat
+from xnnquant.tasks.graphs import chunk_of, inputs_at
 
 PROGRAM_FILE, TOKENIZER_FILE = "model.pte", "tokenizer.json"
 _CHAT = "get_chat_template"

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from xnnquant.errors import ConfigError, summary
-from xnnquant.language.loading import import_transformers
+from xnnquant.tasks.loading import import_transformers
 
 _REPLY = "Indeed"
 

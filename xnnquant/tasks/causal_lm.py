@@ -17,15 +17,15 @@ from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.files import PathLike
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.language import graphs, loading, precisions, scoring, text
-from xnnquant.language.cached import use_cached_attention
-from xnnquant.language.generation import runner_constants
-from xnnquant.language.memory import give_back_memory
-from xnnquant.language.result import QuantizedLanguageModel
 from xnnquant.program.making import make_program
 from xnnquant.program.program import Program
 from xnnquant.program.truth import Truth
 from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.tasks import graphs, loading, precisions, scoring, text
+from xnnquant.tasks.generation import runner_constants
+from xnnquant.tasks.kv_cache import use_cached_attention
+from xnnquant.tasks.memory import give_back_memory
+from xnnquant.tasks.result import QuantizedLanguageModel
 from xnnquant.tuning import size_budget
 
 _TOKENS_PER_CHANNEL = 10  # of the residual stream: rounding learns how the channels go together

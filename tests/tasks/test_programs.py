@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tests.kit import TARGETS, precisions, sqnr
-from tests.language.kit import END_OF_TEXT, END_OF_TURN, byte_tokenizer, tiny_model
+from tests.tasks.kit import END_OF_TEXT, END_OF_TURN, byte_tokenizer, tiny_model
 from xnnquant import ConfigError, quantize_language_model
 from xnnquant.backend.runtime import LoadedMethod, profile
 from xnnquant.backend.summary import summarize
 from xnnquant.cli import main
-from xnnquant.language.generation import Generator
-from xnnquant.language.graphs import inputs_at, runner_calls
+from xnnquant.tasks.generation import Generator
+from xnnquant.tasks.graphs import inputs_at, runner_calls
 
 CONTEXT = 300  # more than a chunk
 LONG = "All work and no play. " * 12

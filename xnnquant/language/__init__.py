@@ -1,1 +1,0 @@
-"""Causal language models: all that knows Hugging Face's conventions. transformers is imported on first use."""

@@ -1,0 +1,1 @@
+"""Models of transformers as folders for ExecuTorch's stock runners. transformers is imported on first use."""
