@@ -15,6 +15,10 @@ from xnnquant.errors import FileFormatError
 PathLike = str | os.PathLike[str]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "xnnquant").absolute()
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path, whose content reaches `path` only if the block succeeds."""

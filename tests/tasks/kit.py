@@ -3,6 +3,13 @@
 import pytest
 import torch
 
+from tests.kit import sqnr
+from tests.tasks import families
+from xnnquant import quantize_language_model
+from xnnquant.backend.targets import Call
+from xnnquant.program.simulation import simulate
+from xnnquant.tasks.graphs import inputs_at
+
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -10,29 +17,43 @@ TEMPLATE = (
     "{% for m in messages %}<turn>{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<turn>{% endif %}"
 )
 END_OF_TEXT, END_OF_TURN = 256, 258
-_SIZES = {"vocab_size": 264, "hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
-_GROUPED = {**_SIZES, "intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}
-_MIXED_WINDOWS = {"sliding_window": 5, "num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-FAMILIES = {
-    "llama": {**_GROUPED, "tie_word_embeddings": True},
-    "qwen2": {**_GROUPED, **_MIXED_WINDOWS, "use_sliding_window": True},
-    "qwen3": {**_GROUPED, "attention_bias": True, "tie_word_embeddings": True},
-    "gemma3_text": {**_GROUPED, **_MIXED_WINDOWS},
-    "phi3": {**_GROUPED, "sliding_window": 7},
-    "mistral": {**_GROUPED, "sliding_window": 6},
-    "gpt2": {**_SIZES, "n_positions": 48},
-}
+TEXT = ["The quick brown fox jumps over the lazy dog. " * 8, "def twice(x):\n    return 2 * x\n" * 8]
+PIECES = (0, 9), (9, 17), (17, 18), (18, 19)  # longer than any sliding window
 
 
 def tiny_model(family="llama", **changes):
     """With factors and biases that are not their neutral first values, and attention that is not flat."""
-    tokens = {"bos_token_id": None, "eos_token_id": END_OF_TEXT, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **FAMILIES.get(family, _SIZES) | tokens | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    settings = families.settings(family) | {"bos_token_id": None, "eos_token_id": END_OF_TEXT, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    loader = (
+        transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
+    )
+    model = loader.from_config(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter)) if parameter.dim() == 1 else parameter.normal_(0, 0.1)
     return model
+
+
+def quantized(model, **options):
+    return quantize_language_model(
+        model, **{"tokenizer": byte_tokenizer(), "context": 24, "calibration": TEXT} | options
+    )
+
+
+def sqnr_in_pieces(run, model, texts=2):
+    """Texts in turn, each as a prefill in two chunks and then decoding. `run` is graphs, or takes the calls."""
+    tokens = torch.randint(256, [texts, PIECES[-1][1]])
+    calls = [Call("forward", inputs_at(each[start:end], start)) for each in tokens for start, end in PIECES]
+    outputs = run(calls) if callable(run) else simulate(run, calls)
+    expected = model(input_ids=tokens, use_cache=False).logits[:, [end - 1 for _, end in PIECES]]
+    return sqnr(expected.flatten(0, 1), torch.cat([logits[0, -1:] for (logits,) in outputs]))
+
+
+def saved(folder, *things):
+    for thing in things:
+        thing.save_pretrained(folder)
+    return folder
 
 
 def byte_tokenizer(template=TEMPLATE):

@@ -9,13 +9,16 @@ import pytest
 import torch
 
 from tests.kit import TARGETS, precisions, sqnr
-from tests.tasks.kit import END_OF_TEXT, END_OF_TURN, byte_tokenizer, tiny_model
-from xnnquant import ConfigError, quantize_language_model
+from tests.tasks.kit import END_OF_TEXT, END_OF_TURN, TEMPLATE, byte_tokenizer, tiny_model, tokenizers, transformers
+from xnnquant import ConfigError, ProgramError, quantize_language_model
 from xnnquant.backend.runtime import LoadedMethod, profile
 from xnnquant.backend.summary import summarize
+from xnnquant.backend.targets.host import HOST, Turn
 from xnnquant.cli import main
 from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.graphs import inputs_at, runner_calls
+from xnnquant.tasks.runner_check import verify_in_the_runner
+from xnnquant.tasks.tokenizer import files_for_the_runner
 
 CONTEXT = 300  # more than a chunk
 LONG = "All work and no play. " * 12
@@ -38,15 +41,28 @@ def built(tmp_path_factory):
 
 def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
     model, folder, printed, log = built
-    assert sorted(path.name for path in folder.iterdir()) == ["model.pte", "report.json", "tokenizer.json"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "model.pte",
+        "report.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+    ]
 
     # The report leads with the model's figures, and the log has one line for each stage.
     figures = json.loads((folder / "report.json").read_text())["language"]
     assert printed.startswith(f"KL {figures['kl']:.3f}, top-1 agreement")
     assert 0 < figures["kl"] < 0.05
-    assert figures["cache_bytes"] == 2 * 2 * CONTEXT * 16 * 4
+    assert figures["cache_bytes"] == 2 * 2 * CONTEXT * 16 * 2
+    assert figures["cache_bytes"] < figures["peak_bytes"] < 50e6
     stages = [line.partition(":")[0] for line in log.splitlines()]
-    assert {"Loading", "Writing calibration text", "Rounding weights", "Lowering", "Verifying"} <= set(stages)
+    assert {
+        "Loading",
+        "Writing calibration text",
+        "Rounding weights",
+        "Lowering",
+        "Verifying",
+        "Trying the runner",
+    } <= set(stages)
     assert len(stages) == len(set(stages))
 
     # Attention runs in the delegate, the cache is written in place, and the tied table is there once.
@@ -85,10 +101,61 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
     )
     assert "".join(said) == reply[:9]
 
+    # With its default settings it stops at the end of the cache, also in a later turn.
+    runner.reset()
+    for prompt, expected in ((f"<turn>{LONG}<end><turn>", f"{reply}<eos>"), ("<end><turn>Go on", "<eos><eos>")):
+        said.clear()
+        runner.generate(prompt, GenerationConfig(echo=False, temperature=0), said.append)
+        assert "".join(said) == expected
+    assert "'<end><turn>{text}<end><turn>'" in printed
+
+    # Apps read the template from the config, which transformers opens too.
+    assert json.loads((folder / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
+    assert transformers.AutoTokenizer.from_pretrained(folder).eos_token_id == END_OF_TEXT
+
     # A folder that is not whole is named.
     shutil.copy(folder / "model.pte", tmp_path)
     assert main(["generate", str(tmp_path), "Hi"]) == 1
     assert "tokenizer.json" in capsys.readouterr().err
+
+
+def test_a_chat_has_a_system_prompt_turns_and_a_switch_for_thinking(built, capsys, monkeypatch):
+    generator, fed = Generator.of_folder(built[1]), []
+    generator.tokenizer.chat_template = TEMPLATE + "{% if enable_thinking is false %}plain{% endif %}"
+    monkeypatch.setattr(Generator, "of_folder", lambda _: generator)
+    monkeypatch.setattr(generator, "greedy", lambda tokens: fed.append(generator.tokenizer.decode(tokens)) or [])
+    assert main(["generate", "any", "Hi", "Hello", "Why?", "--system", "Be brief", "--no-thinking"]) == 0
+    assert main(["generate", "any", "Hi"]) == 0
+    turns = "<turn>Be brief<end><turn>Hi<end><turn>Hello<end><turn>Why?<end>"
+    assert fed == [f"{turns}<turn>plain", "<turn>Hi<end><turn>"]
+    assert main(["generate", "any", "Hi", "Hello"]) == 1
+    assert "the last is the user's" in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="role and content"):
+        generator.generate(["Hi"], 1, None)
+    generator.tokenizer.chat_template = None
+    with pytest.raises(ConfigError, match="no chat template"):
+        generator.generate("Hi", 1, None, system="Be brief")
+
+
+def test_a_runner_that_reads_other_tokens_is_caught(built):
+    program, content = (built[1] / "model.pte").read_bytes(), (built[1] / "tokenizer.json").read_text()
+    other = json.dumps(json.loads(content) | {"normalizer": {"type": "Prepend", "prepend": "x"}})
+    with pytest.raises(ProgramError, match="TextLLMRunner reads"):
+        verify_in_the_runner(program, other, Generator(program, content))
+
+
+def test_the_runner_composes_accents_where_the_tokenizer_does(built):
+    tokenizer, program = byte_tokenizer(), (built[1] / "model.pte").read_bytes()
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    chats = [[Turn("Café", 1)], [Turn("Cafe\u0301", 1)]]
+    replies = HOST.chat(program, files_for_the_runner(tokenizer).json, chats)
+    assert [reply.prompt_tokens for (reply,) in replies] == [len("Café".encode())] * 2
+
+
+def test_a_checkpoints_folder_is_not_written_into(built, capsys):
+    source = built[1].with_name("model")
+    assert main(["llm", str(source), "-o", str(source)]) == 1
+    assert "would be overwritten" in capsys.readouterr().err
 
 
 def test_a_size_is_spent_and_a_reply_ends_with_its_turn(tmp_path):

@@ -24,6 +24,12 @@ def default_module(program: bytes, data: bytes | None = None) -> Any:
     return _load_for_executorch_from_buffer(program, data)
 
 
+def default_module_of_file(path: str) -> Any:
+    from executorch.extension.pybindings.portable_lib import _load_for_executorch
+
+    return _load_for_executorch(path)
+
+
 def edge_config() -> Any:
     """Skips the check against the core operator set, which refuses programs that run. Verification runs them."""
     from executorch.exir import EdgeCompileConfig

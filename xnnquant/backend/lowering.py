@@ -16,6 +16,7 @@ from xnnquant.backend import executorch_private, state
 from xnnquant.backend.arenas import arrange_state
 from xnnquant.backend.cache_writes import write_in_place
 from xnnquant.backend.casts import use_plain_casts
+from xnnquant.backend.delta_rule import use_the_kernel
 from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.segments import share_segments
 from xnnquant.backend.weight_names import rename_weights
@@ -52,6 +53,7 @@ def lower(
     for program in methods.values():
         call: Any = program.module_call_graph[0].signature
         call.in_spec, call.out_spec = _storable(call.in_spec), _storable(call.out_spec)
+        use_the_kernel(program)
     try:
         edge = _delegated(methods, constant_methods, etrecord)
         # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.

@@ -18,6 +18,12 @@ def load_kernels() -> None:
     executorch_private.define_embedding_operators()
 
 
+def load_llm_kernels() -> None:
+    """The `llama::` operators, which few programs call."""
+    load_kernels()
+    import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+
 def embedding_operator(bits: int) -> Any:
     load_kernels()
     return getattr(torch.ops.quantized_decomposed, "embedding_4bit" if bits == 4 else "embedding_byte").default

@@ -24,6 +24,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.fx.passes.infra.partitioner import Partition
 
 from xnnquant.backend import executorch_private
+from xnnquant.backend.half_casts import CastConfig, name_casts
 from xnnquant.graph.nodes import is_tensor, rank, tensor_inputs, value
 from xnnquant.graph.torch_private import size_range
 
@@ -49,7 +50,10 @@ _NEEDED_FOR = {
     "ChannelsLastTaggedReshapePass": (*_NHWC, "strided"),
     "RemoveRedundantCopyPass": (*_NHWC, "strided"),
 }
-_OF_ATTENTION = ("bmm.default", "permute_copy.default", "add.Tensor", "mul.Tensor", "tanh.default", "_softmax.default")
+_OF_ATTENTION = (
+    *("bmm.default", "permute_copy.default", "add.Tensor", "mul.Tensor", "tanh.default", "_softmax.default"),
+    CastConfig.target_name,
+)
 _ONLY_THE_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
 
 
@@ -58,6 +62,7 @@ class LeanXnnpackBackend(BackendDetails):
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> Any:
+        name_casts(edge_program)
         contents = " ".join({_describe(node) for node in edge_program.graph.nodes})
 
         def is_needed(name: str) -> bool:
@@ -98,9 +103,10 @@ def _is_bounded_by_checks(fake: torch.Tensor) -> bool:
     return has_free_unbacked_symbols(fake) and all(low > 0 and high for low, high in ranges)
 
 
+_WITH_CASTS = {config.target_name: config for config in (*ALL_PARTITIONER_CONFIGS, CastConfig)}
 _CONFIGS = [
-    type(config.__name__, (_ForBoundedSizes, config), {}) if config.target_name in _OF_ATTENTION else config
-    for config in ALL_PARTITIONER_CONFIGS
+    type(config.__name__, (_ForBoundedSizes, config), {}) if name in _OF_ATTENTION else config
+    for name, config in _WITH_CASTS.items()
 ]
 
 

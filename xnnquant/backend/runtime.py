@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from xnnquant.backend.operators import load_kernels
+from xnnquant.backend.operators import load_kernels, load_llm_kernels
 from xnnquant.backend.stack import executorch_at_least
-from xnnquant.backend.summary import needs_shared_arenas
+from xnnquant.backend.summary import needs_llm_kernels, needs_shared_arenas
 from xnnquant.errors import ProgramError, summary
 
 # These events enclose others, whose time they would count again.
@@ -30,7 +30,7 @@ def phone_settings() -> dict[str, Any]:
 
 class LoadedMethod:
     def __init__(self, program: bytes, name: str = "forward", **options: Any) -> None:
-        load_kernels()
+        load_llm_kernels() if needs_llm_kernels(program) else load_kernels()
         from executorch.runtime import Runtime
 
         self.program = Runtime.get().load_program(program, **phone_settings(), **options)

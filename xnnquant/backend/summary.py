@@ -85,6 +85,15 @@ def _input_spec(item: Any) -> Any:
     return TensorSpec(dtype, tuple(item.sizes), bool(item.shape_dynamism), tuple(item.dim_order))
 
 
+def method_names(program: bytes) -> list[str]:
+    return [plan.name for plan in _plans(program)]
+
+
+def needs_llm_kernels(program: bytes) -> bool:
+    """Whether any `.pte` calls a `llama::` operator. The name is plain text in its description."""
+    return b"llama::" in program
+
+
 def needs_shared_arenas(program: bytes) -> bool:
     """Whether two methods of any `.pte` use one buffer, which a default `Module` would give each a copy of."""
     with contextlib.suppress(struct.error):  # parsing it all takes long, and says better what is wrong with a file

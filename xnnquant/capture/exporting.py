@@ -214,13 +214,21 @@ def by_position(dynamic_shapes: Any, model: Model, args: tuple[Any, ...], kwargs
     return dynamic_shapes.dynamic_shapes(model, args, kwargs) if is_collection else dynamic_shapes
 
 
-def capture(model: Model, example_inputs: Any, dynamic_shapes: Any = None, copies: Copies | None = None) -> Captured:
-    """Export a model that is in eval mode."""
+def capture(
+    model: Model,
+    example_inputs: Any,
+    dynamic_shapes: Any = None,
+    copies: Copies | None = None,
+    *,
+    is_private: bool = False,
+) -> Captured:
+    """Export a model that is in eval mode. Nobody changes the weights of a private one, so they need no copy."""
     check_model(model)
     if isinstance(model, nn.Module) and not is_exported(model):
         require_eval_mode(model)
     captured = capture_as_is(model, *example_call(model, example_inputs), dynamic_shapes)
-    own_tensors(captured.graph, {} if copies is None else copies)
+    if not is_private:
+        own_tensors(captured.graph, {} if copies is None else copies)
     if training_nodes(captured.graph):
         raise ModelError(
             "The graph has dropout or batch norm in training mode. Call model.eval() before exporting it, "

@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize = command("quantize", "quantize an exported model, verify it on the runtime, and write a .pte")
     explain = command("explain", "print what quantize would do to each layer; needs no data")
     verify = command("verify", "run any .pte as an app would, and fail if it is too far from the model")
-    llm = command("llm", "quantize a language model, verify it, and write model.pte and tokenizer.json")
+    llm = command("llm", "quantize a language model, verify it, and write a folder for ExecuTorch's runner")
     generate = command("generate", "print the reply of a language model that the llm command wrote")
     llm.add_argument("model", help="a Hugging Face name, or a folder")
     verify.add_argument("program", type=Path, help="a .pte file, from any quantizer")
@@ -61,7 +61,10 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("--min-sqnr", type=float, metavar="DB", help="the least accuracy; by default 12")
     llm.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="the folder to write")
     llm.add_argument(
-        "--calibration", type=Path, metavar="TEXT", help="a text file; by default the model writes its own"
+        "--calibration",
+        type=Path,
+        metavar="TEXT",
+        help="a text or JSON Lines file; by default the model writes its own",
     )
     llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
     for each in (quantize, llm):
@@ -77,7 +80,13 @@ def _parser() -> argparse.ArgumentParser:
         )
         each.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     generate.add_argument("folder", type=Path, help="with model.pte and tokenizer.json")
-    generate.add_argument("prompt", help="a user's turn, or text to continue for a model without a chat template")
+    generate.add_argument(
+        "prompt", nargs="+", help="the user's turn, after any earlier turns; or text to continue, for a base model"
+    )
+    generate.add_argument("--system", metavar="TEXT", help="a system prompt")
+    generate.add_argument(
+        "--thinking", action=argparse.BooleanOptionalAction, help="whether to think first; by default the model decides"
+    )
     generate.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="by default 256")
     inspect = command("inspect", "print a program's methods, its delegates, and the loader and libraries it needs")
     inspect.add_argument("program", type=Path, help="a .pte file")

@@ -18,14 +18,16 @@ from xnnquant.backend.targets import arm_targets
 from xnnquant.capture.exporting import capture
 from xnnquant.capture.signature import Signature
 from xnnquant.cli.data_files import read_calibration
-from xnnquant.errors import FileFormatError, summary
+from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.decisions import Plan
 from xnnquant.quantizer import XNNPACKQuantizer
 from xnnquant.tasks.causal_lm import quantize_language_model
-from xnnquant.tasks.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
+from xnnquant.tasks.chat import turns
+from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder
+from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.loading import DEFAULT_CONTEXT, import_transformers
-from xnnquant.tasks.result import QuantizedLanguageModel, check_folder
+from xnnquant.tasks.result import QuantizedLanguageModel
 
 
 def _load_model(path: Path) -> ExportedProgram:
@@ -106,8 +108,10 @@ def verify(arguments: Namespace) -> str:
 
 def llm(arguments: Namespace) -> str:
     check_folder(arguments.output)
-    files = arguments.output / PROGRAM_FILE, arguments.output / TOKENIZER_FILE, arguments.report, arguments.json
-    _check_outputs((arguments.calibration, arguments.recipe), files, arguments.output)
+    files = [arguments.output / name for name in (PROGRAM_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE)]
+    _check_outputs(
+        (arguments.calibration, arguments.recipe), [*files, arguments.report, arguments.json], arguments.output
+    )
     arm_targets(arguments.verify_on)
     import_transformers().logging.disable_progress_bar()
     result = quantize_language_model(
@@ -123,7 +127,11 @@ def llm(arguments: Namespace) -> str:
 
 def generate(arguments: Namespace) -> str:
     show = functools.partial(print, end="", flush=True)
-    Generator.of_folder(arguments.folder).generate(arguments.prompt, arguments.max_new_tokens, show)
+    if len(arguments.prompt) % 2 == 0:
+        raise ConfigError("The user's and the model's turns alternate, and the last is the user's. Put each in quotes.")
+    prompt = turns(*arguments.prompt) if len(arguments.prompt) > 1 else arguments.prompt[0]
+    generator = Generator.of_folder(arguments.folder)
+    generator.generate(prompt, arguments.max_new_tokens, show, arguments.system, arguments.thinking)
     return ""
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
-from xnnquant.graph import attributes, marks
+from xnnquant.graph import attributes, marks, scratch
 from xnnquant.graph.editing import Builder, bypass, is_editable
 from xnnquant.graph.nodes import is_tensor, symbolic_count, value
 from xnnquant.graph.origins import parameter_path
@@ -42,6 +42,7 @@ def set_argument(module: GraphModule, node: Node, index: int, tensor: Tensor, pa
     old = args[index]
     if isinstance(old, Node) and old.op == "get_attr" and len(old.users) == 1:
         is_parameter = isinstance(attributes.fetch(module, old.target), nn.Parameter)
+        tensor = scratch.stored(tensor)
         attributes.store(module, str(old.target), nn.Parameter(tensor) if is_parameter else tensor)
         return
     path = (parameter_path(old) if isinstance(old, Node) else None) or path

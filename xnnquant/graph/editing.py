@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 from torchao.quantization.pt2e.quantizer.quantizer import Q_ANNOTATION_KEY
 
-from xnnquant.graph import attributes, history, marks, origins
+from xnnquant.graph import attributes, history, marks, origins, scratch
 from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, shape, symbolic_count, value
 from xnnquant.graph.torch_private import FakeTensorMode, call_on_fakes, pytree
 
@@ -95,7 +95,7 @@ class Builder:
         path = attributes.unused_path(self.module, path)
         if is_tensor(self.origin):
             tensor = tensor.to(value(self.origin).device)
-        attributes.store(self.module, path, tensor)
+        attributes.store(self.module, path, scratch.stored(tensor))
         return self.read(path)
 
     def read(self, path: str) -> Node:

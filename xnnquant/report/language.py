@@ -14,6 +14,7 @@ class LanguageReport:
         tokens: How many tokens those figures rest on.
         bytes, cache_bytes: The file's size, and the memory of the keys and values of a full `context`.
         prefill_speed, decoding_speed: Tokens per second on this machine, near the start of the context.
+        peak_bytes: All the memory that the program takes at a full context, as measured on Linux. None elsewhere.
     """
 
     kl: float
@@ -26,12 +27,14 @@ class LanguageReport:
     context: int
     prefill_speed: float
     decoding_speed: float
+    peak_bytes: int | None
 
     def __str__(self) -> str:
+        peak = "" if self.peak_bytes is None else f"{self.peak_bytes / 1e6:.0f} MB at a full context, with "
         return (
             f"KL {self.kl:.3f}, top-1 agreement {self.agreement:.1%}, perplexity {self.perplexity:.2f} against "
             f"{self.float_perplexity:.2f} in float, on {self.tokens} held-out tokens\n"
-            f"Size: {self.bytes / 1e6:.2f} MB, and {self.cache_bytes / 1e6:.2f} MB of memory for the cache of "
-            f"{self.context} tokens\n"
+            f"Size: {self.bytes / 1e6:.2f} MB\n"
+            f"Memory: {peak}{self.cache_bytes / 1e6:.2f} MB for the cache of {self.context} tokens\n"
             f"Speed here: {self.prefill_speed:.0f} tokens/s in prefill, {self.decoding_speed:.0f} in decoding"
         )

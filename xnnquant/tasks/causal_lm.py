@@ -12,24 +12,28 @@ from xnnquant import pipeline, progress, ptq
 from xnnquant.algorithms.rotation import ROTATION
 from xnnquant.api.options import checked_settings
 from xnnquant.calibration.dataset import Dataset, Sample
-from xnnquant.capture.exporting import FORWARD, Captured
+from xnnquant.capture.exporting import FORWARD, Captured, copy_model
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.files import PathLike
+from xnnquant.graph import scratch
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.making import make_program
 from xnnquant.program.program import Program
 from xnnquant.program.truth import Truth
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.tasks import graphs, loading, precisions, scoring, text
+from xnnquant.tasks import cached, chat, graphs, half_cache, loading, notes, precisions, scoring, text
+from xnnquant.tasks.experts import make_experts_dense
 from xnnquant.tasks.generation import runner_constants
-from xnnquant.tasks.kv_cache import use_cached_attention
 from xnnquant.tasks.memory import give_back_memory
 from xnnquant.tasks.result import QuantizedLanguageModel
+from xnnquant.tasks.text_files import Document, read_documents
+from xnnquant.tasks.tokenizer import files_for_the_runner
 from xnnquant.tuning import size_budget
 
 _TOKENS_PER_CHANNEL = 10  # of the residual stream: rounding learns how the channels go together
 _FEWEST_WINDOWS, _MOST_WINDOWS, _EXTRA_WINDOWS = 16, 64, 8
+_WINDOWS_FOR_THE_CACHE = 2
 _HELD_OUT_EVERY = 13  # one of so many windows judges the techniques, and another is only scored
 
 
@@ -38,7 +42,7 @@ def quantize_language_model(
     model: Any,
     tokenizer: Any = None,
     *,
-    calibration: Iterable[str] | PathLike | None = None,
+    calibration: Iterable[Any] | PathLike | None = None,
     context: int = loading.DEFAULT_CONTEXT,
     max_bytes: int | None = None,
     quantizer: XNNPACKQuantizer | None = None,
@@ -47,9 +51,9 @@ def quantize_language_model(
     """Quantize a causal language model of transformers, with a cache, mostly to 4 bits. The model is not changed.
 
     Args:
-        model: A Hugging Face name, a folder, or a loaded model, which may be in bfloat16 or have LoRA adapters.
+        model: A Hugging Face name, a folder, or a loaded model, which may have PEFT adapters or take pictures too.
         tokenizer: A tokenizer or its name. By default the one that is stored with the model.
-        calibration: Strings, or a text file. By default the float model writes its own text.
+        calibration: Strings or chats, or a text or JSON Lines file. By default the float model writes its own text.
         context: How many tokens the cache holds. The default gives way to a model that has fewer positions.
         max_bytes: The size of `model.pte` to spend on accuracy. By default a little more than the least.
         quantizer: Selectors to keep. Unless it has a global config, xnnquant chooses for all other layers.
@@ -57,25 +61,28 @@ def quantize_language_model(
     """
     settings = _settings(quantizer, recovery)
     size_budget.check_max_bytes(max_bytes)
-    texts = None if calibration is None else text.read_texts(calibration)
-    with progress.every_stage():
+    documents = None if calibration is None else read_documents(calibration)
+    with progress.every_stage(), scratch.in_use():
         with progress.stage("Loading"):
-            loaded = loading.load_model(model)
+            loaded = loading.load_language_model(model)
             tokenizer, context = loading.load_tokenizer(tokenizer, loaded, model), loading.fit_context(loaded, context)
-            use_cached_attention(loaded)
-            constants = runner_constants(loaded, tokenizer, context)
+            files = files_for_the_runner(tokenizer)
+            limits = graphs.Limits.of(context, chat.end_tokens(loaded, tokenizer))
+            constants = runner_constants(loaded, tokenizer, limits)
+            rewired, experts = _rewired(loaded)
         with progress.stage("Exporting"):
-            captured = graphs.capture_cached(loaded, context)
+            captured = graphs.capture_cached(rewired, limits)
             pipeline.plan(settings, [captured.graph])
+            graphs.require_kernels(loaded, captured.graph)
             precisions.start_from_four_bits(captured.graph)
             pipeline.decide(settings, captured.graph)
             weights, smallest = precisions.smallest_size(captured.graph)
             if max_bytes is not None and max_bytes < weights:
                 raise size_budget.too_small(max_bytes, smallest, "at most ")
-        windows = _windows(loaded, tokenizer, texts, graphs.chunk_of(context))
-        truth = graphs.truth_of(loaded, captured, windows[2], context)
+        windows = _windows(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK))
+        truth = graphs.truth_of(loaded, captured, windows[2], limits)
         scored = scoring.with_answers(loaded, windows[2::_HELD_OUT_EVERY])
-        del loaded  # the graph has its own weights
+        del loaded, rewired
         give_back_memory()
         job = _Job(captured, settings, _dataset(windows), truth, constants)
         del captured
@@ -83,7 +90,18 @@ def quantize_language_model(
             program = job.build(None)
         else:
             program = size_budget.within_size(max_bytes, max_bytes - job.smallest, job.build)
-    return QuantizedLanguageModel(program, tokenizer.backend_tokenizer.to_str(), scored)
+    program.notes += [*notes.on_prompts(tokenizer), *files.notes]
+    return QuantizedLanguageModel(program, files, scored, experts)
+
+
+def _rewired(model: Any) -> tuple[Any, notes.Experts | None]:
+    """Give the model its state. Returns a copy whose experts are plain linears, which must say what the model did."""
+    expected = cached.own_logits(model, cached.probe_tokens(model))
+    cached.use_state(model)
+    rewired = copy_model(model, {id(each): each for each in model.parameters()})
+    experts = make_experts_dense(rewired)
+    cached.require_same_in_pieces(rewired, expected)
+    return rewired, notes.Experts.of(experts)
 
 
 def _settings(quantizer: object, recovery: object) -> Settings:
@@ -95,12 +113,12 @@ def _settings(quantizer: object, recovery: object) -> Settings:
     return settings
 
 
-def _windows(model: Any, tokenizer: Any, texts: list[str] | None, length: int) -> list[Tensor]:
+def _windows(model: Any, tokenizer: Any, documents: list[Document] | None, length: int) -> list[Tensor]:
     wanted = math.ceil(_TOKENS_PER_CHANNEL * model.get_input_embeddings().embedding_dim / length)
     count = min(max(wanted, _FEWEST_WINDOWS), _MOST_WINDOWS) + _EXTRA_WINDOWS
-    if texts is None:
+    if documents is None:
         return text.write_windows(model, tokenizer, count=count, length=length)
-    return text.cut_into_windows(texts, tokenizer, model, count=count, length=length)
+    return text.cut_into_windows(documents, tokenizer, model, count=count, length=length)
 
 
 def _dataset(windows: Sequence[Tensor]) -> Dataset:
@@ -120,6 +138,7 @@ class _Job:
         rescaled, self._gains = ptq.rescale({FORWARD: planned.graph}, dataset, settings)
         self._settings, self._dataset, self._truth, self._constants = settings, dataset, truth, constants
         self._in_float = dataclasses.replace(planned, graph=rescaled[FORWARD])
+        self._halved = half_cache.harmless_in_half(self._in_float.graph, dataset.fitted[:_WINDOWS_FOR_THE_CACHE])
         self.smallest = precisions.smallest_size(self._in_float.graph)[1]
 
     def build(self, spare_bytes: float | None) -> Program:
@@ -131,6 +150,7 @@ class _Job:
         give_back_memory()
         rest = self._settings.without_rescaling()
         program = make_program({FORWARD: method}, self._dataset, self._truth, rest, graphs.keep_last_logits)
+        half_cache.store_in_half(program.graphs[FORWARD], self._halved)
         program.settings, program.gains, program.constants = (
             self._settings,
             self._gains + program.gains,

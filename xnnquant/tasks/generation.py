@@ -1,6 +1,7 @@
 """Generating text with a program on the runtime, in the calls that ExecuTorch's `TextLLMRunner` makes."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,27 +9,27 @@ import torch
 from torch import Tensor
 
 from xnnquant.backend.runtime import LoadedMethod
-from xnnquant.backend.summary import summarize
+from xnnquant.backend.summary import method_names
 from xnnquant.errors import ConfigError, FileFormatError, XnnquantError, summary
 from xnnquant.files import PathLike
 from xnnquant.tasks import chat
-from xnnquant.tasks.graphs import chunk_of, inputs_at
+from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_FILE
+from xnnquant.tasks.graphs import Limits, inputs_at
 
-PROGRAM_FILE, TOKENIZER_FILE = "model.pte", "tokenizer.json"
 _CHAT = "get_chat_template"
 
 
-def runner_constants(model: Any, tokenizer: Any, context: int) -> dict[str, Any]:
+def runner_constants(model: Any, tokenizer: Any, limits: Limits) -> dict[str, Any]:
     """What `TextLLMRunner` asks a program, and the chat template, which only `Generator` reads."""
     constants = {
-        "get_max_seq_len": chunk_of(context),
-        "get_max_context_len": context,
+        "get_max_seq_len": limits.chunk,
+        "get_max_context_len": limits.context,
         "enable_dynamic_shape": True,
         "use_kv_cache": True,
         "get_bos_id": tokenizer.bos_token_id,
         # Without any, the runner would stop at token 0.
         "get_eos_ids": chat.end_tokens(model, tokenizer) or [model.get_input_embeddings().num_embeddings],
-        _CHAT: chat.describe_chat(tokenizer),
+        _CHAT: json.dumps(chat.describe_chat(tokenizer)),
     }
     return {name: value for name, value in constants.items() if value is not None}
 
@@ -37,7 +38,7 @@ class Generator:
     def __init__(self, program: bytes, tokenizer_json: str) -> None:
         self._forward = LoadedMethod(program)
         (self.chunk,), (self.context,) = map(self._forward.constant, ("get_max_seq_len", "get_max_context_len"))
-        self._ends = set(self._forward.constant("get_eos_ids"))
+        self.ends = set(self._forward.constant("get_eos_ids"))
         self.tokenizer = chat.restore_tokenizer(tokenizer_json, next(iter(self._forward.constant(_CHAT)), None))
 
     @staticmethod
@@ -45,7 +46,7 @@ class Generator:
         advice = "Name a folder that `xnnquant llm` wrote."
         try:
             program = Path(folder, PROGRAM_FILE).read_bytes()
-            if not {"forward", "get_max_seq_len", "get_max_context_len"} <= set(summarize(program).methods):
+            if not {"forward", "get_max_seq_len", "get_max_context_len"} <= set(method_names(program)):
                 raise FileFormatError(f"{Path(folder, PROGRAM_FILE)} is not a language model's program. {advice}")
             return Generator(program, Path(folder, TOKENIZER_FILE).read_text(encoding="utf-8-sig"))
         except OSError as error:
@@ -61,33 +62,53 @@ class Generator:
             logits, position = self._forward(inputs_at(chunk, position))[0], position + len(chunk)
         return logits.reshape(-1, logits.shape[-1])[-1]
 
-    def generate(self, prompt: object, max_new_tokens: object, on_text: Callable[[str], object] | None) -> str:
+    def generate(
+        self,
+        prompt: object,
+        max_new_tokens: object,
+        on_text: Callable[[str], object] | None,
+        system: object = None,
+        thinking: object = None,
+    ) -> str:
         from tokenizers.decoders import DecodeStream
 
-        if not isinstance(prompt, str):
-            raise ConfigError(f"The prompt must be a string, and is a {type(prompt).__name__}.")
         most = self.context if max_new_tokens is None else max_new_tokens
         if not isinstance(most, int) or most < 0:
             raise ConfigError(f"max_new_tokens={max_new_tokens!r} must be a whole number that is not negative.")
-        tokens = chat.encode_prompt(self.tokenizer, prompt)
+        if thinking is not None and not isinstance(thinking, bool):
+            raise ConfigError(f"thinking={thinking!r} must be True, False or None.")
+        switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
+        tokens = chat.encode_prompt(self.tokenizer, self._conversation(prompt, system), **switches)
         if not 0 < len(tokens) <= self.context:
             raise ConfigError(
                 f"The prompt has {len(tokens)} tokens, and must have from 1 to {self.context}, the program's context."
             )
         # A base model goes on within the prompt's last word, which the decoder must have seen.
         stream, pieces = DecodeStream([] if self.tokenizer.chat_template else tokens, skip_special_tokens=True), []
-        for _, token in zip(range(most), self._greedy(tokens), strict=False):
+        for _, token in zip(range(most), self.greedy(tokens), strict=False):
+            if token in self.ends:
+                break
             if piece := stream.step(self.tokenizer.backend_tokenizer, token):
                 pieces.append(piece)
                 if on_text:
                     on_text(piece)
         return "".join(pieces)
 
-    def _greedy(self, tokens: list[int]) -> Iterator[int]:
-        position = 0
+    def _conversation(self, prompt: object, system: object) -> str | chat.Messages:
+        if not isinstance(system, str | None):
+            raise ConfigError(f"The system prompt must be a string, and is a {type(system).__name__}.")
+        if isinstance(prompt, str) and system is None:
+            return prompt
+        messages: Any = chat.turns(prompt) if isinstance(prompt, str) else prompt
+        is_list = isinstance(messages, Sequence) and len(messages) > 0
+        if not is_list or not all(isinstance(each, Mapping) and {"role", "content"} <= set(each) for each in messages):
+            raise ConfigError("The prompt must be a string, or a list of messages that each have a role and content.")
+        if not self.tokenizer.chat_template:
+            raise ConfigError("This model has no chat template, so it takes only text to continue, as one string.")
+        return [*[{"role": "system", "content": system}] * (system is not None), *messages]
+
+    def greedy(self, tokens: list[int], position: int = 0) -> Iterator[int]:
+        """The likeliest token after these, and so on up to the end of the context."""
         while position + len(tokens) <= self.context:
-            token = int(self.logits(tokens, position).argmax())
-            if token in self._ends:
-                return
-            yield token
+            yield (token := int(self.logits(tokens, position).argmax()))
             position, tokens = position + len(tokens), [token]

@@ -2,32 +2,43 @@
 
 import dataclasses
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.export import Dim
 from torch.fx import GraphModule
 
+from xnnquant.backend.rehearsal import missing_kernels
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.capture.exporting import FORWARD, Captured, capture
 from xnnquant.capture.reference import Reference
 from xnnquant.capture.signature import Flat
-from xnnquant.errors import ModelError
+from xnnquant.errors import ModelError, ProgramError
 from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.nodes import aten, calls, calls_to, operand
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.program.truth import Truth, ask_the_model
-from xnnquant.tasks.kv_cache import CachedModel
+from xnnquant.tasks.cached import CachedModel
 
-_LONGEST_CHUNK = 256  # the program reserves memory for a chunk's attention to the whole context
+LONGEST_CHUNK = 256  # the program reserves memory for a chunk's attention to the whole context
 _DECODED = 3
 
 
-def chunk_of(context: int) -> int:
-    """The most tokens that one call takes."""
-    return min(context, _LONGEST_CHUNK)
+class Limits(NamedTuple):
+    """As `CachedModel` takes them."""
+
+    context: int
+    chunk: int
+    end_token: int | None
+
+    @staticmethod
+    def of(context: int, end_tokens: list[int]) -> "Limits":
+        """A runner checks the context only if one call may fill it. Otherwise the program must end the text itself."""
+        if context <= LONGEST_CHUNK or not end_tokens:
+            return Limits(context, context, None)
+        return Limits(context, LONGEST_CHUNK, end_tokens[0])
 
 
 def inputs_at(tokens: Tensor, position: int = 0) -> Flat:
@@ -35,24 +46,33 @@ def inputs_at(tokens: Tensor, position: int = 0) -> Flat:
 
 
 @torch.no_grad()
-def capture_cached(model: Any, context: int) -> Captured:
+def capture_cached(model: Any, limits: Limits) -> Captured:
     """With the logits of every token, which calibration and scoring need."""
-    cached, example = CachedModel(model, context), inputs_at(torch.arange(3))
+    cached, example = CachedModel(model, *limits), inputs_at(torch.arange(3))
     cached(*example)
     for buffer in cached.kv_cache.buffers():
         buffer.zero_()
     try:
-        return capture(cached, tuple(example), ({1: Dim.DYNAMIC(max=chunk_of(context))}, None))
+        return capture(cached, tuple(example), ({1: Dim.DYNAMIC(max=limits.chunk)}, None), is_private=True)
     except ModelError as error:
         raise ModelError(f"{type(model).__name__} is not supported. {str(error).splitlines()[0]}") from error
 
 
+def require_kernels(model: Any, graph: GraphModule) -> None:
+    try:
+        cause = f"ExecuTorch has no kernel for {', '.join(missing)}." if (missing := missing_kernels(graph)) else None
+    except ProgramError as error:
+        cause = str(error).splitlines()[0]
+    if cause:
+        raise ModelError(f"{type(model).__name__} is not supported. {cause}")
+
+
 @torch.no_grad()
-def truth_of(model: Any, exported: Captured, text: Tensor, context: int) -> Truth:
+def truth_of(model: Any, exported: Captured, text: Tensor, limits: Limits) -> Truth:
     """What the model itself gives for a runner's calls, and across the sizes of a chunk."""
-    cached = CachedModel(model, context)
+    cached = CachedModel(model, *limits)
     reference = Reference(cached, lambda *_: lambda *inputs: cached(*inputs)[:, -1:], is_private=True)
-    truth = ask_the_model(reference, {FORWARD: exported}, Dataset(opening=runner_calls(text, context)))
+    truth = ask_the_model(reference, {FORWARD: exported}, Dataset(opening=runner_calls(text, limits.context)))
     return dataclasses.replace(truth, basis="example")  # the SQNR of logits says little, and the report has KL
 
 
@@ -72,7 +92,7 @@ def keep_last_logits(module: GraphModule) -> None:
 
 def runner_calls(text: Tensor, context: int) -> list[Call]:
     """A prefill in two chunks and then decoding, at the start of the context and up to its very end."""
-    count = min(chunk_of(context), context // 2)
+    count = min(LONGEST_CHUNK, context // 2)
     tokens, found = text.repeat(-(-count // len(text)))[:count], []
     cuts = sorted({0, max(count - _DECODED, 0) // 2, *range(max(count - _DECODED, 0), count + 1)})
     for offset in (0, context - count):

@@ -1,53 +1,115 @@
 """From a name, a folder or a loaded model to a private float32 model, its tokenizer and its limits."""
 
-import importlib.util
+import contextlib
 import os
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from xnnquant.capture.exporting import copy_model
+from xnnquant.capture.reference import SAME_DB
 from xnnquant.errors import ConfigError, ModelError, XnnquantError, summary
+from xnnquant.graph import scratch
+from xnnquant.graph.closeness import first_difference
+from xnnquant.graph.tracing import same_random_numbers
+from xnnquant.tasks import adapters
 
 DEFAULT_CONTEXT = 2048
 _LEAST_CONTEXT = 8
+_NAMED = 4  # weights in a message
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+# The first that knows a checkpoint's kind loads it. Without a picture, a vision-language model is its text half.
+LANGUAGE_MODELS = ("AutoModelForImageTextToText", "AutoModelForCausalLM")
 
 
 def import_transformers() -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise XnnquantError("Language models need transformers. Run: pip install 'transformers>=5'") from error
+        raise XnnquantError("This needs transformers. Run: pip install 'transformers>=5'") from error
     if int(transformers.__version__.split(".")[0]) < 5:
         raise XnnquantError(f"transformers {transformers.__version__} is too old. Run: pip install 'transformers>=5'")
     return transformers
 
 
-def load_model(model: object) -> Any:
-    """A model of ours to rewire. It shares the caller's float32 parameters, and never writes to them."""
+def load_language_model(model: object) -> Any:
+    loaded = load_model(model, LANGUAGE_MODELS, "a causal language model")
+    if loaded.config.is_encoder_decoder or not loaded.can_generate() or loaded.get_output_embeddings() is None:
+        raise ModelError(
+            f"{type(loaded).__name__} is not a causal language model with an output layer. Load one with "
+            "AutoModelForCausalLM; for an encoder and a decoder, use quantize_submodules."
+        )
+    return loaded
+
+
+def load_model(model: object, loaders: Iterable[str], kind: str) -> Any:
+    """A model of ours to rewire, with weights of its own, and with its adapters merged.
+
+    Args:
+        loaders: The names of transformers' classes that may load a checkpoint.
+        kind: What those load, for messages.
+    """
     transformers = import_transformers()
-    if isinstance(model, str | os.PathLike):
-        return _checked(_from_pretrained(transformers, os.fspath(model))).requires_grad_(False).eval()
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model  # its adapters stay in place
+    with same_random_numbers():
+        if isinstance(model, str | os.PathLike):
+            private = _from_checkpoint(transformers, os.fspath(model), loaders, kind)
+        else:
+            private = _private_copy(_checked(transformers, model))
+        return (_merged(private) if adapters.has_adapters(private) else private).requires_grad_(False).eval()
+
+
+def _checked(transformers: Any, model: Any) -> Any:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     if not isinstance(base, transformers.PreTrainedModel):
         raise ModelError(
             f"Expected a Hugging Face name, a folder or a model of transformers, and got a {type(model).__name__}. "
             "For a model of your own, use quantize_submodules."
         )
-    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise ModelError("The adapter learns a prompt, which no weight can hold. Only adapters such as LoRA merge.")
-    _checked(base)
-    plain = {id(each): nn.Parameter(each.detach().to("cpu", torch.float32), False) for each in base.parameters()}
-    return copy_model(base, plain).to("cpu", torch.float32).eval()
+    adapters.require_mergeable(getattr(model, "active_peft_config", None))
+    _require_float(base.config.to_dict(), "The model")
+    if empty := [name for name, each in model.named_parameters() if each.is_meta]:
+        raise ModelError(f"The model has no values for {_some(empty)}. Pass its name or its folder instead.")
+    return model
 
 
-def _from_pretrained(transformers: Any, name: str) -> Any:
-    if Path(name, "adapter_config.json").exists() and not importlib.util.find_spec("peft"):
-        raise XnnquantError(f"{name} holds adapters, and loading them needs peft. Run: pip install peft")
+def _private_copy(model: Any) -> Any:
+    plain = {id(each): nn.Parameter(scratch.private_copy(each, torch.float32), False) for each in model.parameters()}
+    return copy_model(model, plain).to("cpu", torch.float32).eval()
+
+
+@torch.no_grad()
+def _merged(model: Any) -> Any:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if base.config.is_encoder_decoder:
+        return adapters.merged(model)
+    tokens = torch.arange(3, 11)[None] % base.config.get_text_config().vocab_size
+    expected, merged = model(input_ids=tokens)[0], adapters.merged(model)
+    if first_difference([expected], [merged(input_ids=tokens)[0]], SAME_DB):
+        raise ModelError("Merging the adapters changes the model's results. Merge them yourself, and pass that model.")
+    return merged
+
+
+def _from_checkpoint(transformers: Any, name: str, loaders: Iterable[str], kind: str) -> Any:
     try:
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
+        if adapter := adapters.adapter_config(transformers, name):
+            base = _from_checkpoint(transformers, adapter.base_model_name_or_path, loaders, kind)
+            return adapters.attach(
+                base, name, len(_stored_tokenizer(transformers, name)) if _has_tokenizer(name) else 0
+            )
+        _require_float(transformers.PreTrainedConfig.get_config_dict(name)[0], name)
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if config.is_encoder_decoder and loaders == LANGUAGE_MODELS:  # transformers would load the decoder alone
+            raise ModelError(
+                f"{name} has an encoder and a decoder, so it is not {kind}. For Whisper, use `xnnquant speech`, and "
+                "for others quantize_submodules."
+            )
+        classes = [getattr(transformers, each) for each in loaders]
+        loader = next((each for each in classes if type(config) in each._model_mapping), classes[-1])
+        model, found = loader.from_pretrained(name, dtype="auto", trust_remote_code=False, output_loading_info=True)
+    except XnnquantError:
+        raise
     except Exception as error:
         if "trust_remote_code" in str(error):
             raise ModelError(
@@ -55,42 +117,69 @@ def _from_pretrained(transformers: Any, name: str) -> Any:
                 "the model yourself and pass that."
             ) from error
         raise ModelError(
-            f"Cannot load {name!r} as a causal language model. Name a decoder-only model on Hugging Face, or a folder "
-            f"that save_pretrained wrote. {summary(error, 300)}"
+            f"Cannot load {name!r} as {kind}. Name one on Hugging Face, or a folder that save_pretrained wrote. "
+            f"{summary(error, 400)}"
         ) from error
+    _require_all_weights(model, found, name)
+    return _private_copy(model)
 
 
-def _checked(model: Any) -> Any:
-    if model.config.is_encoder_decoder or not model.can_generate() or model.get_output_embeddings() is None:
+def _require_float(config: dict[str, Any], name: str) -> None:
+    parts = config, config.get("text_config") or {}
+    if any(part.get(key) for part in parts for key in ("quantization_config", "quantization", "compression_config")):
+        raise ModelError(f"{name} is already quantized. Pass the original, in float32, bfloat16 or float16.")
+
+
+def _require_all_weights(model: Any, found: dict[str, Any], name: str) -> None:
+    """transformers fills a missing weight at random, and drops one that its config has no place for."""
+    missing, unused = sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
+    if any(key.endswith((".qweight", ".absmax", ".SCB")) for key in unused):
+        _require_float({"quantization": True}, name)
+    if missing:
         raise ModelError(
-            f"{type(model).__name__} is not a causal language model with an output layer. Load one with "
-            "AutoModelForCausalLM; for an encoder and a decoder, use quantize_submodules."
+            f"{name} lacks {_some(missing)}, which would be random. "
+            + (f"It has {_some(unused)} instead. Give the weights the model's names. " if unused else "")
+            + "Save the whole model, with its output layer, through save_pretrained."
         )
-    if getattr(model.config, "quantization_config", None):
-        raise ModelError("The checkpoint is already quantized. Pass the original, in float32, bfloat16 or float16.")
-    return model
+    linears = {path for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+    if dropped := [key for key in unused if key.rpartition(".")[0] in linears]:
+        raise ModelError(f"{name} has {_some(dropped)}, which its config.json leaves out of the model. Mend that file.")
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
 def load_tokenizer(tokenizer: object, model: Any, given: object) -> Any:
     """By default the one that is stored with the model, or with the base of its adapters."""
-    transformers = import_transformers()
     if tokenizer is None:
         names = [each for each in (given, model.name_or_path) if each and isinstance(each, str | os.PathLike)]
-        files = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
-        usable = (name for name in names if not Path(name).is_dir() or any(Path(name, f).exists() for f in files))
-        if (tokenizer := next(usable, None)) is None:
+        if (tokenizer := next(filter(_has_tokenizer, names), None)) is None:
             raise ConfigError("No tokenizer is stored with this model. Pass tokenizer=, or save one into its folder.")
     if isinstance(tokenizer, str | os.PathLike):
-        try:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)
-        except Exception as error:
-            raise ConfigError(f"Cannot load the tokenizer of {tokenizer}. {summary(error, 300)}") from error
+        tokenizer = _stored_tokenizer(import_transformers(), tokenizer)
+    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(
             f"The tokenizer is a {type(tokenizer).__name__}, which cannot be written as tokenizer.json. Pass what "
             "AutoTokenizer.from_pretrained gives."
         )
     return tokenizer
+
+
+def _has_tokenizer(name: str | os.PathLike[str]) -> bool:
+    for file in _TOKENIZER_FILES:
+        with contextlib.suppress(OSError):
+            if import_transformers().utils.cached_file(os.fspath(name), file):
+                return True
+    return False
+
+
+def _stored_tokenizer(transformers: Any, name: str | os.PathLike[str]) -> Any:
+    try:
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(f"Cannot load the tokenizer of {name}. {summary(error, 300)}") from error
 
 
 def fit_context(model: Any, context: object) -> int:

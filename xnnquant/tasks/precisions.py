@@ -13,7 +13,7 @@ from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer, weight_of
-from xnnquant.graph.nodes import is_tensor, shape
+from xnnquant.graph.nodes import aten, calls, is_tensor, shape
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.tuning import size_budget
 from xnnquant.tuning.tradeoffs import (
@@ -32,13 +32,24 @@ _WIDE_GROUPS = preset(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weig
 _SPARE_WITH_ROTATION, _SPARE_WITHOUT = 0.06, 0.15
 _BYTES_PER_NODE, _BYTES_PER_PROGRAM = 260, 8000  # of the program's own description, at most
 _RANKING_SAMPLES, _RANKING_TOKENS = 12, 64
+_STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
 
 
 def start_from_four_bits(graph: GraphModule) -> None:
     """A tied table stays int8: at 4 bits it would be stored twice, and so take as many bytes."""
     mark_tied_tables([graph])
     for node in _open_layers(graph):
-        _choose(node, FOUR_BIT if fitted(node, FOUR_BIT) else DYNAMIC)
+        _choose(node, None if _is_router(node) else FOUR_BIT if fitted(node, FOUR_BIT) else DYNAMIC)
+
+
+def _is_router(layer: Node) -> bool:
+    """Its scores choose among experts. A small error there swaps a whole expert, and it has few weights."""
+    for node in (pending := list(layer.users)):
+        if calls(node, aten.topk.default, aten.max.dim):
+            return True
+        if len(pending) < _STEPS_TO_A_CHOICE and not weight_of(node):
+            pending += [user for user in node.users if user not in pending]
+    return False
 
 
 def _open_layers(graph: GraphModule) -> list[Node]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +11,21 @@ from xnnquant import progress
 from xnnquant.api.results import Deployable
 from xnnquant.backend.lowering import Lowered
 from xnnquant.capture.exporting import FORWARD
-from xnnquant.errors import FileFormatError, ProgramError
-from xnnquant.files import PathLike, write_together
+from xnnquant.errors import ProgramError
+from xnnquant.files import PathLike
+from xnnquant.graph import scratch
 from xnnquant.graph.attributes import state_of
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.program import Program
 from xnnquant.report.language import LanguageReport
 from xnnquant.report.report import Report, build_report
-from xnnquant.tasks.generation import PROGRAM_FILE, TOKENIZER_FILE, Generator
+from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder, write_folder
+from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.memory import give_back_memory
+from xnnquant.tasks.notes import Experts, on_experts
+from xnnquant.tasks.runner_check import verify_in_the_runner
 from xnnquant.tasks.scoring import ScoredText, score
+from xnnquant.tasks.tokenizer import TokenizerFiles
 
 _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times as high
 
@@ -28,9 +33,11 @@ _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times
 class QuantizedLanguageModel(Deployable):
     """A language model as a program for ExecuTorch's `TextLLMRunner`. `quantize_language_model` makes one."""
 
-    def __init__(self, program: Program, tokenizer_json: str, held_out: Sequence[ScoredText]) -> None:
-        self._program, self._tokenizer_json = program, tokenizer_json
-        self._held_out = held_out
+    def __init__(
+        self, program: Program, tokenizer: TokenizerFiles, held_out: Sequence[ScoredText], experts: Experts | None
+    ) -> None:
+        self._program, self._tokenizer = program, tokenizer
+        self._held_out, self._experts = held_out, experts
         self._plain_figures: LanguageReport | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -38,29 +45,41 @@ class QuantizedLanguageModel(Deployable):
 
     @takes_turns
     def generate(
-        self, prompt: str, max_new_tokens: int | None = 256, *, on_text: Callable[[str], object] | None = None
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        max_new_tokens: int | None = 256,
+        *,
+        system: str | None = None,
+        thinking: bool | None = None,
+        on_text: Callable[[str], object] | None = None,
     ) -> str:
         """The model's reply, from the runtime, with the likeliest token at each step.
 
-        The prompt is a user's turn if the tokenizer has a chat template, and otherwise text to continue. The reply
-        stops at the end of the turn, after `max_new_tokens`, or at the end of the context.
+        The reply stops at the end of the turn, after `max_new_tokens`, or at the end of the context.
 
         Args:
+            prompt: A user's turn, or the chat so far as messages with a `role` and `content`. For a model without a
+                chat template, text to continue.
+            system: A system prompt.
+            thinking: False asks a model that thinks before it answers not to. By default its template decides.
             on_text: Gets each piece of the reply as soon as it is made.
         """
-        return self._generator.generate(prompt, max_new_tokens, on_text)
+        return self._generator.generate(prompt, max_new_tokens, on_text, system, thinking)
 
     @functools.cached_property
     def _generator(self) -> Generator:
-        return Generator(self._program.build().program, self._tokenizer_json)
+        with scratch.in_use():
+            return Generator(self._program.build().program, self._tokenizer.json)
 
     @functools.cached_property
     @takes_turns
     def report(self) -> Report:
         """KL, agreement and perplexity against float, size and speed, and then each layer's precision and error."""
         figures = self._figures(self._program.build())
-        with progress.stage("Measuring"):
-            return dataclasses.replace(build_report(self._program, compares_outputs=False), language=figures)
+        with progress.stage("Measuring"), scratch.in_use():
+            report = build_report(self._program, compares_outputs=False)
+            notes = [on_experts(self._experts, self._program.build())] if self._experts else []
+        return dataclasses.replace(report, language=figures, notes=[*report.notes, *notes])
 
     def _figures(self, lowered: Lowered) -> LanguageReport:
         is_plain = lowered is self._program.plain
@@ -69,8 +88,7 @@ class QuantizedLanguageModel(Deployable):
         with progress.stage("Scoring"):
             give_back_memory()
             cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
-            generator = self._generator if is_plain else Generator(lowered.program, self._tokenizer_json)
-            figures = score(generator, self._held_out, len(lowered.program), cache)
+            figures = score(self._generator_of(lowered.program), self._held_out, lowered.program, cache)
             give_back_memory()
         self._plain_figures = figures if is_plain else self._plain_figures
         return figures
@@ -83,18 +101,27 @@ class QuantizedLanguageModel(Deployable):
                 "layers through a quantizer. Nothing was written. To accept it as it is, pass a low min_sqnr."
             )
 
+    @takes_turns
+    def _accepted(self, **options: Any) -> Lowered:
+        with scratch.in_use():
+            return super()._accepted(**options)
+
+    @takes_turns
     def save(self, folder: PathLike, **options: Any) -> None:  # type: ignore[override]
-        """Write `model.pte` and `tokenizer.json` into this folder, both or neither. The options are `to_pte`'s."""
+        """Write `model.pte`, `tokenizer.json` and `tokenizer_config.json` into this folder, all or none.
+
+        They are first tried in ExecuTorch's `TextLLMRunner`. The options are `to_pte`'s.
+        """
         check_folder(folder)
-        files = self._files(Path(folder, PROGRAM_FILE), options)
-        try:
-            Path(folder).mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise FileFormatError(f"Cannot make the folder {folder}: {error.strerror}.") from error
-        write_together({**files, Path(folder, TOKENIZER_FILE): self._tokenizer_json.encode()})
+        files = self._files(path := Path(folder, PROGRAM_FILE), options)
+        if options.get("verify", True):
+            program = files[path] if len(files) == 1 else self._program.build().program
+            with progress.stage("Trying the runner"):
+                verify_in_the_runner(program, self._tokenizer.json, self._generator_of(program))
+        files[Path(folder, TOKENIZER_FILE)] = self._tokenizer.json.encode()
+        files[Path(folder, TOKENIZER_CONFIG_FILE)] = self._tokenizer.config.encode()
+        write_folder(folder, files)
 
-
-def check_folder(folder: PathLike) -> None:
-    existing = next(each for each in (Path(folder), *Path(folder).absolute().parents) if each.exists())
-    if not existing.is_dir():
-        raise FileFormatError(f"Cannot write into {folder}, since {existing} is a file. Name a folder.")
+    def _generator_of(self, program: bytes) -> Generator:
+        is_plain = self._program.plain and program is self._program.plain.program
+        return self._generator if is_plain else Generator(program, self._tokenizer.json)

@@ -8,8 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xnnquant.backend.targets import HOST, Call
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.report.language import LanguageReport
+from xnnquant.tasks.cached import own_logits
 from xnnquant.tasks.generation import Generator
+from xnnquant.tasks.graphs import inputs_at
 
 _PREFILLED, _PREFILLS = 128, 3
 
@@ -19,15 +23,11 @@ class ScoredText(NamedTuple):
     log_probabilities: Tensor  # of the token after each, from the model's own forward. 16 bits keep KL to 1e-5.
 
 
-@torch.no_grad()
 def with_answers(model: Any, windows: Sequence[Tensor]) -> list[ScoredText]:
-    """The model attends in its own way again afterwards."""
-    model.set_attn_implementation("eager")
-    results = (model(input_ids=each[None], use_cache=False, return_dict=True).logits[0] for each in windows)
-    return [ScoredText(each, logits.log_softmax(-1).half()) for each, logits in zip(windows, results, strict=True)]
+    return [ScoredText(each, own_logits(model, each[None])[0].log_softmax(-1).half()) for each in windows]
 
 
-def score(generator: Generator, texts: Sequence[ScoredText], size: int, cache: int) -> LanguageReport:
+def score(generator: Generator, texts: Sequence[ScoredText], program: bytes, cache: int) -> LanguageReport:
     """The program gives one token's logits for each call, so this also times decoding."""
     rows, decoding = [], []
     for tokens, wanted in texts:
@@ -46,4 +46,9 @@ def score(generator: Generator, texts: Sequence[ScoredText], size: int, cache: i
         prefill.append(time.perf_counter() - start)
     figures = max(float(kl), 0.0), float(agreement), float(loss.exp()), float(float_loss.exp()), len(rows)
     speeds = len(prompt) / statistics.median(prefill), 1 / statistics.median(decoding)
-    return LanguageReport(*figures, size, cache, generator.context, *speeds)
+    # A whole chunk at the end of the context is the largest call.
+    largest = Call(
+        FORWARD, inputs_at(torch.zeros(generator.chunk, dtype=torch.int64), generator.context - generator.chunk)
+    )
+    peak = HOST.peak_bytes(program, [largest], generator.chunk / speeds[0])
+    return LanguageReport(*figures, len(program), cache, generator.context, *speeds, peak)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from xnnquant.backend.stack import executorch_release
 from xnnquant.errors import ConfigError
+from xnnquant.files import cache_folder
 
 QEMU, COMPILER = "qemu-aarch64", "aarch64-linux-gnu-g++"
 _SOURCE = Path(__file__).with_name("runner.cpp")
@@ -32,7 +33,7 @@ def find_tool(name: str) -> str:
 
 def built_runner() -> Path:
     """The runner's path. Beside it are ExecuTorch's libraries, and `system`, a link to the C library's root."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "xnnquant").absolute()
+    cache = cache_folder()
     folder = cache / f"arm-{executorch_release()}-{hashlib.sha256(_SOURCE.read_bytes()).hexdigest()[:12]}"
     if not (folder / "runner").exists():
         compiler = find_tool(COMPILER)

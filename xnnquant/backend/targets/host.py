@@ -10,15 +10,28 @@ import tempfile
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from xnnquant.backend.runtime import phone_options
-from xnnquant.backend.summary import needs_shared_arenas
+from xnnquant.backend.summary import needs_llm_kernels, needs_shared_arenas
 from xnnquant.backend.targets import target
 from xnnquant.backend.targets.target import Call
 
-_OPTIONAL_KERNELS = ("executorch.extension.llm.custom_ops.custom_ops",)  # a model that calls them has imported them
+_LLM_KERNELS = "executorch.extension.llm.custom_ops.custom_ops"
+_BYTES_A_SECOND = 5e7  # of a language model, for a few short chats
 _SLOWDOWN = 100  # against PyTorch, at worst: some portable kernels are that slow
+
+
+class Turn(NamedTuple):
+    """What an app gives a runner."""
+
+    prompt: str
+    max_new_tokens: int  # with none, the prompt is only stored
+
+
+class Reply(NamedTuple):
+    text: str
+    prompt_tokens: int  # 0 where the prompt was only stored
 
 
 class _Worker:
@@ -97,8 +110,23 @@ class Host:
         shares_arenas: bool | None = None,
     ) -> list[list[Any]]:
         shares_arenas = needs_shared_arenas(program) if shares_arenas is None else shares_arenas
-        libraries = [name for name in _OPTIONAL_KERNELS if name in sys.modules]
-        request = program, data, shares_arenas, phone_options(), libraries, [tuple(call) for call in calls]
+        request = data, shares_arenas, [tuple(call) for call in calls]
+        return self._ask("call_methods", program, request, expected_seconds)
+
+    def chat(self, program: bytes, tokenizer_json: str, chats: Sequence[Sequence[Turn]]) -> list[list[Reply]]:
+        """The likeliest replies of ExecuTorch's `TextLLMRunner`, which is reset between the chats."""
+        request = tokenizer_json, [[tuple(turn) for turn in turns] for turns in chats]
+        replies = self._ask("chat", program, request, len(program) / _BYTES_A_SECOND)
+        return [[Reply(*reply) for reply in each] for each in replies]
+
+    def peak_bytes(self, program: bytes, calls: Sequence[Call], expected_seconds: float = 0) -> int | None:
+        """The most memory that a default `Module` takes, from the file through these calls. Only Linux tells."""
+        if not os.access("/proc/self/clear_refs", os.W_OK):
+            return None
+        return self._ask("peak_memory", program, ([tuple(call) for call in calls],), expected_seconds)[0]
+
+    def _ask(self, job: str, program: bytes, arguments: tuple[Any, ...], expected_seconds: float) -> Any:
+        request = job, program, phone_options(), [_LLM_KERNELS] * needs_llm_kernels(program), arguments
         with self._lock:
             worker = self.start()
             reply = worker.ask(request, target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds)

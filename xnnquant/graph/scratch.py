@@ -1,0 +1,124 @@
+"""Large tensors in temporary files, so that a model may be larger than the memory.
+
+Such a tensor is an ordinary one, whose memory is a mapping of the file. The system reads the part that is in use, and
+can drop the rest at any time. The engine works on one block after another, so that part is small.
+"""
+
+import contextlib
+import mmap
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from xnnquant.errors import FileFormatError
+from xnnquant.files import cache_folder
+
+_LEAST_BYTES = 1 << 18
+_FILE_BYTES = 1 << 27  # a file lasts until its last tensor is dropped, and holds a descriptor until then
+_MOST_RESIDENT, _WATCH_SECONDS = 1 << 28, 0.02
+_STATISTICS = Path("/proc/self/statm")
+
+_is_on: ContextVar[bool] = ContextVar("xnnquant.scratch", default=False)
+_mappings: "weakref.WeakValueDictionary[range, mmap.mmap]" = weakref.WeakValueDictionary()  # by their addresses
+_lock = threading.Lock()
+
+
+class _File:
+    def __init__(self, size: int) -> None:
+        folder = os.environ.get("TMPDIR") or cache_folder()  # /tmp is often in memory
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        self.file, self.used = tempfile.TemporaryFile(dir=folder), 0  # noqa: SIM115  (closed when it is full)
+        self.file.truncate(size)
+        self.mapping = mmap.mmap(self.file.fileno(), size)
+        start = torch.frombuffer(self.mapping, dtype=torch.uint8).data_ptr()
+        with _lock:
+            _mappings[range(start, start + size)] = self.mapping
+
+    def append(self, tensor: Tensor) -> Tensor:
+        """Through the file, since a full disk would end the process at a write to the mapping."""
+        self.file.seek(offset := self.used)
+        self.file.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        self.file.flush()
+        self.used += -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        return torch.frombuffer(self.mapping, dtype=tensor.dtype, count=tensor.numel(), offset=offset).view(
+            tensor.shape
+        )
+
+
+_open: list[_File] = []  # the one that has room
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """While `in_use`, a large tensor's copy on disk. Otherwise the tensor."""
+    if not _is_on.get() or tensor.nbytes < _LEAST_BYTES or not tensor.is_cpu or _is_stored(tensor):
+        return tensor
+    try:
+        if not _open or _open[0].used + tensor.nbytes > len(_open[0].mapping):
+            _close()
+            _open.append(_File(max(tensor.nbytes, _FILE_BYTES)))
+        copy = _open[0].append(tensor.detach())
+    except OSError as error:
+        raise FileFormatError(
+            f"Cannot keep the weights on disk: {error.strerror}. The work needs about three times their size in "
+            "float32. Set TMPDIR to a folder with that much room."
+        ) from error
+    return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
+
+
+def private_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return stored(tensor.detach().to("cpu", dtype, copy=True))
+
+
+def _is_stored(tensor: Tensor) -> bool:
+    with _lock:
+        return any(tensor.data_ptr() in addresses for addresses in _mappings)
+
+
+def _close() -> None:
+    while _open:
+        with contextlib.suppress(OSError):  # what could not be written has been reported
+            _open.pop().file.close()
+
+
+@contextlib.contextmanager
+def in_use() -> Iterator[None]:
+    """Graphs keep their new weights on disk in here."""
+    if _is_on.get():
+        yield
+        return
+    token, done = _is_on.set(True), threading.Event()
+    watcher = threading.Thread(target=_keep_few_pages, args=[done], daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        _is_on.reset(token)
+        _close()
+
+
+def _keep_few_pages(done: threading.Event) -> None:
+    """Linux counts each page that was ever read against the process, and would swap other programs out for them."""
+    floor = _mapped_bytes()
+    while _STATISTICS.exists() and not done.wait(_WATCH_SECONDS):
+        if _mapped_bytes() > floor + _MOST_RESIDENT:
+            _drop_pages()
+            floor = _mapped_bytes()  # libraries, and files that are not ours
+
+
+def _drop_pages() -> None:
+    with _lock:
+        for mapping in _mappings.values():
+            mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def _mapped_bytes() -> int:
+    return int(_STATISTICS.read_text().split()[2]) * mmap.PAGESIZE if _STATISTICS.exists() else 0

@@ -1,0 +1,82 @@
+"""PEFT's adapters: loading them onto their base, and merging them into its weights, both through PEFT."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from xnnquant.errors import ModelError, XnnquantError, summary
+from xnnquant.graph import scratch
+
+
+def adapter_config(transformers: Any, name: str) -> Any:
+    """None unless `name` holds adapters without their base."""
+    if not transformers.utils.find_adapter_config_file(name):
+        return None
+    try:
+        import peft
+    except ImportError as error:
+        raise XnnquantError(f"{name} holds adapters, and loading them needs peft. Run: pip install peft") from error
+    if Path(name, transformers.CONFIG_NAME).exists():  # transformers then loads both
+        return None
+    require_mergeable(config := peft.PeftConfig.from_pretrained(name))
+    if not config.base_model_name_or_path:
+        raise ModelError(f"{name} names no base model. Set base_model_name_or_path in its adapter_config.json.")
+    return config
+
+
+def require_mergeable(config: Any) -> None:
+    if getattr(config, "is_prompt_learning", False):
+        raise ModelError("The adapter learns a prompt, which no weight can hold. Only adapters such as LoRA merge.")
+
+
+def attach(base: Any, name: str, tokens: int) -> Any:
+    """The base's table first grows to the size that the adapters were trained with. Their tokenizer has `tokens`."""
+    import peft
+
+    table = base.get_input_embeddings()
+    path = next(path for path, module in base.named_modules() if module is table).rpartition(".")[2]
+    saved = [len(each) for key, each in peft.load_peft_weights(name, "cpu").items() if _is_table(key, path)]
+    if (rows := saved[0] if saved else max(tokens, table.num_embeddings)) != table.num_embeddings:
+        base.resize_token_embeddings(rows)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Found missing adapter keys")  # they would stay untrained
+        return peft.PeftModel.from_pretrained(base, name, torch_device="cpu").eval()
+
+
+def _is_table(key: str, table: str) -> bool:
+    return key.endswith((f"{table}.weight", f"{table}.base_layer.weight"))
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return any(hasattr(module, "get_base_layer") for module in model.modules()) or hasattr(model, "get_base_model")
+
+
+@torch.no_grad()
+def merged(model: Any) -> Any:
+    """The base of a private model, with the adapters in its weights. Any that PEFT cannot merge stay in place."""
+    _untie(model)
+    try:
+        if hasattr(model, "get_base_model"):
+            return model.merge_and_unload()
+        for path, module in reversed(list(model.named_modules())):
+            if hasattr(module, "get_base_layer") and not module.disable_adapters:
+                module.merge()
+                model.set_submodule(path, module.get_base_layer())
+    except (AttributeError, NotImplementedError, ValueError) as error:
+        if not hasattr(model, "get_base_model"):
+            raise ModelError(f"PEFT cannot merge these adapters. {summary(error)}") from error
+        return model.get_base_model()
+    return model
+
+
+def _untie(model: nn.Module) -> None:
+    """An adapter on the table must not change the output layer that is tied to it. Equal ones are stored once later."""
+    seen = set()
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if id(parameter) in seen:
+                setattr(module, name, nn.Parameter(scratch.private_copy(parameter, parameter.dtype), False))
+            seen.add(id(parameter))

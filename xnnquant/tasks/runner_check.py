@@ -1,0 +1,54 @@
+"""The last check of a language model's folder: ExecuTorch's own runner must say what `generate` would."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+
+from xnnquant.backend.targets import HOST
+from xnnquant.backend.targets.host import Reply, Turn
+from xnnquant.errors import ProgramError
+from xnnquant.tasks import chat
+from xnnquant.tasks.generation import Generator
+from xnnquant.tasks.tokenizer import PROBES
+
+_REPLY_TOKENS = 6
+_DECOMPOSED = "Cafe\u0301"
+
+
+def verify_in_the_runner(program: bytes, tokenizer_json: str, generator: Generator) -> None:
+    """With prose, code, accents and other scripts: each as a first prompt, and all as the turns of one chat."""
+    if (
+        generator.chunk < generator.context
+        and int(generator.logits([0], generator.context).argmax()) not in generator.ends
+    ):
+        raise ProgramError("The program does not end its text at the end of its context. Nothing was written.")
+    scripts = [list(_play(generator, texts)) for texts in (PROBES, *([probe] for probe in (*PROBES[1:], _DECOMPOSED)))]
+    replies = HOST.chat(program, tokenizer_json, [[turn for turn, _ in script] for script in scripts])
+    for (turn, expected), found in zip(chain(*scripts), chain(*replies), strict=True):
+        if found != expected:
+            raise ProgramError(
+                f"ExecuTorch's TextLLMRunner reads {turn.prompt!r} as {found.prompt_tokens} tokens, and says "
+                f"{found.text!r}. With transformers' {expected.prompt_tokens} tokens, the program says "
+                f"{expected.text!r}. Nothing was written."
+            )
+
+
+def _play(generator: Generator, texts: Sequence[str]) -> Iterator[tuple[Turn, Reply]]:
+    """As many turns as fit. A reply is cut before a part of a character, which Python's runner cannot pass on."""
+    tokenizer, position = generator.tokenizer, 0
+    for text in texts:
+        while True:
+            tokens = chat.encode(tokenizer, prompt := chat.prompt_formats(tokenizer, text)[bool(position)])
+            if (room := generator.context - position - len(tokens) - 1) > 0:
+                break
+            if not (text := text[: len(text) // 2]):
+                return
+        pieces = []
+        for token in islice(generator.greedy(tokens, position), min(room, _REPLY_TOKENS)):
+            piece = tokenizer.backend_tokenizer.decode([token], False)
+            if not piece or "\ufffd" in piece:
+                break
+            pieces.append(piece)
+            if token in generator.ends:
+                break
+        yield Turn(prompt, len(pieces)), Reply("".join(pieces), len(tokens) if pieces else 0)
+        position += len(tokens) + max(len(pieces) - 1, 0)
