@@ -11,6 +11,7 @@ import json
 import math
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from benchmarks.families import FAMILIES, Family
 from benchmarks.workloads import Sample
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
 from xnnquant.errors import summary
-from xnnquant.graph.closeness import is_inexact, powers, sqnr
+from xnnquant.graph.closeness import least_sqnr
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, any_weight_of
 from xnnquant.graph.nodes import shape
 from xnnquant.graph.tracing import any_batch_size
@@ -95,13 +96,10 @@ def score(target: Target, program: bytes, unseen: list[Sample], expected: list[l
     except xnnquant.ProgramError as error:
         print(f"{label}: {error}", file=sys.stderr)
         return "fails to run"
-    totals: dict[tuple[str, int], torch.Tensor] = {}  # by size and output
+    by_size = defaultdict(list)
     for sample, wanted, actual in zip(unseen, expected, results, strict=True):
-        for position, pair in enumerate(zip(wanted, actual[-len(wanted) :], strict=True)):
-            if is_inexact(pair[0]):
-                key = str([tensor.shape for tensor in sample]), position
-                totals[key] = totals.get(key, 0) + powers(*pair)
-    return f"{min(sqnr(*each.tolist()) for each in totals.values()):.1f} dB"
+        by_size[str([tensor.shape for tensor in sample])].append((wanted, actual[-len(wanted) :]))
+    return f"{min(least_sqnr(*zip(*pairs, strict=True)) for pairs in by_size.values()):.1f} dB"
 
 
 def outcome(name: str, builder: str) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """When QAT pays: on a new task, with coarse weights, and with activations that int8 harms. And what its steps cost.
 
-python -m benchmarks.qat DATA transfer
+python -m benchmarks.qat DATA transfer [--seeds 0 1 2 3]
 python -m benchmarks.qat DATA weights
 python -m benchmarks.qat DATA activations
 python -m benchmarks.qat DATA step
@@ -13,7 +13,7 @@ import copy
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +31,7 @@ import xnnquant
 from benchmarks.memory import peak_megabytes
 from xnnquant.errors import quietly
 
-CALIBRATION_SAMPLES, SEEDS, TIMED_STEPS = 32, 2, 7
+CALIBRATION_SAMPLES, TIMED_STEPS = 32, 7
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
 
 
@@ -91,10 +91,10 @@ class Digits:
         return top1(model, self.images[self.unseen], self.labels[self.unseen])
 
 
-def transfer(data: Path, steps: int) -> None:
-    """With the default precisions."""
+def transfer(data: Path, steps: int, seeds: Sequence[int] = range(4)) -> None:
+    """With the default precisions. Training is chaotic, so one seed says little of which way is better."""
     rows = []
-    for task in (Digits(data, seed) for seed in range(SEEDS)):
+    for task in (Digits(data, seed) for seed in seeds):
         example, in_float = task.calibration[0], copy.deepcopy(task.model)
         prepared = xnnquant.prepare_qat(task.model, example, calibration=task.calibration).train()
         minutes = task.fine_tune(in_float, steps), task.fine_tune(prepared, steps)
@@ -103,6 +103,9 @@ def transfer(data: Path, steps: int) -> None:
         print(f"Seed {task.seed}: {', '.join(f'{each:.2f}' for each in rows[-1])}", flush=True)
     means = (statistics.mean(column) for column in zip(*rows, strict=True))
     print("Float {:.2f}%, then quantize {:.2f}%, QAT {:.2f}%; CPU minutes: float {:.1f}, QAT {:.1f}".format(*means))
+    if len(gains := [qat - rounded for _, rounded, qat, *_ in rows]) > 1:
+        error = statistics.stdev(gains) / len(gains) ** 0.5
+        print(f"QAT gains {statistics.mean(gains):+.2f} points, with a standard error of {error:.2f}")
 
 
 def weights(data: Path, steps: int) -> None:
@@ -161,10 +164,13 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("figure", choices=FIGURES)
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--seeds", type=int, nargs="+", help="for transfer")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     measure, steps = FIGURES[arguments.figure]
-    measure(arguments.data, arguments.steps or steps)
+    if arguments.seeds and measure is not transfer:
+        parser.error("only transfer takes --seeds")
+    measure(arguments.data, arguments.steps or steps, **({"seeds": arguments.seeds} if arguments.seeds else {}))
 
 
 if __name__ == "__main__":

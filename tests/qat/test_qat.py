@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import get_symmetric_quantization_config as stock_config
 from torch import nn
 from torch.export import Dim
@@ -32,6 +33,7 @@ from tests.kit import (
     lower,
     mlp,
     norm,
+    precisions,
     sqnr,
     tokens,
 )
@@ -86,6 +88,38 @@ def test_the_plugin_flow_keeps_dropout_through_a_mode_switch(dropout):
         switch(prepared)
         assert float((prepared(*inputs) == 0).float().mean()) == pytest.approx(share, abs=0.04)
     assert sqnr(model.eval()(*inputs), convert_pt2e(prepared)(*inputs)) > 25
+
+
+def recurrent(kind):
+    return Net(lambda m, x: m.head(m.rnn(x)[0]), rnn=kind(16, 16, 2, dropout=0.5), head=nn.Linear(16, 8))
+
+
+def after_a_linear(function, **parts):
+    return Net(lambda m, x: function(m, m.first(x)), first=nn.Linear(16, 16), **parts)
+
+
+MODES = {
+    "attention": lambda: after_a_linear(lambda m, x: F.scaled_dot_product_attention(x, x, x, None, 0.5 * m.training)),
+    "attention module": lambda: after_a_linear(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(16, 2, 0.5)),
+    "lstm": lambda: recurrent(nn.LSTM),
+    "gru": lambda: recurrent(nn.GRU),
+    "rrelu": lambda: chain(nn.Linear(16, 16), nn.RReLU(0, 1)),
+    "instance norm": lambda: chain(nn.Linear(16, 16), nn.InstanceNorm1d(6, momentum=0, track_running_stats=True)),
+}
+
+
+@pytest.mark.parametrize(("name", "is_dynamic"), [*((name, False) for name in MODES), ("gru", True)])
+def test_the_plugin_flow_switches_all_that_has_a_mode(name, is_dynamic):
+    model, inputs = MODES[name](), tokens()
+    prepared = prepare_qat_pt2e(exported(model.train(), inputs), everywhere(config(True, True, is_dynamic)))
+    prepared.apply(disable_fake_quant)
+    wanted = model.eval()(*inputs)
+    for _ in range(2):
+        assert sqnr(wanted, move_exported_model_to_eval(prepared)(*inputs)) > 80
+        assert sqnr(wanted, move_exported_model_to_train(prepared)(*inputs)) < 25
+    converted = convert_pt2e(prepared)
+    assert sqnr(wanted, converted(*inputs)) > 25
+    assert not is_dynamic or list(precisions(converted).values()).count("dynamic int8") > 4  # it is unrolled
 
 
 def test_two_composed_quantizers_each_fuse_their_batch_norm():

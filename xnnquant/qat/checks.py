@@ -11,7 +11,7 @@ from xnnquant.capture.exporting import FORWARD, is_exported
 from xnnquant.capture.reference import Outputs, Reference
 from xnnquant.errors import ModelError
 from xnnquant.graph import attributes
-from xnnquant.graph.closeness import is_inexact, paired, powers, sqnr
+from xnnquant.graph.closeness import least_sqnr
 from xnnquant.graph.torch_private import shares_storage
 from xnnquant.program.truth import Truth, ask_the_model, require_faithful_export
 from xnnquant.qat.deployed import Deployed
@@ -46,16 +46,6 @@ def require_true_copy(original: nn.Module, deployed: Deployed) -> None:
             )
     if attributes.device_of(original).type == "cpu":  # the export runs there
         truth_of(original, deployed, Dataset())
-
-
-def least_sqnr(expected: Answers, actual: Answers) -> float:
-    """Of any float output, over all the calls that both have answered."""
-    totals: dict[int, Tensor] = {}
-    for wanted, got in zip(expected, actual, strict=False):
-        for position, leaves in enumerate(zip(wanted or (), got or (), strict=False)):
-            if (pair := paired(*leaves)) and is_inexact(pair[0]):
-                totals[position] = powers(*pair) + totals.get(position, 0)
-    return min((sqnr(*each.tolist()) for each in totals.values()), default=sqnr(1, 0))
 
 
 def untrained_fault(in_float: Answers, trained: Answers, deployed: Answers) -> str | None:

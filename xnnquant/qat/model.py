@@ -32,6 +32,7 @@ from xnnquant.capture.reference import Reference
 from xnnquant.capture.widening import other_dtypes
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError
+from xnnquant.graph.closeness import least_sqnr
 from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.observers.distributed import StepReducer
 from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
@@ -210,7 +211,7 @@ class Training:
         calls = [each.call for each in self._dataset.judging[:_SCORED]]
         with interception.outside_all_models():
             answers = (self._trained_answers(calls, with_ranges=each) for each in (False, True))
-            return bool(calls) and checks.least_sqnr(*answers) < self._first_sqnr - _STALE_DB
+            return bool(calls) and least_sqnr(*answers) < self._first_sqnr - _STALE_DB
 
     def _current_session(self, module: nn.Module) -> Session:
         if not in_backward():

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from torch.fx import GraphModule, Node
 
 from xnnquant.config.selectors import choice_of
-from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, editable_calls
 from xnnquant.graph.layers import CELLS, RECURRENT, weight_of
 from xnnquant.graph.nodes import arguments, aten, is_float32, operand, operator_name, shape
@@ -21,8 +20,7 @@ def _can_unroll(node: Node) -> bool:
     if node.target in CELLS:
         return True
     given = arguments(node)
-    drops = given["train"] and given["dropout"] and marks.COUNTERPART not in node.meta  # unless it only trains
-    return isinstance(shape(given["input"])[given["batch_first"]], int) and not drops
+    return isinstance(shape(given["input"])[given["batch_first"]], int)
 
 
 def unroll_recurrent_layers(module: GraphModule) -> None:

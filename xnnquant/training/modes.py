@@ -1,5 +1,6 @@
 """Train and eval modes of a graph that was exported in one of them."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch.nn.functional as F
@@ -11,22 +12,28 @@ from xnnquant.graph.nodes import arguments, aten, calls_to, operand
 from xnnquant.graph.torch_private import TRAINING_FLAG
 from xnnquant.rewrites.no_ops import DROPOUTS
 
-_DROPOUTS = (*DROPOUTS, aten.dropout_.default, aten.feature_dropout_.default)
+_DROPOUTS = (
+    *DROPOUTS,
+    *(aten.dropout_.default, aten.feature_dropout_.default),
+    *(aten.alpha_dropout_.default, aten.feature_alpha_dropout_.default),
+)
 # For each operator that has a mode, the argument that turns its training behaviour on.
 _SWITCHES = {
     **dict.fromkeys((*_DROPOUTS, aten.native_dropout.default, *RECURRENT), "train"),
     **dict.fromkeys((aten.batch_norm.default, aten._native_batch_norm_legit_functional.default), "training"),
+    **dict.fromkeys((aten.rrelu.default, aten.rrelu_.default), "training"),
+    aten.instance_norm.default: "use_input_stats",
     aten.scaled_dot_product_attention.default: "dropout_p",
 }
 
 
 def training_nodes(module: GraphModule) -> list[Node]:
-    """The batch norms and dropouts that were exported in training mode."""
+    """The operators that were exported in training mode."""
     return [node for node in calls_to(module, *_SWITCHES) if _is_training(arguments(node), _SWITCHES[node.target])]
 
 
 def _is_training(given: dict[str, Any], switch: str) -> bool:
-    # A batch norm without running statistics uses the batch's in either mode.
+    # A norm without running statistics uses the batch's in either mode.
     return bool(given[switch]) and given.get("running_mean", True) is not None
 
 
@@ -36,16 +43,32 @@ def switchable_batch_norm(
     return F.batch_norm(tensor, mean, var, weight, bias, training, momentum, eps)
 
 
-def switchable_dropout(operator: Any, training: bool, tensor: Tensor, share: float) -> Tensor:
-    return operator(tensor, share, training)
+def switchable(operator: Any, training: bool, position: int, *args: Any, **kwargs: Any) -> Any:
+    """`args` are those for training, and the one at `position` is the switch."""
+    return operator(*_switched(args, position, training), **kwargs)
+
+
+def _switched(args: Sequence[Any], position: int, training: bool) -> tuple[Any, ...]:
+    """A flag becomes False in eval mode, and a probability 0.0."""
+    return *args[:position], args[position] if training else type(args[position])(0), *args[position + 1 :]
+
+
+def _switch_position(node: Node) -> int:
+    """Makes the switch a positional argument, if it is not one."""
+    given = arguments(node)
+    position = list(given).index(_SWITCHES[node.target])
+    node.args = (*node.args, *list(given.values())[len(node.args) : position + 1])
+    node.kwargs = {name: item for name, item in node.kwargs.items() if list(given).index(name) > position}
+    return position
 
 
 def shield_modes(module: GraphModule) -> None:
-    """Hide batch norms and dropouts from torchao, whose QAT fusion and mode switch reset their eps, momentum and p.
+    """Let each operator that has a mode read the flag that `move_exported_model_to_eval` sets.
 
-    They read the flag that `move_exported_model_to_eval` sets, so that function still switches them.
+    torchao itself switches only batch norm and plain dropout, and resets their eps, momentum and p as it does so.
     """
-    nodes, training = calls_to(module, aten.batch_norm.default, *_DROPOUTS), set(training_nodes(module))
+    training = set(training_nodes(module))
+    nodes = sorted({*calls_to(module, aten.batch_norm.default, *_DROPOUTS), *training})
     if not nodes:
         return
     if not hasattr(module, TRAINING_FLAG):
@@ -53,12 +76,12 @@ def shield_modes(module: GraphModule) -> None:
     with module.graph.inserting_before(nodes[0]):
         flag = module.graph.create_node("get_attr", TRAINING_FLAG)
     for node in nodes:
-        given, switch = list(arguments(node).values()), False if training and node not in training else flag
-        if node.target in _DROPOUTS:
-            node.target, node.args = switchable_dropout, (cast(Any, node.target), switch, *given[:2])
+        switch, position = False if training and node not in training else flag, _switch_position(node)
+        if node.target == aten.batch_norm.default:
+            node.target, node.args = switchable_batch_norm, (*node.args[:5], switch, *node.args[6:8])
         else:
-            node.target, node.args = switchable_batch_norm, (*given[:5], switch, *given[6:8])
-        node.kwargs = {}
+            node.update_arg(position, node.args[position] or True)
+            node.target, node.args = switchable, (cast(Any, node.target), switch, position, *node.args)
     module.recompile()
 
 
@@ -68,9 +91,9 @@ def unshield_modes(module: GraphModule) -> bool:
     for node in norms:
         training = isinstance(node.args[5], Node) and is_training
         node.target, node.args = aten.batch_norm.default, (*node.args[:5], training, *node.args[6:], False)
-    for node in calls_to(module, switchable_dropout):
-        operator, switch, *given = node.args
-        node.target, node.args = cast(Any, operator), (*given, isinstance(switch, Node) and is_training)
+    for node in calls_to(module, switchable):
+        operator, switch, position, *given = cast(Any, node.args)
+        node.target, node.args = operator, _switched(given, position, isinstance(switch, Node) and is_training)
     return bool(norms)
 
 
@@ -86,12 +109,8 @@ def drop_batch_counters(module: GraphModule) -> None:
 def switch_to_eval(module: GraphModule) -> None:
     unshield_modes(module)
     for node in training_nodes(module):
-        switch = _SWITCHES[node.target]
-        off = 0.0 if switch == "dropout_p" else False
-        if switch in node.kwargs:
-            node.update_kwarg(switch, off)
-        else:
-            node.update_arg(list(arguments(node)).index(switch), off)
+        position = _switch_position(node)
+        node.args = _switched(node.args, position, training=False)
     drop_batch_counters(module)
 
 
