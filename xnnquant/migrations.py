@@ -58,6 +58,12 @@ def add_what_ranges_follow_by(saved: dict[str, Tensor], prefix: str, state: nn.M
             saved.setdefault(key, tensor.new_full(tensor.shape, key == f"{prefix}steps"))
 
 
+def move_state_to_the_tuner(_: nn.Module, saved: dict[str, Tensor], prefix: str, *__: object) -> None:
+    """A hook for `load_state_dict`. A PEFT model once had its QAT state at its root, and now has it in its tuner."""
+    for key in [key for key in saved if key.startswith(f"{prefix}xnnquant.")]:
+        saved[f"{prefix}base_model.{key.removeprefix(prefix)}"] = saved.pop(key)
+
+
 def pull_in_clipped_weights(graph: GraphModule, placement: Placement) -> None:
     """Version 2 clipped a weight that had outgrown its steps. Its offsets now take it back, so that the steps stay."""
     for (source, _), fake_quant in placement.edges.items():

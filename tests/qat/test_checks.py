@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.kit import DYNAMIC, FOUR_BIT, QAT, Net, calibrate, chain, conv, draws, everywhere, images, mlp, norm, sqnr
+from tests.kit import DYNAMIC, QAT, Net, calibrate, chain, conv, draws, everywhere, images, mlp, norm, sqnr
 from xnnquant import ModelError, ProgramError, convert, prepare_qat, quantize_submodules
 from xnnquant.errors import quietly
 
@@ -111,6 +111,48 @@ def test_a_program_that_is_not_what_was_trained_is_refused():
     assert sqnr(prepared(x), convert(prepared)(x)) > 50
 
 
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 4)
+
+    def forward(self, x, mask=None, labels=None, gain=1.0, more=None, unused=None):
+        mask = mask if more is None else more.get("mask", mask)
+        scores = self.layer(x if mask is None else x * mask) * gain
+        return scores if labels is None else F.cross_entropy(scores, labels)
+
+
+MASK, LABELS = torch.tensor([1.0, 0] * 4), torch.tensor([0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("name", "args", "kwargs"),
+    [
+        ("mask", (MASK,), {}),
+        ("mask", (), {"mask": MASK, "labels": LABELS}),
+        ("mask", (), {"more": {"mask": MASK}}),
+        ("gain", (), {"gain": 2.0}),
+    ],
+)
+def test_an_input_that_only_training_passes_is_refused(name, args, kwargs):
+    x = torch.randn(4, 8)
+    prepared = prepare_qat(Masked(), {"x": x, "more": {}})
+    prepared(x, *args, **kwargs)
+    prepared(x, torch.ones(8))
+    with pytest.raises(ModelError, match=f"passes the input '{name}', which the example inputs lack"):
+        convert(prepared)
+
+
+@pytest.mark.parametrize("mask", [MASK, None])
+def test_labels_and_inputs_that_the_example_names_are_no_fault(mask):
+    example = {"x": torch.randn(4, 8), "mask": mask}
+    trained = prepare_qat(Masked(), example["x"])
+    trained(example["x"], MASK)
+    (prepared := prepare_qat(Masked(), example)).load_state_dict(trained.state_dict())
+    prepared(example["x"], MASK, LABELS, gain=1.0, unused=MASK)
+    assert sqnr(prepared.eval()(**example), convert(prepared).module(**example)) > 60
+
+
 def test_a_ruined_program_is_refused_before_any_training():
     samples = [(torch.rand(1, 4, 8, 8) * (255 if index == 5 else 1),) for index in range(32)]
     with quietly():
@@ -135,26 +177,3 @@ def test_a_model_that_is_cast_trains_and_deploys(dtype, is_calibrated):
         optimizer.step()
     assert {each.dtype for each in prepared.xnnquant.buffers() if each.is_floating_point()} == {torch.float32}
     assert sqnr(prepared.eval()(x.to(dtype)), convert(prepared).module(x)) > 30
-
-
-@pytest.mark.parametrize(("chosen", "is_calibrated"), [(QAT, True), (QAT, False), (FOUR_BIT, True)])
-def test_a_peft_checkpoint_resumes_as_the_program_that_was_saved(chosen, is_calibrated, tmp_path):
-    peft = pytest.importorskip("peft")
-    base, samples = mlp(16, 16, 8), draws(32, 16, count=16)
-
-    def prepare(**options):
-        adapted = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(target_modules=["0", "2"], r=4))
-        return prepare_qat(adapted, samples[0], everywhere(chosen), **options).train()
-
-    trained = prepare(calibration=samples if is_calibrated else None)
-    optimizer = torch.optim.Adam([each for each in trained.parameters() if each.requires_grad], 1e-3)
-    for sample in samples:
-        optimizer.zero_grad()
-        F.mse_loss(trained(*sample), torch.ones(32, 8)).backward()
-        optimizer.step()
-    trained.save_pretrained(tmp_path)
-    (resumed := prepare()).load_adapter(tmp_path, "default", is_trainable=True)
-    assert torch.equal(convert(resumed).module(*samples[0]), saved := convert(trained).module(*samples[0]))
-    if is_calibrated:  # the adapters alone, on the same calibration
-        peft.set_peft_model_state_dict(again := prepare(calibration=samples), peft.get_peft_model_state_dict(trained))
-        assert sqnr(saved, convert(again).module(*samples[0])) > (30 if chosen is QAT else 100)

@@ -33,7 +33,9 @@ def screened(data: Iterable[Any], signature: Signature, reference: Reference) ->
                 content := (keys, content_key(pytree.tree_leaves(group)))
             ) in ignored:
                 continue
-            if (is_input := _changes_the_answer(reference, args, kwargs, group)) is None:
+            more = [item for key, item in group.items() if isinstance(key, int)]
+            with_them = (*args, *more), kwargs | {key: item for key, item in group.items() if isinstance(key, str)}
+            if (is_input := changes_the_answer(reference, (args, kwargs), with_them)) is None:
                 labels.add(keys)
             elif is_input:
                 what = "one more item" if isinstance(keys[0], int) else " and ".join(map(repr, keys))
@@ -59,11 +61,10 @@ def _groups_of(extras: Extras, reference: Reference) -> list[Extras]:
     return [{key: item} for key, item in kept.items()] + [named] * (len(named) > 1)
 
 
-def _changes_the_answer(reference: Reference, args: Any, kwargs: Any, extras: Extras) -> bool | None:
-    """None for labels: `forward` refuses them, or its answer is a loss."""
-    more = [item for key, item in extras.items() if isinstance(key, int)]
-    with_them = _answer(reference, (*args, *more), kwargs | {k: v for k, v in extras.items() if isinstance(k, str)})
-    if not with_them or not (without := _answer(reference, args, kwargs)) or _has_a_loss(with_them, without):
+def changes_the_answer(reference: Reference, call: tuple[Any, Any], with_extras: tuple[Any, Any]) -> bool | None:
+    """Each call is args and kwargs. None for labels: `forward` refuses them, or its answer is a loss."""
+    with_them = _answer(reference, *with_extras)
+    if not with_them or not (without := _answer(reference, *call)) or _has_a_loss(with_them, without):
         return None
     return any(all(first_difference([each], [other], reference.same_db) for other in with_them) for each in without)
 

@@ -1,4 +1,4 @@
-"""Start training from what post-training quantization makes of the model."""
+"""What is done to a model before its training starts: post-training quantization, or without data equalization."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -9,25 +9,31 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant import pipeline, ptq
+from xnnquant.algorithms import equalization
+from xnnquant.algorithms.structure.channels import ChannelGroup, scaled_arguments
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
 from xnnquant.calibration.recording import record
-from xnnquant.capture.exporting import FORWARD
+from xnnquant.capture.exporting import FORWARD, export_graph, in_mode
 from xnnquant.capture.labels import read_samples
 from xnnquant.capture.reference import Reference
 from xnnquant.conversion.weights import weight_at
-from xnnquant.graph import marks
+from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate, fold_constants
 from xnnquant.graph.edits import edits_of
 from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import arguments, calls, inputs_among, shape
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
+from xnnquant.graph.torch_private import pytree
 from xnnquant.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
 from xnnquant.planning.decisions import decision_of, scheme_of
 from xnnquant.planning.operators import Kind, kind_of
-from xnnquant.qat.deployed import Deployed, Deployment
-from xnnquant.qat.rescaling import hold_weights, weight_fake_quant
-from xnnquant.qat.start import Start
+from xnnquant.qat.deployment import Deployed, Deployment
+from xnnquant.qat.start import Start, hold_weights, weight_fake_quant
+from xnnquant.rewrites import normalize
+from xnnquant.rewrites.movement import unify_movement
+from xnnquant.rewrites.regions import inline_regions
+from xnnquant.training import modes
 
 _NAME = "xnnquant.name_in_start"  # so that a node can be found in the graphs that are made from its own
 _KEPT_SAMPLES = 128
@@ -56,27 +62,20 @@ def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[An
     dataset = record(plain.captured, samples)
     settings = dataclasses.replace(deployment.settings, subclass=None).with_recovery(rotate=False)
     result = ptq.run({FORWARD: plain.captured.copy().graph}, dataset, settings)
-    edits = {name: edits_of(node) for name, node in _by_name(result.observed[FORWARD]).items()}
+    start, observed = Start(), result.observed[FORWARD]
+    for name, node in _by_name(observed).items():
+        if edits := edits_of(node):
+            start.tensors[name] = {role: tensor.contiguous().clone() for role, tensor in edits.items()}
     extremes = {
         each.name: _BATCHES_DIFFER * (each.bounds if each.extremes is None else each.extremes)
-        for each in result.observed[FORWARD].modules()
+        for each in observed.modules()
         if isinstance(each, ActivationFakeQuant) and each.method != "minmax"  # an answer must not be clipped
     }
-    converted = pipeline.convert(result.observed[FORWARD])
-    final, planned = _by_name(converted), _by_name(plain.captured.graph)
-    start = Start(
-        {
-            name: found
-            for name in planned
-            if name in final and (found := _changed_precision(planned[name], final[name]))
-        },
-        {
-            name: {role: tensor.contiguous().clone() for role, tensor in own.items()}
-            for name, own in edits.items()
-            if own
-        },
-    )
-    deployed = deployment.plan(model, start)
+    final = _by_name(converted := pipeline.convert(observed))
+    for name, node in _by_name(plain.captured.graph).items():
+        if name in final and (precision := _changed_precision(node, final[name])):
+            start.precisions[name] = precision
+    deployed = Deployed(plain.planned, plain.exported, plain.recorder, start)
     _take_weights(start, deployed, converted)
     _take_ranges(deployed, final, extremes)
     kept = dataclasses.replace(dataset, fitted=dataset.fitted[:_KEPT_SAMPLES], scored=dataset.scored[:_KEPT_SAMPLES])
@@ -129,3 +128,35 @@ def _take_ranges(deployed: Deployed, final: dict[str, Node], extremes: dict[str,
         if has_own_range and calls(node, QUANTIZE[Unit.TENSOR], DEQUANTIZE[Unit.TENSOR]):
             fake_quant.start_from(arguments(node)["scale"], arguments(node)["zero_point"])
             fake_quant.tolerate(extremes.get(fake_quant.name, fake_quant.bounds))
+
+
+def equalize_in_place(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Gain]:
+    """Equalize the QAT model's own parameters, where that is exact in both modes. Batch norms take the scales."""
+    device = attributes.device_of(model)
+    args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))
+    found = []
+    for training in (True, False):
+        # Batch norm refuses to train on a single value for each channel, and its mode does not matter here.
+        with in_mode(model, training=training):
+            for module in model.modules():
+                module.training &= not hasattr(module, "running_mean")
+            graph = export_graph(model, args, kwargs, None)
+        inline_regions(graph, trainable=True)
+        modes.switch_to_eval(graph)
+        normalize(graph, trainable=True)
+        unify_movement(graph)
+        found.append({paths: group for group in equalization.equalizable_groups(graph) if (paths := _own_paths(group))})
+    agreed = {paths: group for paths, group in found[1].items() if paths in found[0]}
+    gains = equalization.equalize_groups(graph, list(agreed.values()), 1e-3)
+    with torch.no_grad():
+        for path in frozenset().union(*agreed):
+            attributes.fetch(model, path).copy_(attributes.fetch(graph, path))
+    return gains
+
+
+def _own_paths(group: ChannelGroup) -> frozenset[str] | None:
+    """The parameters that rescaling changes, unless one is derived from another or has a second reader."""
+    tensors = [tensor for node in group.producers for _, tensor in scaled_arguments(node)]
+    tensors += [layer.weight for layer in group.consumers]
+    is_plain = all(tensor.op == "get_attr" and len(tensor.users) == 1 for tensor in tensors)
+    return frozenset(str(tensor.target) for tensor in tensors) if is_plain else None

@@ -1,18 +1,33 @@
-"""One call of a torch function, as a `TorchFunctionMode` sees it."""
+"""A model's calls of torch functions: recorded while it is exported, and recognized again while it trains.
 
+Training may take other branches, and a loop may call submodules in an order of its own. So a call is known by its
+module and function, and among those by two clues, neither of which is enough alone. Its source lines fail where each
+mode has a line of its own. The layers that its operands come from fail where training skips a layer or adds one.
+"""
+
+import contextlib
 import functools
+import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from traceback import walk_stack
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx import GraphModule, traceback
+from torch.overrides import TorchFunctionMode
 
 from xnnquant import errors
+from xnnquant.graph import marks
 
-Line = tuple[str, int]
+Lines = tuple[tuple[CodeType, int], ...]  # innermost first
+Place = tuple[str, str]  # the path of the innermost module, and the function's name
+
+NO_LAYER, UNKNOWN_LAYER = -1, 1 << 30
 
 _LIBRARIES = tuple(os.path.dirname(module.__file__ or "") + os.sep for module in (torch, errors))
 _KEYWORD_ORDER = {"input": -3, "weight": -2, "bias": -1}
@@ -38,11 +53,6 @@ class Call(NamedTuple):
         spelling = _spelling(self.function)
         has_suffix = spelling.endswith("_") and not spelling.endswith("__")
         return has_suffix or spelling in _AUGMENTED or bool(self.kwargs.get("inplace"))
-
-    @property
-    def has_steps(self) -> bool:
-        """Whether it is a whole module's work in Python, whose steps are best taken as calls of their own."""
-        return self.function is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function")
 
     def _keywords(self) -> list[str]:
         return sorted(self.kwargs, key=lambda name: _KEYWORD_ORDER.get(name, 0))
@@ -89,19 +99,101 @@ def results_of(result: object) -> list[Tensor]:
     return [item for item in items if _is_operand(item)]
 
 
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame:
-        yield frame
-        frame = frame.f_back
+def users_lines(frame: FrameType | None) -> Lines:
+    """The lines of the model's and the user's code that lead to this frame."""
+    lines = ((each.f_code, number) for each, number in walk_stack(frame))
+    return tuple(line for line in lines if not line[0].co_filename.startswith(_LIBRARIES))
 
 
-@functools.cache
-def is_the_users(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES)
+class CallMode(TorchFunctionMode):
+    """While it is entered, `handle` makes each call."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        # This one is a whole module's work in Python, whose steps are best taken as calls of their own.
+        if func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return self.handle(Call(func, tuple(args), kwargs or {}), inspect.currentframe().f_back)  # type: ignore[union-attr]
+
+    def handle(self, call: Call, caller: Any) -> Any:
+        raise NotImplementedError
 
 
-def users_lines(frame: FrameType | None) -> tuple[Line, ...]:
-    """The lines of the model's and the user's code that lead to this frame, innermost first."""
-    return tuple(
-        (each.f_code.co_filename, each.f_lineno) for each in frames_from(frame) if is_the_users(each.f_code.co_filename)
-    )
+class Counterpart(NamedTuple):
+    """A call that the model made while it was exported."""
+
+    position: int
+    is_layer: bool
+    lines: Lines  # up to the model's `forward`
+    layers: tuple[int, ...]  # for each operand, the position of the last layer that it depends on
+    numbers: tuple[float, ...]
+
+
+class Recorder(CallMode):
+    def __init__(self) -> None:
+        super().__init__()
+        # For each operand, a call has the position of the call that made it.
+        self._calls: list[tuple[Place, Lines, list[int | None], tuple[float, ...]]] = []
+        self._producers: dict[int, tuple[Tensor, int]] = {}  # by id, which holding the tensor keeps unique
+        self._modules: list[str] = []
+        self._outer_lines = 0  # they are the training loop's, if the model is planned again within a step
+
+    @contextlib.contextmanager
+    def watching(self, model: nn.Module) -> Iterator[None]:
+        """Export the model within this, and then give the graph to `mark_counterparts`."""
+        with contextlib.ExitStack() as hooks:
+            for path, module in model.named_modules():
+                # A module's own hooks are its caller's work, as they are when it trains.
+                hooks.enter_context(module.register_forward_pre_hook(lambda *_, path=path: self._enter(path)))
+                hooks.enter_context(module.register_forward_hook(self._leave, prepend=True, always_call=True))
+            yield
+
+    def _enter(self, path: str) -> None:
+        if not self._modules:
+            self._outer_lines = len(users_lines(inspect.currentframe()))
+            self.__enter__()  # only now, so that it is above export's own modes
+        self._modules.append(path)
+
+    def _leave(self, *_: object) -> None:
+        if len(self._modules) == 1:
+            self.__exit__(None, None, None)
+        del self._modules[-1:]
+
+    def handle(self, call: Call, caller: FrameType) -> Any:
+        position, lines = len(self._calls), users_lines(caller)[: -self._outer_lines or None]
+        producers = [self._producers.get(id(each), (each, None))[1] for each in call.operands()]
+        self._calls.append(((self._modules[-1], call.name), lines, producers, call.numbers()))
+        with traceback.preserve_node_meta(), traceback.annotate({marks.COUNTERPART: position}):
+            result = call()
+        self._producers.update({id(tensor): (tensor, position) for tensor in results_of(result)})
+        return result
+
+    def code(self) -> set[CodeType]:
+        """Of the model's functions that the calls were made in."""
+        return {code for _, lines, _, _ in self._calls for code, _ in lines}
+
+    def counterparts(self, layers: Collection[int], wanted: Collection[int]) -> dict[Place, list[Counterpart]]:
+        """Those in the places of the `wanted` calls and the layers. The others there are kept, to tell them apart."""
+        places, last_layers = defaultdict(list), list[int]()
+        for position, (place, lines, producers, numbers) in enumerate(self._calls):
+            upstream = tuple(NO_LAYER if producer is None else last_layers[producer] for producer in producers)
+            last_layers.append(position if position in layers else max(upstream, default=NO_LAYER))
+            places[place].append(Counterpart(position, position in layers, lines, upstream, numbers))
+        return {
+            place: found
+            for place, found in places.items()
+            if any(each.is_layer or each.position in wanted for each in found)
+        }
+
+
+def mark_counterparts(graph: GraphModule) -> None:
+    """Move each node's note out of the metadata that lowering would put into the program."""
+    for body in graph.modules():
+        for node in body.graph.nodes if isinstance(body, GraphModule) else ():
+            custom = dict(node.meta.pop("custom", {}))
+            if (position := custom.pop(marks.COUNTERPART, None)) is not None and node.op == "call_function":
+                node.meta[marks.COUNTERPART] = position
+            if custom:
+                node.meta["custom"] = custom

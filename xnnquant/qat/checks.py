@@ -1,25 +1,32 @@
 """What a model in training is held to: its copy to the caller's model, and its program to what was trained."""
 
+import copy
 import dataclasses
-from collections.abc import Sequence
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.capture.exporting import FORWARD, is_exported
+from xnnquant.capture.labels import changes_the_answer
 from xnnquant.capture.reference import Outputs, Reference
+from xnnquant.capture.widening import OTHER_FLOATS, as_dtype
 from xnnquant.errors import ModelError
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import least_sqnr
-from xnnquant.graph.torch_private import shares_storage
+from xnnquant.graph.torch_private import pytree, shares_storage
 from xnnquant.program.truth import Truth, ask_the_model, require_faithful_export
-from xnnquant.qat.deployed import Deployed
+from xnnquant.qat.deployment import Deployed
 
 # Rounding is chaotic, so a right program may be as far from the trained model as that is from float.
 _CLOSE_DB, _BEYOND_CHAOS_DB = 20.0, 6.0
 
 Answers = Sequence[Outputs | None]
+Keys = tuple[Any, ...]  # the name or position of an argument, and the keys within it
 
 
 def truth_of(model: nn.Module, deployed: Deployed, dataset: Dataset) -> Truth:
@@ -46,6 +53,61 @@ def require_true_copy(original: nn.Module, deployed: Deployed) -> None:
             )
     if attributes.device_of(original).type == "cpu":  # the export runs there
         truth_of(original, deployed, Dataset())
+
+
+class ExtraInputs:
+    """The latest calls of training that had items which the example lacks, also within a dict. Some are labels."""
+
+    def __init__(self) -> None:
+        self._calls: dict[object, tuple[list[Any], dict[Any, Any], list[Keys]]] = {}
+
+    def note(self, forward: Callable[..., Any], example: tuple[Any, Any], args: Any, kwargs: Any) -> None:
+        parameters = inspect.signature(forward).parameters.values()
+        named = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
+        order = [*named, *range(len(named), max(len(args), len(example[0])))]
+        given, known = (dict(zip(order, each[0], strict=False)) | each[1] for each in ((args, kwargs), example))
+        if extras := dict(_lacking(given, known)):
+            # A mask of all ones changes nothing, and must not take the place of one that does.
+            varies = [isinstance(each, Tensor) and bool(each.flatten().diff().any()) for each in extras.values()]
+            self._calls[*extras, *varies] = order, pytree.tree_map_only(Tensor, Tensor.detach, given), list(extras)
+
+    def require_no_effect(self, model: nn.Module) -> None:
+        """On this float model's answers. Each item is tried alone, and then all, since two may need each other."""
+        for order, given, extras in self._calls.values():
+            reference = Reference(model, is_private=True)
+            given = as_dtype(pytree.tree_map_only(Tensor, Tensor.cpu, given), OTHER_FLOATS)
+            for tried in [[each] for each in extras] + [extras] * (len(extras) > 1):
+                calls = (_as_call(order, _without(given, gone)) for gone in (extras, set(extras) - set(tried)))
+                if changes_the_answer(reference, *calls):
+                    names = " and ".join(repr(keys[-1]) for keys in tried)
+                    raise ModelError(
+                        f"Training passes the input {names}, which the example inputs lack, and which changes what "
+                        "forward returns. So the program would not be what was trained. Add it to the example inputs, "
+                        "with its default value if the program is to do without it. Then prepare the model again, and "
+                        "load this one's state_dict."
+                    )
+
+
+def _lacking(given: Mapping[Any, Any], known: Mapping[Any, Any]) -> Iterator[tuple[Keys, Any]]:
+    for key, item in given.items():
+        if key not in known and item is not None:
+            yield (key,), item
+        elif isinstance(item, Mapping) and isinstance(known[key], Mapping):
+            yield from (((key, *keys), leaf) for keys, leaf in _lacking(item, known[key]))
+
+
+def _without(given: Any, gone: Iterable[Keys]) -> Any:
+    given = copy.copy(given)
+    for key, *rest in gone:
+        if rest:
+            given[key] = _without(given[key], [tuple(rest)])
+        else:
+            del given[key]
+    return given
+
+
+def _as_call(order: list[Any], given: dict[Any, Any]) -> tuple[list[Any], dict[Any, Any]]:
+    return [given.pop(key) for key in list(itertools.takewhile(given.__contains__, order))], given
 
 
 def untrained_fault(in_float: Answers, trained: Answers, deployed: Answers) -> str | None:

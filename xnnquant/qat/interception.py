@@ -1,63 +1,44 @@
-"""While a prepared model runs, a `TorchFunctionMode` hands each of its calls that has a counterpart to its `Site`."""
+"""While a prepared model runs, a `TorchFunctionMode` hands each of its calls that has a counterpart to its `Site`.
+
+What the deployed model never calls, such as an auxiliary head or a loss, has no counterpart and stays float.
+"""
 
 import contextlib
 import functools
-import inspect
+import itertools
 import threading
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from xnnquant.errors import ModelError, warn
 from xnnquant.graph import attributes
-from xnnquant.qat.calls import Call, results_of, users_lines
-from xnnquant.qat.matching import (
-    NO_LAYER,
-    UNKNOWN_LAYER,
-    Clues,
-    Counterpart,
-    Origin,
-    Setting,
-    best_match,
-    origin_of,
-    set_origin,
-)
-from xnnquant.qat.simulation import Simulation
-from xnnquant.qat.sites import LastShared, Notes, Run, Site, names_of
+from xnnquant.qat.calls import UNKNOWN_LAYER, Call, CallMode, Counterpart, Lines, results_of, users_lines
+from xnnquant.qat.sites import NO_ORIGIN, ORIGINS, Run, Site
+from xnnquant.qat.siting import Simulation
 from xnnquant.qat.torch_private import in_backward, running_checkpoints
 
-_LAYERS = {
-    "linear",
-    "embedding",
-    "lstm",
-    "gru",
-    *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in "12"),
-}
+_LAYERS = {"linear", "embedding", "lstm", "gru", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"}
 _QUERIES = {"dim", "size", "numel", "is_contiguous"}
 
 
-@dataclass(eq=False)
 class Session:
     """A simulation, with the model and the fake quantizers that it is running on."""
 
-    simulation: Simulation
-    model: nn.Module
-    fake_quants: Mapping[str, Any]
-    uses: Counter[int] = field(default_factory=Counter)  # of each counterpart, since the model's `forward` began
-    rounded_weights: set[str] = field(default_factory=set)
-    read_weights: set[str] = field(default_factory=set)  # the quantized ones, since the model's `forward` began
-    weights_with_gradients: set[str] = field(default_factory=set)
-    warned_of: set[str] = field(default_factory=set)
-    has_trained: bool = False
-
-    def __post_init__(self) -> None:
+    def __init__(self, simulation: Simulation, model: nn.Module, fake_quants: Mapping[str, Any]) -> None:
+        self.simulation, self.model, self.fake_quants = simulation, model, fake_quants
+        self.functions = {name for _, name in simulation.counterparts}
+        self.formulas: dict[object, Any] = {}  # for an exported model, one for each mode
+        self.uses = Counter[int]()  # of each counterpart, since the model's `forward` began
+        self.read_weights = set[str]()  # the quantized ones, since then too
+        self.rounded_weights, self.weights_with_gradients = set[str](), set[str]()
+        self._warned_of, self._has_trained = set[str](), False
         paths = [path for path in self.simulation.weights if attributes.exists(self.model, path)]
         self._weights = {path: attributes.fetch(self.model, path) for path in paths}  # which keeps their ids unique
         self.paths = {id(weight): path for path, weight in self._weights.items()}
@@ -68,8 +49,8 @@ class Session:
     def begin_call(self) -> None:
         self.uses.clear()
         self.read_weights.clear()
-        if self.model.training and not self.has_trained:  # what eval mode has rounded says nothing of training
-            self.has_trained = True
+        if self.model.training and not self._has_trained:  # what eval mode has rounded says nothing of training
+            self._has_trained = True
             self.rounded_weights.clear()
             self.weights_with_gradients.clear()
 
@@ -87,13 +68,13 @@ class Session:
         if message := self.float_fault(paths):
             raise ModelError(message)
 
-    def new_run(self, **options: Any) -> Run:
+    def new_run(self, *rest: Any) -> Run:
         # A forward within the backward pass repeats one that has been observed.
-        return Run(self.model, self.fake_quants, self.rounded_weights, not in_backward(), **options)
+        return Run(self.model, self.fake_quants, self.rounded_weights, not in_backward(), *rest)
 
     def warn_once(self, module: str, message: str) -> None:
-        if module not in self.warned_of:
-            self.warned_of.add(module)
+        if module not in self._warned_of:
+            self._warned_of.add(module)
             warn(message)
 
 
@@ -105,65 +86,70 @@ def _note_gradient(find_session: "weakref.ref[Session]", path: str, _: Tensor) -
             session.warn_once(path.rpartition(".")[0], f"{message} Otherwise convert will refuse it.")
 
 
-class Scope(NamedTuple):
+@dataclass
+class Scope:
     """One running call of a module."""
 
     session: Session
     path: str
-    setting: Setting
+    is_leaf: bool  # so the lines that lead to its calls may all be its caller's
+    is_direct: bool  # not from within the model's `forward`
+    taken: set[int] = field(default_factory=set)
+
+    def recognize(self, call: Call, caller: FrameType, layers: tuple[int, ...]) -> Counterpart | None:
+        """Those that no clue tells apart take turns. So a module that training calls more often shares their ranges."""
+        simulation, uses = self.session.simulation, self.session.uses
+        candidates = [
+            each
+            for each in simulation.counterparts.get((self.path, call.name), ())
+            if not (site := simulation.sites.get(each.position)) or site.fits(call.operands())
+        ]
+        for found in self._from_strict_to_loose(candidates, call, users_lines(caller), layers) if candidates else ():
+            if found:
+                best = min(found, key=lambda each: uses[each.position])
+                uses[best.position] += 1
+                self.taken.add(best.position)
+                return best
+        return None
+
+    def _from_strict_to_loose(
+        self, candidates: Sequence[Counterpart], call: Call, lines: Lines, layers: tuple[int, ...]
+    ) -> Iterator[list[Counterpart]]:
+        same_way = [each for each in candidates if lines[: len(each.lines)] == each.lines]
+        yield [each for each in same_way if each.layers == layers]
+        yield same_way
+        same_line = [each for each in candidates if each.lines[:1] == lines[:1]]
+        yield [each for each in same_line if each.layers == layers]
+        untaken = [each for each in candidates if each.position not in self.taken]  # each mode may have its own line
+        yield [each for each in untaken if each.layers == layers and each.numbers == call.numbers()]
+        is_astray = all(layer == UNKNOWN_LAYER for layer in layers)
+        yield [each for each in same_line if each.is_layer or not is_astray]
+        yield [each for each in candidates if self.is_leaf and (each.is_layer or (self.is_direct and not is_astray))]
 
 
-class _Entry(NamedTuple):
-    session: Session
-    site: Site | None
-    notes: list[Any]
-
-
-class _Recomputation:
-    """Stands in for the function that a checkpoint runs again, so that each call in it does as it did at first."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.entries: dict[object, list[_Entry]] = defaultdict(list)  # by function and caller
-        self.functions: set[str] = set()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _thread.fresh(), _Replay(self):
-            _thread.is_replaying = True
-            return self.function(*args, **kwargs)
-
-
-class _Thread(threading.local):
+class _Running(threading.local):
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
-        self.is_replaying = False
-
-    @contextlib.contextmanager
-    def fresh(self) -> Iterator[None]:
-        before = self.scopes, self.is_replaying
-        self.scopes, self.is_replaying = [], False
-        try:
-            yield
-        finally:
-            self.scopes, self.is_replaying = before
+        self.is_replaying = False  # a checkpoint's function, in the backward pass
 
 
-_thread = _Thread()
-outside_all_models = _thread.fresh
+running = _Running()
 
 
-def running_scopes() -> list[Scope]:
-    return _thread.scopes
-
-
-def is_replaying() -> bool:
-    return _thread.is_replaying
+@contextlib.contextmanager
+def outside_all_models(*, is_replaying: bool = False) -> Iterator[None]:
+    before = running.scopes, running.is_replaying
+    running.scopes, running.is_replaying = [], is_replaying
+    try:
+        yield
+    finally:
+        running.scopes, running.is_replaying = before
 
 
 @contextlib.contextmanager
 def intercepting(scope: Scope) -> Iterator[None]:
-    scopes = _thread.scopes
-    with contextlib.nullcontext() if scopes else _Matching():
+    scopes = running.scopes
+    with contextlib.nullcontext() if scopes else _Interceptor():
         scopes.append(scope)
         try:
             yield
@@ -171,97 +157,79 @@ def intercepting(scope: Scope) -> Iterator[None]:
             scopes.pop()
 
 
-class _Interceptor(TorchFunctionMode):
+class _Interceptor(CallMode):
     def __init__(self) -> None:
         super().__init__()
-        self.shared = LastShared()
+        self._last_shared: list[Any] = []
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        call = Call(func, tuple(args), kwargs or {})
-        if call.has_steps:
-            with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
-        return self.intercept(call, inspect.currentframe().f_back)  # type: ignore[union-attr]
-
-    def intercept(self, call: Call, caller: Any) -> Any:
-        raise NotImplementedError
-
-    def perform(self, call: Call, caller: FrameType, session: Session, site: Site | None, notes: Notes) -> Any:
-        """Also tells each checkpoint around the call what to do with it next time."""
-        region = None
-        for holder, attribute in running_checkpoints(caller):
-            if not isinstance(again := getattr(holder, attribute), _Recomputation):
-                setattr(holder, attribute, again := _Recomputation(again))
-            again.entries[_key(call, caller)].append(_Entry(session, site, notes.values))
-            again.functions.add(call.name)
-            region = region or again
-        if site is None:
+    def handle(self, call: Call, caller: FrameType) -> Any:
+        if not running.scopes or call.name in _QUERIES or not (operands := call.operands()):
             return call()
-        return site(call, session.new_run(notes=notes, shared=self.shared, region=(region, torch.is_grad_enabled())))
-
-
-def _key(call: Call, caller: FrameType) -> object:
-    return call.name, caller.f_code.co_filename, caller.f_lineno
-
-
-class _Replay(_Interceptor):
-    def __init__(self, recomputation: _Recomputation) -> None:
-        super().__init__()
-        self.functions = recomputation.functions
-        self.entries = {key: iter(entries) for key, entries in recomputation.entries.items()}
-
-    def intercept(self, call: Call, caller: FrameType) -> Any:
-        if call.name not in self.functions or not (entry := next(self.entries.get(_key(call, caller), iter(())), None)):
-            return call()
-        return self.perform(call, caller, entry.session, entry.site, Notes(entry.notes))
-
-
-class _Matching(_Interceptor):
-    def intercept(self, call: Call, caller: FrameType) -> Any:
-        if not _thread.scopes or call.name in _QUERIES or not (operands := call.operands()):
-            return call()
-        origins = list(map(origin_of, operands))
-        scope, name, layers = _thread.scopes[-1], call.name, tuple(origin.layer for origin in origins)
-        simulation, site, layer = scope.session.simulation, None, max(layers, default=NO_LAYER)
-        if counterpart := self.recognize(call, caller, scope, operands, layers):
-            site = simulation.sites.get(counterpart.position)
+        scope, name, site = running.scopes[-1], call.name, None
+        layers, roundings = zip(*(ORIGINS.get(each, NO_ORIGIN) for each in operands), strict=True)
+        session, layer, rounded_by = scope.session, max(layers), frozenset[str]().union(*roundings)
+        if counterpart := scope.recognize(call, caller, layers):
+            site = session.simulation.sites.get(counterpart.position)
             layer = counterpart.position if counterpart.is_layer else layer
         elif name in _LAYERS:
             layer = UNKNOWN_LAYER
             _warn_of_a_direct_call(scope)
-        result = self.perform(call, caller, scope.session, site, Notes()) if name in simulation.functions else call()
+        result = self._perform(call, caller, session, site, []) if name in session.functions else call()
         for tensor in results_of(result):
-            set_origin(tensor, Origin(layer, _rounded_by(origins, site)))
-            if not call.name.startswith("new_") and not call.name.endswith("_like"):
-                read = operands[:1] if call.name in ("to", "type_as") else operands  # the others give only a dtype
-                scope.session.read_weights.update(filter(None, map(scope.session.paths.get, map(id, read))))
+            origin = layer, site.rounded_by(rounded_by) if site else rounded_by
+            if origin != NO_ORIGIN and not isinstance(tensor, nn.Parameter):
+                ORIGINS[tensor] = origin
+            if not name.startswith("new_") and not name.endswith("_like"):
+                read = operands[:1] if name in ("to", "type_as") else operands  # the others give only a dtype
+                session.read_weights.update(filter(None, map(session.paths.get, map(id, read))))
         return result
 
-    def recognize(
-        self, call: Call, caller: FrameType, scope: Scope, operands: list[Tensor], layers: tuple[int, ...]
-    ) -> Counterpart | None:
-        simulation = scope.session.simulation
-        if not (candidates := simulation.places.get((scope.path, call.name))):
-            return None
-        fitting = [
-            each for each in candidates if not (site := simulation.sites.get(each.position)) or site.fits(operands)
-        ]
-        return best_match(
-            fitting, Clues(users_lines(caller), layers, call.numbers()), scope.setting, scope.session.uses
-        )
+    def _perform(self, call: Call, caller: FrameType, session: Session, site: Site | None, notes: list[Any]) -> Any:
+        """`notes` has what the call found in state that changes, if it ran before. Each checkpoint gets them too."""
+        region, count = None, itertools.count()
+        for holder, attribute in running_checkpoints(caller):
+            if not isinstance(again := getattr(holder, attribute), _Recomputation):
+                setattr(holder, attribute, again := _Recomputation(again))
+            again.calls[call.name, caller.f_code.co_filename, caller.f_lineno].append((session, site, notes))
+            region = region or again
+
+        def remember(find: Callable[[], Any]) -> Any:
+            if (index := next(count)) == len(notes):
+                notes.append(find())
+            return notes[index]
+
+        if site is None:
+            return call()
+        return site(call, session.new_run(remember, self._last_shared, (region, torch.is_grad_enabled())))
 
 
-def _rounded_by(origins: Sequence[Origin], site: Site | None) -> frozenset[str]:
-    if site and (site.results or site.weight):
-        return names_of(site.results)
-    own = map(names_of, site.operands.values()) if site else ()
-    return frozenset[str]().union(*(origin.rounded_by for origin in origins), *own)
+class _Recomputation:
+    """Stands in for the function that a checkpoint runs again, so that each call in it does as it did at first.
+
+    torch has no hook for that. The function may be a closure that no module's scope covers, and by the backward pass
+    the ranges have moved, so matching its calls anew would not give the tensors that autograd expects.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.calls = function, defaultdict[object, list[Any]](list)  # by function and line
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with outside_all_models(is_replaying=True), _Replay(self.calls):
+            return self.function(*args, **kwargs)
+
+
+class _Replay(_Interceptor):
+    def __init__(self, calls: Mapping[object, list[Any]]) -> None:
+        super().__init__()
+        self._left = {key: earlier[::-1] for key, earlier in calls.items()}
+
+    def handle(self, call: Call, caller: FrameType) -> Any:
+        left = self._left.get((call.name, caller.f_code.co_filename, caller.f_lineno))
+        return self._perform(call, caller, *left.pop()) if left else call()
 
 
 def _warn_of_a_direct_call(scope: Scope) -> None:
-    if scope.setting.is_direct and torch.is_grad_enabled():
+    if scope.is_direct and torch.is_grad_enabled():
         scope.session.warn_once(
             scope.path,
             f"This call of {scope.path or type(scope.session.model).__name__!r} runs in float, because the model's "

@@ -39,20 +39,15 @@ from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant
 from xnnquant.program.making import held_to
 from xnnquant.program.program import Program
 from xnnquant.program.simulation import simulate
-from xnnquant.qat import checks, interception, scoping
-from xnnquant.qat.calibration import calibrate
-from xnnquant.qat.conversion import converted
-from xnnquant.qat.deployed import Deployed, Deployment, plain_torch
-from xnnquant.qat.equalization import equalize_in_place
-from xnnquant.qat.exported import ExportedModel
-from xnnquant.qat.interception import Scope, Session
-from xnnquant.qat.matching import Setting
-from xnnquant.qat.peft import keep_state_beside_adapters
-from xnnquant.qat.simulation import Simulation
+from xnnquant.qat import checks, peft, scoping
+from xnnquant.qat.calibration import calibrate, equalize_in_place
+from xnnquant.qat.deployment import Deployed, Deployment, converted, plain_torch
+from xnnquant.qat.formulas import ExportedModel
+from xnnquant.qat.interception import Scope, Session, intercepting, outside_all_models, running
+from xnnquant.qat.siting import Simulation, simulation_of
 from xnnquant.qat.start import Start
-from xnnquant.qat.state import PLAIN_VERSION, QuantizationState
+from xnnquant.qat.state import PLAIN_VERSION, QuantizationState, Watch
 from xnnquant.qat.torch_private import in_backward
-from xnnquant.qat.watch import Watch
 
 _SCORED, _STALE_DB = 8, 3.0
 
@@ -87,7 +82,7 @@ def prepare(
     deployed = training.begin(calibration, reviews=not place)
     if not place and not is_exported(model):
         checks.require_true_copy(source, deployed)
-        keep_state_beside_adapters(live)
+        peft.keep_state_with_adapters(live)
     return training
 
 
@@ -97,7 +92,7 @@ def _tensors_and_their_holders(model: nn.Module) -> dict[int, Any]:
 
 
 def training_of(model: object) -> "Training | None":
-    state = model._modules.get(scoping.STATE) if isinstance(model, nn.Module) else None
+    state = peft.holder_of(model)._modules.get(scoping.STATE) if isinstance(model, nn.Module) else None
     return state.owner if isinstance(state, QuantizationState) else None
 
 
@@ -109,12 +104,12 @@ class Training:
         self._paths: dict[nn.Module, str] = {}  # the model's modules when it was last planned
         self._simulation: Simulation | None = None
         self._session: Session | None = None
-        self._has_met_the_ranks = False
+        self._extra_inputs, self._has_met_the_ranks = checks.ExtraInputs(), False
         self.state = QuantizationState(self)
 
     def begin(self, calibration: Iterable[Any] | Dataset | None, *, reviews: bool = False) -> Deployed:
         """Plan for the weights as they are now, with new ranges."""
-        with interception.outside_all_models(), plain_torch():
+        with outside_all_models(), plain_torch():
             if calibration is None:
                 self.start, deployed = None, self.deployment.plan(self._float_copy(), None, reviews=reviews)
             else:
@@ -127,12 +122,14 @@ class Training:
 
     def __getstate__(self) -> dict[str, Any]:
         """A session has hooks on one model's parameters, and a simulation has operators. Samples may be private."""
-        return vars(self) | {"_session": None, "_simulation": None, "_dataset": Dataset()}
+        samples = {"_dataset": Dataset(), "_extra_inputs": checks.ExtraInputs()}
+        return vars(self) | samples | {"_session": None, "_simulation": None}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Training":
+        """A copy may be an average of the weights that train here, so it learns of the same inputs."""
         twin = memo[id(self)] = object.__new__(Training)
-        vars(twin).update(copy.deepcopy(vars(self) | {"_session": None, "_dataset": None}, memo))
-        twin._dataset = self._dataset
+        shared = {name: vars(self)[name] for name in ("_simulation", "_dataset", "_extra_inputs")}
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo) | shared)
         return twin
 
     def _cpu_copy(self, left_out: Iterable[object] = (), *, lasts: bool = False) -> nn.Module:
@@ -161,14 +158,14 @@ class Training:
 
     def _follow(self, deployed: Deployed | None = None, *, keeps_ranges: bool = True) -> None:
         """Make the model simulate this graph, or else the one that it would be deployed as now."""
-        with interception.outside_all_models(), plain_torch():
+        with outside_all_models(), plain_torch():
             deployed = deployed or self.deployment.plan(self._float_copy(), self.start)
-            self._simulation, self._signature = Simulation.of(deployed, self.model), deployed.captured.signature
+            self._simulation, self._signature = simulation_of(deployed, self.model), deployed.captured.signature
             self.state.adopt(deployed.placement, keeps_ranges=keeps_ranges)
         self._paths = scoping.own_modules(self.model)
-        vars(self.model)["_modules"] = scoping.Children(
-            [*(item for item in self.model._modules.items() if item[0] != scoping.STATE), (scoping.STATE, self.state)]
-        )
+        children = dict((holder := peft.holder_of(self.model))._modules.items())
+        children.pop(scoping.STATE, None)  # it comes last, so that a checkpoint's weights are loaded before it
+        vars(holder)["_modules"] = scoping.Children(children | {scoping.STATE: self.state})
         for module in [self.model] if isinstance(self.model, ExportedModel) else self._paths:
             scoping.add_scopes(self, module, self._simulation.code)
         self.watch = Watch(self.model, self.state, self._simulation.weights)
@@ -198,6 +195,7 @@ class Training:
         """Since the last call, submodules or weights may have been replaced."""
         is_new = module is self.model or not scoping.own_modules(module).keys() <= self._paths.keys()
         if is_changed := is_new and self._has_other_modules():
+            peft.refuse_adapters_without_their_state(self.model)
             changed = scoping.own_modules(self.model).keys() ^ self._paths.keys()
             is_stale = bool(self.start) and any(list(each.parameters(recurse=False)) for each in changed)
         else:
@@ -209,7 +207,7 @@ class Training:
 
     def _has_outgrown_its_ranges(self) -> bool:
         calls = [each.call for each in self._dataset.judging[:_SCORED]]
-        with interception.outside_all_models():
+        with outside_all_models():
             answers = (self._trained_answers(calls, with_ranges=each) for each in (False, True))
             return bool(calls) and least_sqnr(*answers) < self._first_sqnr - _STALE_DB
 
@@ -231,21 +229,21 @@ class Training:
         """A call of one of the model's modules, from anywhere."""
         module = method.__self__
         with scoping.with_spare_statistics(module) if in_backward() else contextlib.nullcontext():
-            if interception.is_replaying():
+            if running.is_replaying:
                 return method.__wrapped__(*args, **kwargs)
-            outer = next(
-                (each for each in reversed(interception.running_scopes()) if each.session is self._session), None
-            )
+            outer = next((each for each in reversed(running.scopes) if each.session is self._session), None)
             session = outer.session if outer else self._current_session(module)
             if module not in self._paths:  # it has been taken out of the model
                 return method.__wrapped__(*args, **kwargs)
             is_whole = module is self.model and method.name == "forward"
             if is_whole:
                 session.begin_call()
+                if torch.is_grad_enabled():
+                    self._extra_inputs.note(method.__wrapped__, self.deployment.example, args, kwargs)
             if not outer:
                 self.state.refreeze()
-            setting = Setting(not module._modules, not is_whole and (not outer or outer.setting.is_direct), set())
-            with interception.intercepting(Scope(session, self._paths[module], setting)):
+            is_direct = not is_whole and (not outer or outer.is_direct)
+            with intercepting(Scope(session, self._paths[module], not module._modules, is_direct)):
                 result = method.__wrapped__(*args, **kwargs)
             if is_whole and module.training:
                 session.require_rounded(session.read_weights)
@@ -257,9 +255,9 @@ class Training:
 
     def run_exported(self, inputs: list[Any]) -> Any:
         model: Any = self.model
-        session, is_frozen = interception.running_scopes()[-1].session, bool(self.state.frozen_norms[-1])
-        formulas, mode = session.simulation.formulas, (model.training, is_frozen)
-        with interception.outside_all_models():
+        session, is_frozen = running.scopes[-1].session, bool(self.state.frozen_norms[-1])
+        formulas, mode = session.formulas, (model.training, is_frozen)
+        with outside_all_models():
             if mode not in formulas:
                 formulas[mode] = model.as_formula(session.simulation.sites, frozen_norms=is_frozen)
             return formulas[mode](inputs, session.new_run())
@@ -269,12 +267,13 @@ class Training:
         self._catch_up(self.model)
         if self._session:
             self._session.require_rounded(self._session.weights_with_gradients)
-        with interception.outside_all_models():
-            deployed = self.deployment.plan(model := self._float_copy(lasts=True), self.start)
+        with outside_all_models():
+            self._extra_inputs.require_no_effect(model := self._float_copy(lasts=True))
+            deployed = self.deployment.plan(model, self.start)
             # Once it has trained, the float weights are only a means, and may well be worse than the rounded ones.
             truth = checks.truth_of(model, deployed, Dataset() if self.watch.has_trained else self._dataset)
-            method = converted(deployed, self.state.fake_quants().values(), self.deployment.settings)
-            exact = {FORWARD: self.deployment.plan(model, Start()).captured} if self.start else None
+            method = converted(deployed, self.state.fake_quants(), self.deployment.settings)
+            exact = {FORWARD: deployed.planned} if self.start else None
             program = held_to(truth, {FORWARD: method}, self.deployment.settings, list(self.gains), exact)
             calls = truth.first_calls
             answers = truth.scored.outputs, self._trained_answers(calls), simulate(program.graphs, calls)

@@ -4,23 +4,21 @@ import contextlib
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
-from xnnquant.qat.interception import running_scopes
+from xnnquant.qat.interception import running
 from xnnquant.qat.torch_private import compiled_module
 
 STATE = "xnnquant"  # the name of the submodule that holds what QAT adds
 
+Host = Any  # the `Training` whose `run` gets each call
+
 _METHODS = "_xnnquant_methods"
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__")
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
-
-
-class Host(Protocol):
-    def run(self, method: "ScopedMethod", args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
 
 class ScopedMethod:
@@ -56,7 +54,7 @@ class ScopedMethod:
         return self.host.run(self, args, kwargs)
 
 
-def own_modules(root: nn.Module, path: str = "") -> dict[nn.Module, str]:
+def own_modules(root: nn.Module) -> dict[nn.Module, str]:
     """With their first paths, as they are without any wrapper of `torch.compile`."""
     found: dict[nn.Module, str] = {}
 
@@ -67,7 +65,7 @@ def own_modules(root: nn.Module, path: str = "") -> dict[nn.Module, str]:
                 if child is not None and name != STATE:
                     visit(child, f"{path}.{name}" if path else name)
 
-    visit(root, path)
+    visit(root, "")
     return found
 
 
@@ -118,7 +116,7 @@ class Children(dict[str, Any]):
         return [self[name] for name in self]
 
     def items(self) -> Any:
-        is_running = any(scope.session.model._modules is self for scope in running_scopes())
+        is_running = any(scope.session.model._modules is self for scope in running.scopes)
         return [(name, self[name]) for name in self] if is_running else super().items()
 
 

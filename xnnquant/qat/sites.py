@@ -7,40 +7,24 @@ import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from xnnquant.qat.calls import Call
-from xnnquant.qat.matching import origin_of
+from xnnquant.graph.nodes import aten
+from xnnquant.observers.fake_quant import Remember
+from xnnquant.qat.calls import NO_LAYER, Call
 from xnnquant.qat.torch_private import version_of
 
-T = TypeVar("T")
+SWAPS = (aten.t.default, aten.transpose.int)  # each undoes itself
 _FORGETFUL = ("relu", "hardtanh", "relu6", "add", "sub")  # whose gradients can do without their results
 
-
-class Notes:
-    """What one call found in state that changes. When checkpointing runs it again, it finds the same."""
-
-    def __init__(self, values: list[Any] | None = None) -> None:
-        self.values = [] if values is None else values
-        self._earlier = None if values is None else iter(values)
-
-    def remember(self, find: Callable[[], T]) -> T:
-        if self._earlier is not None:
-            return next(self._earlier)
-        self.values.append(found := find())
-        return found
-
-
-@dataclass
-class LastShared:
-    """The tensor that was last rounded for several readers, such as the input of attention's projections."""
-
-    source: Callable[[], Tensor | None] = lambda: None
-    circumstances: object = None
-    result: Any = None
+# For each tensor that a prepared model made, the last layer that it depends on, and the fake quantizers that it has
+# passed since. This is kept beside the tensors, so that none carries it into a file.
+ORIGINS, NO_ORIGIN = WeakIdKeyDictionary(), (NO_LAYER, frozenset[str]())
 
 
 @dataclass
@@ -51,17 +35,26 @@ class Run:
     fake_quants: Mapping[str, Any]
     rounded_weights: set[str]  # collects the names of those that training has reached
     observes: bool
-    notes: Notes = field(default_factory=Notes)
-    shared: LastShared = field(default_factory=LastShared)
-    overwritable: Tensor | None = None  # a result that nothing has read or kept yet
+    remember: Remember = lambda find: find()  # when checkpointing runs the call again, it finds the same state
+    last_shared: list[Any] = field(default_factory=list)  # what `Shared` last rounded, when, and its result
     region: object = None  # a result is shared only within one checkpoint, and one mode of autograd
+    overwritable: Tensor | None = None  # a result that nothing has read or kept yet
+
+    def reach(self, name: str) -> Any:
+        """The fake quantizer of a weight."""
+        if (fake_quant := self.fake_quants[name]).training or torch.is_grad_enabled():
+            self.rounded_weights.add(name)
+        return fake_quant
 
 
 Body = Callable[[Call, Run], Any]
+Step = Callable[[Tensor, Run], Tensor]
 
 
-class Step(Protocol):
-    def __call__(self, tensor: Tensor, run: Run, /) -> Tensor: ...
+def take(steps: Sequence[Step], tensor: Tensor, run: Run) -> Tensor:
+    for step in steps:
+        tensor = step(tensor, run)
+    return tensor
 
 
 @dataclass(frozen=True)
@@ -69,15 +62,28 @@ class Round:
     name: str
 
     def __call__(self, tensor: Tensor, run: Run) -> Tensor:
-        return run.fake_quants[self.name](tensor, run.notes.remember, run.observes, tensor is run.overwritable)
+        return run.fake_quants[self.name](tensor, run.remember, run.observes, tensor is run.overwritable)
 
 
 class CatchUp(Round):
     """Rounds an operand as its producer would have, if it comes from elsewhere, as in a call of a submodule."""
 
     def __call__(self, tensor: Tensor, run: Run) -> Tensor:
-        is_rounded = run.notes.remember(lambda: self.name in origin_of(tensor).rounded_by)
+        is_rounded = run.remember(lambda: self.name in ORIGINS.get(tensor, NO_ORIGIN)[1])
         return tensor if is_rounded else super().__call__(tensor, run)
+
+
+@dataclass(frozen=True)
+class Shared(Round):
+    """Steps that several calls take on one tensor, as attention's projections do. They keep one result."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(self, tensor: Tensor, run: Run) -> Tensor:
+        last, now = run.last_shared, (self.name, version := version_of(tensor), run.region)
+        if not run.remember(lambda: bool(last) and last[0]() is tensor and version is not None and last[1] == now):
+            last[:] = weakref.ref(tensor), now, take(self.steps, tensor, run)
+        return last[2]
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,30 +98,65 @@ class Affine:
 
 
 @dataclass(frozen=True)
-class Shared:
-    """Steps that several calls take on one tensor. They keep one result for the backward pass."""
+class Link:
+    """One operator on the way from a call's weight to the deployed one."""
+
+    target: Any
+    rest: Callable[[Sequence[Tensor], Run], Any]  # gives its arguments after the first
+    kwargs: dict[str, Any]
+
+    def follow(self, weight: Tensor, run: Run) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The next form of the weight, and the way back for an error of that."""
+        sizes = weight.shape
+        if self.target == aten.mul.Tensor:  # a norm's statistics have moved by the time that checkpointing comes back
+            factor = torch.as_tensor(run.remember(lambda: self.rest([weight], run)[0].clone()))
+            # A zero factor, as in a zero-initialized residual branch, leaves no error to undo.
+            return weight * factor, lambda error: error * torch.where(factor.abs() > 1e-8, 1 / factor, 0)
+        rest = self.rest([weight], run)
+        result = self.target(weight, *rest, **self.kwargs)
+        if self.target in SWAPS:
+            return result, lambda error: self.target(error, *rest)
+        if self.target == aten.permute.default:
+            return result, lambda error: error.movedim(tuple(range(len(sizes))), tuple(rest[0]))
+        return result, lambda error: error.reshape(sizes)
+
+
+@dataclass(frozen=True)
+class RoundWeight:
+    """Rounds a weight as it will be deployed, while what is folded into it goes on as the model has it.
+
+    The deployed weight is D = f W + A, with a batch norm's factor f, say, and an adapter A. The call gets
+    W + (Q(D) - D) / f, so that the norm and the adapter complete it to Q(D), and all have the float model's gradients.
+    """
 
     name: str
-    steps: tuple[Step, ...]
+    links: tuple[Link, ...]
 
-    def __call__(self, tensor: Tensor, run: Run) -> Tensor:
-        last, version = run.shared, version_of(tensor)
-        now = self.name, version, run.region
-        if not run.notes.remember(
-            lambda: last.source() is tensor and version is not None and last.circumstances == now
-        ):
-            last.source, last.circumstances, last.result = weakref.ref(tensor), now, take(self.steps, tensor, run)
-        return last.result
+    def __call__(self, weight: Tensor, run: Run) -> Tensor:
+        fake_quant = run.reach(self.name)
+        if not self.links:
+            return fake_quant(weight, remember=run.remember)
+        deployed, ways_back = weight.detach().float(), []
+        with torch.no_grad(), torch.autocast(weight.device.type, enabled=False):
+            for link in self.links:
+                deployed, undo = link.follow(deployed, run)
+                ways_back.append(undo)
+        error = fake_quant(deployed, remember=run.remember) - deployed  # a learned scale has a gradient here
+        for undo in reversed(ways_back):
+            error = undo(error)
+        return weight + error.to(weight.dtype)
 
 
-def take(steps: Sequence[Step], tensor: Tensor, run: Run) -> Tensor:
-    for step in steps:
-        tensor = step(tensor, run)
-    return tensor
+@dataclass(frozen=True)
+class RoundRows:
+    """The body of a lookup. Each row has scales of its own, so the rest of a large table needs no work."""
 
+    name: str
 
-def names_of(steps: Sequence[Step]) -> frozenset[str]:
-    return frozenset(step.name for step in steps if isinstance(step, Round | Shared))
+    def __call__(self, call: Call, run: Run) -> Tensor:
+        given = (*call.args, *call.kwargs.values())
+        indices = next(each for each in given if isinstance(each, Tensor) and not each.is_floating_point())
+        return run.reach(self.name).round_rows(call(), indices)
 
 
 @dataclass
@@ -127,6 +168,12 @@ class Site:
 
     def fits(self, operands: Sequence[Tensor]) -> bool:
         return self.weight is None or [each.shape for each in operands[self.weight[0] :][:1]] == [self.weight[1]]
+
+    def rounded_by(self, inherited: frozenset[str]) -> frozenset[str]:
+        """The fake quantizers that the result has passed, given those that the operands had."""
+        is_new = self.results or self.weight
+        steps = self.results if is_new else [step for own in self.operands.values() for step in own]
+        return frozenset(step.name for step in steps if isinstance(step, Round)).union(() if is_new else inherited)
 
     def __call__(self, call: Call, run: Run) -> Any:
         given = call.operands()

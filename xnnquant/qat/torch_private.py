@@ -1,14 +1,13 @@
 """The private names of torch that QAT relies on, most of them to see that a checkpoint runs its function again."""
 
 from collections.abc import Iterator
+from traceback import walk_stack
 from types import FrameType
 from typing import Any
 
 import torch
 from torch._dynamo import OptimizedModule
 from torch.utils import checkpoint
-
-from xnnquant.qat.calls import frames_from
 
 
 def in_backward() -> bool:
@@ -17,7 +16,7 @@ def in_backward() -> bool:
 
 def running_checkpoints(frame: FrameType | None) -> Iterator[tuple[object, str]]:
     """For each checkpoint around this frame, an object and its attribute that the backward pass will call."""
-    for each in frames_from(frame):
+    for each, _ in walk_stack(frame):
         if each.f_code.co_filename != checkpoint.__file__:
             continue
         if each.f_code is checkpoint.CheckpointFunction.forward.__code__:

@@ -1,0 +1,146 @@
+"""The graph that a model in training will be deployed as, with a place for each fake quantizer, and its conversion."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule
+
+from xnnquant import migrations, pipeline
+from xnnquant.capture.exporting import Captured, Place, capture_as_is, in_mode, is_exported
+from xnnquant.config.settings import Settings
+from xnnquant.errors import warn
+from xnnquant.graph import attributes, marks
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.editing import tidy
+from xnnquant.graph.tracing import takes_turns
+from xnnquant.observers.fake_quant import ActivationFakeQuant, FakeQuant, PassThroughFakeQuant
+from xnnquant.planning import planner
+from xnnquant.planning.annotation import place_fake_quants
+from xnnquant.planning.automatic import make_lone_patch_convs_dynamic
+from xnnquant.program.method import Method
+from xnnquant.qat.calls import Recorder, mark_counterparts
+from xnnquant.qat.start import Start, apply_start, hold_weights, named_nodes
+from xnnquant.rewrites import affine, fold_norms, rewrite
+from xnnquant.training.modes import switch_to_eval
+
+
+class Deployed:
+    """A planned graph with a start written into it. It keeps the arithmetic on its weights."""
+
+    def __init__(self, planned: Captured, exported: GraphModule, recorder: Recorder, start: Start | None) -> None:
+        """`exported` is the `planned` graph before any rewrite. Both stay as they are."""
+        self.planned, self.exported, self.recorder = planned, exported, recorder
+        with plain_torch():
+            self.captured = planned.copy()
+            self.nodes = named_nodes(self.captured.graph)
+            if start:
+                apply_start(self.captured.graph, self.nodes, start)
+            self.placement = place_fake_quants(self.captured.graph, train_all=True)
+        if start:
+            hold_weights(self.nodes, self.placement, start)
+            for fake_quant in self.placement.fake_quants():
+                if isinstance(fake_quant, ActivationFakeQuant):
+                    fake_quant.hold()
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """All that `prepare_qat` was told of the program."""
+
+    settings: Settings
+    example: tuple[tuple[Any, ...], dict[str, Any]]
+    dynamic_shapes: Any
+    place: Place | None = None
+    version: int = 1  # of the checkpoint whose form the graph has, which loading an earlier one changes
+
+    @takes_turns
+    def plan(self, model: nn.Module, start: Start | None, *, reviews: bool = False) -> Deployed:
+        """`model` is a private float copy on the CPU."""
+        with plain_torch():
+            captured = self._capture(model, recorder := Recorder())
+            graph, exported, is_version_1 = captured.graph, [], self.version == 1 and not start
+
+            def remember_and_deploy(graph: GraphModule) -> None:
+                switch_to_eval(graph)
+                if is_version_1:
+                    migrations.keep_patch_convs_static(graph)
+                exported.append(attributes.copy_graph(graph))
+
+            pipeline.plan(self.settings, [graph], trainable=True, reviews=reviews, before_rewrites=remember_and_deploy)
+            fold_norms(graph)
+            if not is_version_1:
+                _finish_folding(graph)
+            tidy(graph)
+        return Deployed(captured, exported[0], recorder, start)
+
+    def _capture(self, model: nn.Module, recorder: Recorder) -> Captured:
+        if is_exported(model):  # its calls are its nodes
+            captured = capture_as_is(model, *self.example, self.dynamic_shapes)
+        else:
+            with in_mode(model, training=False), recorder.watching(model):
+                captured = capture_as_is(model, *self.example, self.dynamic_shapes)
+            mark_counterparts(captured.graph)
+        return self.place.apply(captured) if self.place else captured
+
+
+@contextlib.contextmanager
+def plain_torch() -> Iterator[None]:
+    """Whatever the training loop has switched on around us."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def _finish_folding(graph: GraphModule) -> None:
+    """What post-training quantization does once its batch norms are folded, so that both deploy the same operators."""
+    marks.mark_constants(graph)
+    affine.fold_scales_and_shifts(graph)
+    make_lone_patch_convs_dynamic(graph)
+    rewrite(graph, trainable=True)
+    planner.plan(graph, all_embeddings=True)
+
+
+def converted(deployed: Deployed, trained: Mapping[str, FakeQuant], settings: Settings) -> Method:
+    """With the state of the `trained` fake quantizers. `deployed` is used up."""
+    with plain_torch():
+        for fake_quant in deployed.placement.fake_quants():
+            if fake_quant.name in trained:
+                fake_quant.load_state_dict(trained[fake_quant.name].state_dict())
+        of_constants = _measure_constants(deployed)
+        in_float = deployed.captured.copy()  # for verification and the report
+        observed = pipeline.observe(settings, deployed.captured.graph, deployed.placement).eval()
+        _calibrate_eval_only_ranges(observed, deployed, of_constants)
+        return Method(pipeline.convert(observed), in_float)
+
+
+def _measure_constants(deployed: Deployed) -> set[FakeQuant]:
+    """A constant that a rewrite made, as for a number in the model's code, is no tensor in training."""
+    found = set[FakeQuant]()
+    for (source, _), fake_quant in deployed.placement.edges.items():
+        if isinstance(fake_quant, ActivationFakeQuant) and marks.is_constant(source):
+            found.add(fake_quant)
+            if not fake_quant.has_data:
+                fake_quant.enable_observer()
+                fake_quant.eval()(evaluate(deployed.captured.graph, source))
+    return found
+
+
+def _calibrate_eval_only_ranges(observed: GraphModule, deployed: Deployed, of_constants: set[FakeQuant]) -> None:
+    """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
+    fake_quants = [
+        each
+        for each in deployed.placement.fake_quants()
+        if isinstance(each, ActivationFakeQuant) and not isinstance(each, PassThroughFakeQuant)
+    ]
+    unseen = [fake_quant.name for fake_quant in fake_quants if not fake_quant.has_data]
+    if 0 < len(unseen) < len(fake_quants) - len(of_constants):
+        warn(
+            f"Training never reached {', '.join(map(repr, unseen[:3]))}{', ...' * (len(unseen) > 3)}, so the example "
+            "inputs alone set those ranges. Before converting, call the model in eval mode on some real samples."
+        )
+        for fake_quant in fake_quants:
+            fake_quant.enable_observer(not fake_quant.has_data)
+        deployed.captured.signature.call(attributes.runnable_copy(observed), deployed.captured.example)
