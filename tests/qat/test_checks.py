@@ -101,6 +101,13 @@ def test_a_packed_sequence_is_refused():
         prepared.train()(x)
 
 
+def test_a_model_in_training_mode_whose_export_differs_is_told_why():
+    model = Net(lambda m, x: m.layer(x) + torch.compiler.is_exporting(), layer=conv()).train()
+    with pytest.raises(ModelError, match="a test for tracing"):
+        prepare_qat(model, images())
+    assert all(each.training for each in model.modules())
+
+
 def test_a_program_that_is_not_what_was_trained_is_refused():
     prepared = prepare_qat(mlp(8, 8), x := torch.randn(4, 8))
     inner = prepared.forward

@@ -80,46 +80,43 @@ def test_plugin_flow(name):
     assert not outcome.float_layers
 
 
-@pytest.mark.parametrize("dropout", [nn.Dropout(0.1), nn.Dropout(0.1, inplace=True), nn.Dropout2d(0.1)], ids=repr)
-def test_the_plugin_flow_keeps_dropout_through_a_mode_switch(dropout):
-    model, inputs = chain(conv(4, 64), dropout).train(), images(16)
+def side_by_side(**parts):
+    """torchao takes a second for each switch of mode, so one model has all the cases, with an output for each."""
+    return Net(lambda m, x: {name: part(x) for name, part in m.named_children()}, **parts).train()
+
+
+def test_the_plugin_flow_keeps_dropout_through_a_mode_switch():
+    kinds = {"plain": nn.Dropout(0.1), "in_place": nn.Dropout(0.1, inplace=True), "channels": nn.Dropout2d(0.1)}
+    model, inputs = side_by_side(**{name: chain(conv(4, 64), each) for name, each in kinds.items()}), images(16)
     prepared = prepare_qat_pt2e(exported(model, inputs), everywhere(QAT)).apply(disable_fake_quant)
     for switch, share in [(move_exported_model_to_eval, 0), (move_exported_model_to_train, 0.1)] * 2:
-        switch(prepared)
-        assert float((prepared(*inputs) == 0).float().mean()) == pytest.approx(share, abs=0.04)
-    assert sqnr(model.eval()(*inputs), convert_pt2e(prepared)(*inputs)) > 25
+        found = {name: float((each == 0).float().mean()) for name, each in switch(prepared)(*inputs).items()}
+        assert found == pytest.approx(dict.fromkeys(kinds, share), abs=0.04)
+    assert min(map(sqnr, model.eval()(*inputs).values(), convert_pt2e(prepared)(*inputs).values())) > 25
 
 
-def recurrent(kind):
-    return Net(lambda m, x: m.head(m.rnn(x)[0]), rnn=kind(16, 16, 2, dropout=0.5), head=nn.Linear(16, 8))
-
-
-def after_a_linear(function, **parts):
-    return Net(lambda m, x: function(m, m.first(x)), first=nn.Linear(16, 16), **parts)
-
-
-MODES = {
-    "attention": lambda: after_a_linear(lambda m, x: F.scaled_dot_product_attention(x, x, x, None, 0.5 * m.training)),
-    "attention module": lambda: after_a_linear(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(16, 2, 0.5)),
-    "lstm": lambda: recurrent(nn.LSTM),
-    "gru": lambda: recurrent(nn.GRU),
-    "rrelu": lambda: chain(nn.Linear(16, 16), nn.RReLU(0, 1)),
-    "instance norm": lambda: chain(nn.Linear(16, 16), nn.InstanceNorm1d(6, momentum=0, track_running_stats=True)),
-}
-
-
-@pytest.mark.parametrize(("name", "is_dynamic"), [*((name, False) for name in MODES), ("gru", True)])
-def test_the_plugin_flow_switches_all_that_has_a_mode(name, is_dynamic):
-    model, inputs = MODES[name](), tokens()
-    prepared = prepare_qat_pt2e(exported(model.train(), inputs), everywhere(config(True, True, is_dynamic)))
-    prepared.apply(disable_fake_quant)
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_the_plugin_flow_switches_all_that_has_a_mode(is_dynamic):
+    parts = {
+        "attention": Net(lambda m, x: F.scaled_dot_product_attention(x, x, x, dropout_p=0.5 * m.training)),
+        "heads": Net(lambda m, x: m.inner(x, x, x)[0], inner=nn.MultiheadAttention(16, 2, 0.5)),
+        "lstm": Net(lambda m, x: m.inner(x)[0], inner=nn.LSTM(16, 16, 2, dropout=0.5)),
+        "gru": Net(lambda m, x: m.inner(x)[0], inner=nn.GRU(16, 16, 2, dropout=0.5)),
+        "rrelu": nn.RReLU(0, 1),
+        "norm": nn.InstanceNorm1d(6, momentum=0, track_running_stats=True),
+    }
+    model, inputs = side_by_side(**{name: chain(nn.Linear(16, 16), each) for name, each in parts.items()}), tokens()
+    prepared = prepare_qat_pt2e(exported(model, inputs), everywhere(config(True, True, is_dynamic)))
     wanted = model.eval()(*inputs)
-    for _ in range(2):
-        assert sqnr(wanted, move_exported_model_to_eval(prepared)(*inputs)) > 80
-        assert sqnr(wanted, move_exported_model_to_train(prepared)(*inputs)) < 25
-    converted = convert_pt2e(prepared)
-    assert sqnr(wanted, converted(*inputs)) > 25
-    assert not is_dynamic or list(precisions(converted).values()).count("dynamic int8") > 4  # it is unrolled
+
+    def agreement(module):
+        return [sqnr(wanted[name], each) for name, each in module(*inputs).items()]
+
+    assert min(agreement(move_exported_model_to_eval(prepared.apply(disable_fake_quant)))) > 80
+    assert max(agreement(move_exported_model_to_train(prepared))) < 25
+    assert min(agreement(converted := convert_pt2e(prepared))) > 25
+    unrolled = {each for name, each in precisions(converted).items() if name.startswith("gru.1.inner")}
+    assert ("dynamic int8" in unrolled) == is_dynamic
 
 
 def test_two_composed_quantizers_each_fuse_their_batch_norm():

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Dataset
-from xnnquant.capture.exporting import FORWARD, is_exported
+from xnnquant.capture.exporting import FORWARD, in_mode, is_exported
 from xnnquant.capture.labels import changes_the_answer
 from xnnquant.capture.reference import Outputs, Reference
 from xnnquant.capture.widening import OTHER_FLOATS, as_dtype
@@ -31,11 +31,12 @@ Keys = tuple[Any, ...]  # the name or position of an argument, and the keys with
 
 def truth_of(model: nn.Module, deployed: Deployed, dataset: Dataset) -> Truth:
     """What a float model answers. It raises if the export, before any rewrite, does not."""
-    reference = Reference(deployed.exported if is_exported(model) else model, is_private=True)
-    reference.fit_to(deployed.captured.signature, Call(FORWARD, deployed.captured.example))
-    truth = ask_the_model(reference, {FORWARD: deployed.captured}, dataset)
-    exported = dataclasses.replace(deployed.captured, graph=deployed.exported)
-    require_faithful_export(truth, reference, {FORWARD: exported})
+    with in_mode(model, training=False):  # or the reference takes the switch for state that the model's calls change
+        reference = Reference(deployed.exported if is_exported(model) else model, is_private=True)
+        reference.fit_to(deployed.captured.signature, Call(FORWARD, deployed.captured.example))
+        truth = ask_the_model(reference, {FORWARD: deployed.captured}, dataset)
+        exported = dataclasses.replace(deployed.captured, graph=deployed.exported)
+        require_faithful_export(truth, reference, {FORWARD: exported})
     return truth
 
 
