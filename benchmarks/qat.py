@@ -1,6 +1,6 @@
 """When QAT pays: on a new task, with coarse weights, and with activations that int8 harms. And what its steps cost.
 
-python -m benchmarks.qat DATA transfer [--seeds 0 1 2 3]
+python -m benchmarks.qat DATA transfer [--seeds SEED ...]
 python -m benchmarks.qat DATA weights
 python -m benchmarks.qat DATA activations
 python -m benchmarks.qat DATA step
@@ -91,7 +91,7 @@ class Digits:
         return top1(model, self.images[self.unseen], self.labels[self.unseen])
 
 
-def transfer(data: Path, steps: int, seeds: Sequence[int] = range(4)) -> None:
+def transfer(data: Path, steps: int, seeds: Sequence[int] = range(6)) -> None:
     """With the default precisions. Training is chaotic, so one seed says little of which way is better."""
     rows = []
     for task in (Digits(data, seed) for seed in seeds):

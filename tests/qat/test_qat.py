@@ -114,7 +114,8 @@ def test_the_plugin_flow_switches_all_that_has_a_mode(is_dynamic):
 
     assert min(agreement(move_exported_model_to_eval(prepared.apply(disable_fake_quant)))) > 80
     assert max(agreement(move_exported_model_to_train(prepared))) < 25
-    assert min(agreement(converted := convert_pt2e(prepared))) > 25
+    converted = convert_pt2e(prepared)
+    assert min(agreement(converted)) > 25
     unrolled = {each for name, each in precisions(converted).items() if name.startswith("gru.1.inner")}
     assert ("dynamic int8" in unrolled) == is_dynamic
 

@@ -38,8 +38,8 @@ def prepare_qat(
     """A copy of the model, of the same class, that fake-quantizes while it trains.
 
     Args:
-        calibration: Samples, as for `quantize`. Training then starts from the result of `quantize`, and keeps its
-            ranges, its weights' steps and the batch norms' statistics.
+        calibration: Samples, as for `quantize`. Training then starts from the result of `quantize`, with the batch
+            norms' statistics frozen.
 
     The other arguments are those of `prepare`.
     """

@@ -103,8 +103,9 @@ def _finish_saving(model: Any, adapter: str, folder: Path) -> None:
     state, config = getattr(model, STATE), json.loads((folder / _CONFIG).read_bytes())
     note = {"folder": str(folder.resolve()), "adapters": _digest(model, adapter), "grids": _grids(state)}
     config[_NOTES] = (config.get(_NOTES) or {}) | {STATE: note}
-    files, saved = {folder / _CONFIG: json.dumps(config, indent=2).encode()}, folder / _ADAPTERS
-    if saved.exists() and f"base_model.{STATE}.version" in safetensors.safe_open(saved, "pt").keys():  # noqa: SIM118
+    files: dict[Any, bytes] = {folder / _CONFIG: json.dumps(config, indent=2).encode()}
+    saved = safetensors.safe_open(folder / _ADAPTERS, "pt").keys() if (folder / _ADAPTERS).exists() else ()
+    if f"base_model.{STATE}.version" in saved:
         (folder / _BESIDE).unlink(missing_ok=True)
     else:
         files[folder / _BESIDE] = safetensors.torch.save(
