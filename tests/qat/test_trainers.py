@@ -1,5 +1,6 @@
 """The real trainers of Lightning and Hugging Face. This file is also the script of Lightning's two processes."""
 
+import copy
 import os
 import re
 import subprocess
@@ -107,6 +108,20 @@ def test_hugging_face_trains_evaluates_and_resumes(tmp_path, adapts):
     assert not any("lora" in name for name in result.weights)
     trainer.accelerator.unwrap_model(whole, keep_fp32_wrapper=False)
     assert sqnr(whole.eval()(**example).logits, result.module(**example).logits) > 40
+
+
+def test_a_transformers_adapters_resume_and_its_missing_mask_is_refused(tmp_path):
+    sizes = transformers.DistilBertConfig(vocab_size=20, dim=16, hidden_dim=16, n_layers=1, n_heads=2)
+    sizes.initializer_range = 0.3  # with less, untrained attention has next to no effect
+    base, ids = transformers.DistilBertForSequenceClassification(sizes), torch.randint(20, (2, 6))
+    adapters = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules=["q_lin"])
+    prepared = prepare_qat(peft.get_peft_model(copy.deepcopy(base), adapters), {"input_ids": ids}, everywhere(QAT))
+    prepared.train()(input_ids=ids, attention_mask=(ids > 5).long(), labels=torch.tensor([0, 1]))
+    with pytest.raises(xnnquant.ModelError, match="the input 'attention_mask',"):
+        convert(prepared)
+    prepared.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert_same_state(prepare_qat(loaded, {"input_ids": ids}, everywhere(QAT)), prepared.state_dict())
 
 
 def test_the_manuals_loops_run(tmp_path, monkeypatch):
