@@ -30,8 +30,10 @@ if TYPE_CHECKING:
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
     from xnnquant.quantizer import XNNPACKQuantizer
+    from xnnquant.tasks.asr.result import QuantizedSpeechModel
     from xnnquant.tasks.causal_lm import quantize_language_model
     from xnnquant.tasks.result import QuantizedLanguageModel
+    from xnnquant.tasks.speech import quantize_speech_model
 
 __version__ = "0.1.0"
 
@@ -59,6 +61,8 @@ _HOMES = {
     "Recovery": "xnnquant.config.recovery",
     "quantize_language_model": "xnnquant.tasks.causal_lm",
     "QuantizedLanguageModel": "xnnquant.tasks.result",
+    "quantize_speech_model": "xnnquant.tasks.speech",
+    "QuantizedSpeechModel": "xnnquant.tasks.asr.result",
 }
 _IMPORTING = threading.RLock()  # two threads that enter torch's cyclic imports would each find a half-made module
 
@@ -71,6 +75,7 @@ __all__ = [
     "QuantizationConfig",
     "QuantizedLanguageModel",
     "QuantizedModel",
+    "QuantizedSpeechModel",
     "Recovery",
     "XNNPACKQuantizer",
     "XnnquantError",
@@ -88,6 +93,7 @@ __all__ = [
     "prepare_qat_pt2e",
     "quantize",
     "quantize_language_model",
+    "quantize_speech_model",
     "quantize_submodules",
     "sync_observers",
     "tune",

@@ -37,11 +37,14 @@ def _parser() -> argparse.ArgumentParser:
     verify = command("verify", "run any .pte as an app would, and fail if it is too far from the model")
     llm = command("llm", "quantize a language model, verify it, and write a folder for ExecuTorch's runner")
     generate = command("generate", "print the reply of a language model that the llm command wrote")
-    llm.add_argument("model", help="a Hugging Face name, or a folder")
+    speech = command("speech", "quantize a speech model, verify it, and write a folder for ExecuTorch's runner")
+    transcribe = command("transcribe", "print the words of a recording, with a model that the speech command wrote")
+    for each in (llm, speech):
+        each.add_argument("model", help="a Hugging Face name, or a folder")
     verify.add_argument("program", type=Path, help="a .pte file, from any quantizer")
     for each in (quantize, explain, verify):
         each.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
-    for each in (quantize, explain, llm):
+    for each in (quantize, explain, llm, speech):
         each.add_argument(
             "--recipe", type=Path, metavar="FILE", help="YAML or JSON selectors; by default xnnquant chooses"
         )
@@ -67,10 +70,15 @@ def _parser() -> argparse.ArgumentParser:
         help="a text or JSON Lines file; by default the model writes its own",
     )
     llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
-    for each in (quantize, llm):
+    speech.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="the folder to write")
+    speech.add_argument("--calibration", type=Path, metavar="FOLDER", help="recordings; by default a synthetic voice")
+    speech.add_argument("--language", metavar="CODE", help="such as en or de; by default the program detects it")
+    transcribe.add_argument("folder", type=Path, help="with model.pte, preprocessor.pte and tokenizer.json")
+    transcribe.add_argument("audio", type=Path, help="a recording or a video, of any length")
+    for each in (quantize, llm, speech):
         each.add_argument("--max-size", type=_size, metavar="SIZE", help="the most accurate program that fits, as 90MB")
         each.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
-    for each in (quantize, llm, verify):
+    for each in (quantize, llm, speech, verify):
         each.add_argument(
             "--verify-on",
             action="append",

@@ -22,12 +22,15 @@ from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.graph.torch_private import pytree
 from xnnquant.planning.decisions import Plan
 from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.tasks.asr.result import QuantizedSpeechModel
+from xnnquant.tasks.asr.runner import PREPROCESSOR_FILE, Transcriber
 from xnnquant.tasks.causal_lm import quantize_language_model
 from xnnquant.tasks.chat import turns
 from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder
 from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.loading import DEFAULT_CONTEXT, import_transformers
 from xnnquant.tasks.result import QuantizedLanguageModel
+from xnnquant.tasks.speech import quantize_speech_model
 
 
 def _load_model(path: Path) -> ExportedProgram:
@@ -63,7 +66,9 @@ def _check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]
 
 
 def _deliver(
-    result: QuantizedModel | QuantizedLanguageModel, arguments: Namespace, min_sqnr: float | None = None
+    result: QuantizedModel | QuantizedLanguageModel | QuantizedSpeechModel,
+    arguments: Namespace,
+    min_sqnr: float | None = None,
 ) -> str:
     result.save(arguments.output, verify_on=arguments.verify_on, min_sqnr=min_sqnr)
     result.report.to_html(arguments.report)
@@ -132,6 +137,30 @@ def generate(arguments: Namespace) -> str:
     prompt = turns(*arguments.prompt) if len(arguments.prompt) > 1 else arguments.prompt[0]
     generator = Generator.of_folder(arguments.folder)
     generator.generate(prompt, arguments.max_new_tokens, show, arguments.system, arguments.thinking)
+    return ""
+
+
+def speech(arguments: Namespace) -> str:
+    check_folder(arguments.output)
+    files = [arguments.output / name for name in (PROGRAM_FILE, PREPROCESSOR_FILE, TOKENIZER_FILE)]
+    _check_outputs(
+        (arguments.calibration, arguments.recipe), [*files, arguments.report, arguments.json], arguments.output
+    )
+    arm_targets(arguments.verify_on)
+    import_transformers().logging.disable_progress_bar()
+    result = quantize_speech_model(
+        arguments.model,
+        calibration=arguments.calibration,
+        language=arguments.language,
+        max_bytes=arguments.max_size,
+        quantizer=_quantizer(arguments.recipe),
+    )
+    with progress.every_stage():
+        return _deliver(result, arguments)
+
+
+def transcribe(arguments: Namespace) -> str:
+    Transcriber.of_folder(arguments.folder).transcribe(arguments.audio, functools.partial(print, end="", flush=True))
     return ""
 
 

@@ -31,6 +31,7 @@ from xnnquant.report import page
 from xnnquant.report.language import LanguageReport
 from xnnquant.report.layer_error import LayerError, measure_layers
 from xnnquant.report.outputs import OutputReport, output_reports
+from xnnquant.report.speech import SpeechReport
 
 JSON_VERSION = 1
 _SHARED_STATE = (
@@ -75,7 +76,7 @@ class Report:
 
     Attributes:
         outputs: How close each output is to float, worst first.
-        language: For a language model, the figures that stand in place of those.
+        language, speech: For a language model or a speech model, the figures that stand in place of those.
         layers: The rows, worst first by each layer's own SQNR.
         program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
         milliseconds: The measured time inside and outside the delegates.
@@ -92,11 +93,12 @@ class Report:
     suggestions: list[str]
     outputs: list[OutputReport] = dataclasses.field(default_factory=list)
     language: LanguageReport | None = None
+    speech: SpeechReport | None = None
 
     @property
     def headline(self) -> str:
         """What the text and the page open with."""
-        return str(self.language) if self.language else "\n".join(map(str, self.outputs))
+        return str(figures) if (figures := self.language or self.speech) else "\n".join(map(str, self.outputs))
 
     def __repr__(self) -> str:
         headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"

@@ -1,0 +1,1 @@
+"""The parts of `tasks/speech.py`, for ExecuTorch's `AsrRunner`."""

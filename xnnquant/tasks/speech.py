@@ -1,0 +1,140 @@
+"""`quantize_speech_model`: from Whisper to the programs that Android's `AsrModule` runs."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from xnnquant import pipeline, progress
+from xnnquant.api.options import checked_settings
+from xnnquant.calibration.dataset import Dataset
+from xnnquant.capture.exporting import Captured
+from xnnquant.config.recovery import Recovery
+from xnnquant.config.settings import Settings
+from xnnquant.errors import ConfigError
+from xnnquant.files import PathLike
+from xnnquant.graph import scratch
+from xnnquant.graph.tracing import takes_turns
+from xnnquant.program.making import held_to, make_program
+from xnnquant.program.program import Program
+from xnnquant.program.truth import Truth
+from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.rewrites.heads import split_large_attention
+from xnnquant.tasks import half_cache
+from xnnquant.tasks.asr import clips, graphs, mel, precisions, runner, whisper
+from xnnquant.tasks.asr.prompt import Steering, settle_prompt
+from xnnquant.tasks.asr.result import QuantizedSpeechModel
+from xnnquant.tasks.asr.scoring import HeldOut
+from xnnquant.tasks.asr.whisper import DECODER
+from xnnquant.tasks.memory import give_back_memory
+from xnnquant.tasks.precisions import smallest_size
+from xnnquant.tuning import size_budget
+
+
+@takes_turns
+def quantize_speech_model(
+    model: Any,
+    processor: Any = None,
+    *,
+    calibration: Iterable[Any] | PathLike | None = None,
+    language: str | None = None,
+    max_bytes: int | None = None,
+    quantizer: XNNPACKQuantizer | None = None,
+    recovery: Recovery | None = None,
+) -> QuantizedSpeechModel:
+    """Quantize Whisper to int8, with its prompt and its suppressed tokens in the program. The model is not changed.
+
+    Args:
+        model: A Hugging Face name, a folder, or a loaded model, which may have PEFT adapters.
+        processor: A `WhisperProcessor` or its name. By default the one that is stored with the model.
+        calibration: A folder of recordings, or a list of paths or of samples. By default a synthetic voice.
+        language: A code such as "de". By default the one that a fine-tune has fixed, or else the program detects it.
+        max_bytes: The most for `model.pte`. To fit, the layers that it harms least get 4 bits.
+        quantizer: Selectors to keep. Unless it has a global config, xnnquant chooses for all other layers.
+        recovery: Switches for the accuracy techniques.
+    """
+    settings = _settings(quantizer, recovery)
+    size_budget.check_max_bytes(max_bytes)
+    if not isinstance(language, str | None):
+        raise ConfigError(f"language={language!r} must be a code such as 'en', or None to detect it.")
+    recordings = [] if calibration is None else clips.recordings_in(calibration)
+    with progress.every_stage(), scratch.in_use():
+        with progress.stage("Loading"):
+            loaded = whisper.load_whisper(model)
+            extractor, tokenizer = whisper.load_processor(processor, loaded, model)
+            sounds = clips.choose_sounds(recordings, extractor.sampling_rate, extractor.n_samples)
+            prompt = settle_prompt(loaded, clips.features_of(extractor, sounds.scored[0]), language)
+            tokenizer_json, context = runner.tokenizer_for_the_runner(tokenizer), loaded.config.max_target_positions
+        with progress.stage("Running the model"):
+            steering = Steering(prompt, context)
+            fitted = [clips.listen(loaded, extractor, prompt, each) for each in sounds.fitted]
+            scored = [
+                clips.with_logits(loaded, steering, clips.listen(loaded, extractor, prompt, each))
+                for each in sounds.scored
+            ]
+        with progress.stage("Exporting"):
+            preprocessor, methods = (
+                mel.preprocessor_program(extractor),
+                graphs.capture_methods(loaded, steering, scored[0]),
+            )
+            pipeline.plan(settings, [method.graph for method in methods.values()], has_data=False)
+        del loaded
+        constants = runner.runner_constants(prompt, context, extractor.sampling_rate)
+        job = _Job(methods, settings, graphs.datasets_of(fitted), graphs.truth_of(scored), constants)
+        program = job.build(None) if max_bytes is None else job.build_within(max_bytes)
+    held_out = HeldOut(scored, len(prompt.choices), sounds.is_synthetic)
+    return QuantizedSpeechModel(program, preprocessor, tokenizer_json, held_out)
+
+
+def _settings(quantizer: object, recovery: object) -> Settings:
+    settings = checked_settings(quantizer, recovery)
+    selectors = settings.selectors
+    has_selectors = selectors.module_names or selectors.module_types or selectors.operator_types or selectors.filter_fn
+    return settings.with_selectors(is_automatic=True) if selectors.global_config is None and has_selectors else settings
+
+
+@dataclasses.dataclass
+class _Job:
+    planned: Mapping[str, Captured]
+    settings: Settings
+    datasets: Mapping[str, Dataset]
+    truth: Truth
+    constants: Mapping[str, Any]
+
+    def build_within(self, max_bytes: int) -> Program:
+        graphs = self._spending(0)
+        weights, smallest = map(sum, zip(*(smallest_size(each.graph) for each in graphs.values()), strict=True))
+        if max_bytes < weights:
+            raise size_budget.too_small(max_bytes, smallest, "at most ")
+        return size_budget.within_size(max_bytes, max_bytes - smallest, self.build)
+
+    @functools.cached_property
+    def _options(self) -> size_budget.Options:
+        with progress.stage("Ranking the layers"):
+            return precisions.measure_options({name: each.graph for name, each in self.planned.items()}, self.datasets)
+
+    def _spending(self, spare: float | None) -> dict[str, Captured]:
+        """Copies of the methods, with so many bytes beyond the smallest. With None, all is as planned."""
+        options = {} if spare is None else self._options
+        methods = {name: each.copy() for name, each in self.planned.items()}
+        for method in methods.values() if spare is not None else ():
+            precisions.spend_bytes(method.graph, options, spare)
+            pipeline.decide(self.settings, method.graph)
+        return methods
+
+    def build(self, spare: float | None) -> Program:
+        """The methods share no weights, and only the decoder is judged by KL. So each has its own run of the engine."""
+        parts = []
+        for name, method in self._spending(spare).items():
+            give_back_memory()
+            parts.append(
+                make_program({name: method}, self.datasets[name], Truth([]), self.settings, split_large_attention)
+            )
+        methods = {name: method for part in parts for name, method in part.methods.items()}
+        halved = half_cache.harmless_in_half(methods[DECODER].source.graph, self.datasets[DECODER].judging)
+        half_cache.store_in_half(methods[DECODER].graph, halved if any(part.is_quantized for part in parts) else ())
+        with progress.stage("Comparing with the model"):
+            program = held_to(self.truth, methods, self.settings, [gain for part in parts for gain in part.gains])
+        program.notes, program.constants = [note for part in parts for note in part.notes], self.constants
+        give_back_memory()
+        return program
