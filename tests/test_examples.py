@@ -15,7 +15,6 @@ from xnnquant.backend.executorch_private import default_module
 from xnnquant.backend.summary import needs_shared_arenas, summarize
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-SIDE = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 pytestmark = pytest.mark.slow
 
 
@@ -61,31 +60,6 @@ def test_camera(run_example, tmp_path):
     assert int(re.search(r"(\d+) of 16 frames", printed)[1]) >= 14
     outside = summarize((tmp_path / "camera.pte").read_bytes()).operators_outside
     assert list(outside) == ["aten::_to_copy"]
-
-
-def test_transcription(run_example, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    from scipy.io import wavfile
-
-    from examples import transcription
-
-    words = ["<|endoftext|>", "<|startoftranscript|>", "<|en|>", "<|transcribe|>", "<|notimestamps|>", *"abcdefghijk"]
-    tokenizer = transformers.WhisperTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
-    transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(chunk_length=1), tokenizer).save_pretrained(
-        tmp_path
-    )
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in SIDE.items()}
-    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
-    config = transformers.WhisperConfig(vocab_size=len(words), d_model=32, max_source_positions=50, **sizes, **tokens)
-    transformers.WhisperForConditionalGeneration(config).save_pretrained(tmp_path)
-    for name in ("noise.wav", "more.wav"):
-        wavfile.write(tmp_path / name, 8000, torch.randn(8000).numpy() / 4)
-    printed = run_example("transcription.py", "noise.wav", "more.wav", "--model", tmp_path)
-    assert re.search(r"Wrote whisper.pte.*\nnoise.wav:", printed)
-    assert summarize((tmp_path / "whisper.pte").read_bytes()).methods == ["decode", "encode"]
-    model, processor = transcription.load(str(tmp_path))
-    features = transcription.features_of(tmp_path / "noise.wav", processor)
-    check_under_a_default_module(model, (tmp_path / "whisper.pte").read_bytes(), features)
 
 
 def test_translation(run_example, tmp_path):

@@ -102,8 +102,8 @@ class _Job:
     constants: Mapping[str, Any]
 
     def build_within(self, max_bytes: int) -> Program:
-        graphs = self._spending(0)
-        weights, smallest = map(sum, zip(*(smallest_size(each.graph) for each in graphs.values()), strict=True))
+        sizes = [smallest_size(method.graph) for method in self._spending(0).values()]
+        weights, smallest = map(sum, zip(*sizes, strict=True))
         if max_bytes < weights:
             raise size_budget.too_small(max_bytes, smallest, "at most ")
         return size_budget.within_size(max_bytes, max_bytes - smallest, self.build)
@@ -115,11 +115,11 @@ class _Job:
 
     def _spending(self, spare: float | None) -> dict[str, Captured]:
         """Copies of the methods, with so many bytes beyond the smallest. With None, all is as planned."""
-        options = {} if spare is None else self._options
         methods = {name: each.copy() for name, each in self.planned.items()}
-        for method in methods.values() if spare is not None else ():
-            precisions.spend_bytes(method.graph, options, spare)
-            pipeline.decide(self.settings, method.graph)
+        if spare is not None:
+            for method in methods.values():
+                precisions.spend_bytes(method.graph, self._options, spare)
+                pipeline.decide(self.settings, method.graph)
         return methods
 
     def build(self, spare: float | None) -> Program:
@@ -127,9 +127,9 @@ class _Job:
         parts = []
         for name, method in self._spending(spare).items():
             give_back_memory()
-            parts.append(
-                make_program({name: method}, self.datasets[name], Truth([]), self.settings, split_large_attention)
-            )
+            with progress.stage(f"Quantizing the {name.replace('_', ' ')}"):
+                dataset = self.datasets[name]
+                parts.append(make_program({name: method}, dataset, Truth([]), self.settings, split_large_attention))
         methods = {name: method for part in parts for name, method in part.methods.items()}
         halved = half_cache.harmless_in_half(methods[DECODER].source.graph, self.datasets[DECODER].judging)
         half_cache.store_in_half(methods[DECODER].graph, halved if any(part.is_quantized for part in parts) else ())

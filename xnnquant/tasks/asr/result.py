@@ -56,7 +56,7 @@ class QuantizedSpeechModel(Deployable):
         with scratch.in_use():
             figures = self._figures(self._program.build())
             with progress.stage("Measuring"):
-                return dataclasses.replace(build_report(self._program, compares_outputs=False), speech=figures)
+                return dataclasses.replace(build_report(self._program), speech=figures)
 
     def _figures(self, lowered: Lowered) -> SpeechReport:
         is_plain = lowered is self._program.plain

@@ -84,7 +84,8 @@ def score(files: SpeechFiles, held_out: HeldOut) -> SpeechReport:
     kl, agreement = torch.cat(rows).mean(0).tolist()
     errors, words = word_errors(texts, answers)
     seconds = sum(len(clip.samples) for clip in held_out.clips) / transcriber.rate
-    peak = HOST.peak_bytes(files.program, held_out.clips[0].calls(_STEPS_FOR_MEMORY), max(times))
+    calls = held_out.clips[0].calls(_STEPS_FOR_MEMORY)
+    peak = HOST.peak_bytes(files.program, [calls[1], *calls], max(times))  # the runner loads both methods first
     accuracy = errors / max(words, 1), words, max(kl, 0.0), agreement, len(times), seconds, held_out.is_synthetic
     return SpeechReport(*accuracy, len(files.program), sum(times) / seconds, statistics.median(times), peak)
 

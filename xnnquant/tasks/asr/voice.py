@@ -70,9 +70,9 @@ def sentences(rate: int) -> Iterator[Tensor]:
 def _spoken(sentence: str, rate: int, pitch: float, pace: float, generator: torch.Generator) -> Tensor:
     steps: list[tuple[float, ...]] = []
     for sound in sentence:
-        count, *formants, buzz, hiss, centre = _SOUNDS[sound]
-        steps += [(*formants, buzz / 5, 0, centre)] * (_CLOSURE * (sound in _STOPS))
-        steps += [(*formants, buzz, hiss, centre)] * round(count * pace)
+        count, *targets, voiced, noisy, place = _SOUNDS[sound]
+        steps += [(*targets, voiced / 5, 0, place)] * (_CLOSURE * (sound in _STOPS))
+        steps += [(*targets, voiced, noisy, place)] * round(count * pace)
     tracks, hop = torch.tensor(steps).T, rate // _STEPS_A_SECOND
     formants, (buzz, hiss, centre) = _smoothed(tracks[:3], 11), _smoothed(tracks[3:], 3)
     times, window = torch.arange((len(steps) - 1) * hop) / rate, torch.hann_window(4 * hop)

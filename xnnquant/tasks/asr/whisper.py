@@ -1,5 +1,6 @@
 """Whisper as the two methods that ExecuTorch's `AsrRunner` calls. Its layers keep their names, for selectors."""
 
+import contextlib
 import copy
 import os
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from xnnquant.capture.exporting import copy_model
-from xnnquant.errors import ConfigError, ModelError, summary
+from xnnquant.errors import ConfigError, ModelError
 from xnnquant.tasks import kv_cache, loading, state
 from xnnquant.tasks.asr.mel import framed
 from xnnquant.tasks.asr.prompt import Steering
@@ -17,30 +18,32 @@ ENCODER, DECODER = "encoder", "text_decoder"
 
 
 def load_whisper(model: object) -> Any:
+    transformers, kind = loading.import_transformers(), None
+    advice = "Pass Whisper or a fine-tune of it. For other models, use `xnnquant llm` or quantize_submodules."
+    if isinstance(model, str | os.PathLike):  # before its weights are fetched
+        with contextlib.suppress(OSError, ValueError):  # loading names those faults
+            kind = transformers.PreTrainedConfig.get_config_dict(os.fspath(model))[0].get("model_type")
+    if kind not in (None, transformers.WhisperConfig.model_type):
+        raise ModelError(f"{model} is a {kind} model, and not a Whisper model. {advice}")
     loaded = loading.load_model(model, ["AutoModelForSpeechSeq2Seq"], "a Whisper model")
-    if not isinstance(loaded, loading.import_transformers().WhisperForConditionalGeneration):
-        raise ModelError(
-            f"{type(loaded).__name__} is not a Whisper model with an output layer. Pass Whisper or a fine-tune of it, "
-            "as WhisperForConditionalGeneration. For other models, use quantize_submodules."
-        )
+    if not isinstance(loaded, transformers.WhisperForConditionalGeneration):
+        raise ModelError(f"{type(loaded).__name__} is not a Whisper model with an output layer. {advice}")
     loaded.set_attn_implementation("sdpa")
     return loaded
 
 
 def load_processor(processor: object, model: Any, given: object) -> tuple[Any, Any]:
     """The feature extractor and the tokenizer. By default those stored with the model, or with its adapters' base."""
-    transformers, fault = loading.import_transformers(), ""
+    transformers = loading.import_transformers()
     names = [given, model.name_or_path] if processor is None else [processor]
     extractor = getattr(processor, "feature_extractor", None)
     for name in (each for each in names if each and isinstance(each, str | os.PathLike)):
-        try:
+        with contextlib.suppress(OSError, ValueError):
             extractor = extractor or transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            fault = summary(error, 200)
     if not isinstance(extractor, transformers.WhisperFeatureExtractor):
         raise ConfigError(
             "There is no Whisper feature extractor for this model. Pass its WhisperProcessor as processor=, or save "
-            f"that into the model's folder. {fault}".strip()
+            "that into the model's folder."
         )
     encoder = model.model.encoder
     frames = encoder.max_source_positions * encoder.conv1.stride[0] * encoder.conv2.stride[0]

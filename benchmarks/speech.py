@@ -1,0 +1,195 @@
+"""Whisper from `xnnquant speech`: its size, word errors, time and memory, beside the same in float, and whisper.cpp.
+
+    python -m benchmarks.speech DATA [--model openai/whisper-tiny] [--whisper-cpp FOLDER] [--arm] [--work FOLDER]
+
+Clips, programs and texts already in the work folder are reused. Time and memory are measured anew on each run.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+import wave
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from huggingface_hub import hf_hub_download, snapshot_download
+from tabulate import tabulate
+
+import xnnquant
+from benchmarks import instructions, measure
+from benchmarks.generation import sentences_of, word_error_rate
+from xnnquant.backend.targets import HOST, Call
+from xnnquant.config.recovery import PLAIN_ROUNDING
+from xnnquant.errors import quietly
+from xnnquant.tasks.asr.audio import windows
+from xnnquant.tasks.asr.clips import features_of
+from xnnquant.tasks.asr.runner import Transcriber
+from xnnquant.tasks.asr.whisper import DECODER, ENCODER
+
+CALIBRATION_CLIPS, TIMED_CLIPS, RATE = 16, 4, 16000
+# Whisper gets two words in five of espeak-ng's wrong, and then chance decides a comparison.
+VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+VARIANTS = "float", "xnnquant", "with recordings"
+
+
+def spoken(sentences: list[str], folder: Path) -> list[Path]:
+    """As WAV files that `AsrModule` and whisper.cpp take: mono, 16-bit, at 16 kHz."""
+    paths = [folder / f"{index:03}.wav" for index in range(len(sentences))]
+    if missing := [pair for pair in zip(paths, sentences, strict=True) if not pair[0].exists()]:
+        from piper import PiperVoice, SynthesisConfig
+
+        folder.mkdir(parents=True, exist_ok=True)
+        voice = PiperVoice.load(*(hf_hub_download(VOICE[0], VOICE[1] + suffix) for suffix in ("", ".json")))
+        for path, sentence in missing:
+            with wave.open(str(path), "wb") as sound:
+                voice.synthesize_wav(sentence, sound, SynthesisConfig(noise_scale=0, noise_w_scale=0))
+            samples = samples_of(path)
+            with wave.open(str(path), "wb") as sound:
+                sound.setparams((1, 2, RATE, 0, "NONE", ""))
+                sound.writeframes((samples.clamp(-1, 1) * 32767).short().numpy().tobytes())
+    return paths
+
+
+def samples_of(path: Path) -> torch.Tensor:
+    return next(windows(path, RATE, 30 * RATE))
+
+
+def kept(path: Path, make: Callable[[], object]) -> list:
+    if not path.exists():
+        path.write_text(json.dumps(make()))
+    return json.loads(path.read_text())
+
+
+def from_generate(name: str, clips: list[Path]) -> tuple[int, list[str]]:
+    """The float model's bytes, and what transformers makes of the clips."""
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(name, dtype=torch.float32)
+    processor = transformers.WhisperProcessor.from_pretrained(name)
+    tokens = (model.generate(features_of(processor.feature_extractor, samples_of(c)), language="en") for c in clips)
+    texts = [processor.decode(each[0], skip_special_tokens=True).strip() for each in tokens]
+    return sum(each.nbytes for each in model.parameters()), texts
+
+
+class Ours:
+    def __init__(self, name: str, variant: str, folder: Path, recordings: Callable[[], list[Path]]) -> None:
+        """The float program has the same rewrites, so that the ratio shows what quantization alone gains."""
+        self.file = folder / "model.pte"
+        if not self.file.exists():
+            options = (
+                {"quantizer": xnnquant.XNNPACKQuantizer(), "recovery": PLAIN_ROUNDING} if variant == "float" else {}
+            )
+            calibration = recordings() if variant == "with recordings" else None
+            with quietly():
+                xnnquant.quantize_speech_model(name, language="en", calibration=calibration, **options).save(folder)
+        self.transcriber = Transcriber.of_folder(folder)
+
+    def texts(self, clips: list[Path]) -> list[str]:
+        return [self.transcriber.transcribe(clip) for clip in clips]
+
+    def milliseconds(self, clips: list[Path]) -> float:
+        start = time.perf_counter()
+        self.texts(clips)
+        return 1000 * (time.perf_counter() - start) / len(clips)
+
+    def calls(self, clip: Path) -> tuple[Call, Call]:
+        features, heard = self.transcriber.features(samples := samples_of(clip)), self.transcriber.encode(samples)
+        return Call(ENCODER, [features]), Call(DECODER, [torch.tensor([[0]]), heard, torch.tensor([16])])
+
+    def peak_bytes(self, clip: Path) -> int | None:
+        encode, decode = self.calls(clip)
+        return HOST.peak_bytes(self.transcriber.files.program, [decode, encode, decode], 10)
+
+
+class WhisperCpp:
+    """Greedy, in English, without timestamps and on one thread, as ours is."""
+
+    def __init__(self, tools: Path, name: str, kind: str, work: Path) -> None:
+        self.file, self.tools = work / f"ggml-{kind}.bin", tools / "build/bin"
+        if not (converted := work / "ggml-model.bin").exists():
+            (assets := work / "whisper/assets").mkdir(parents=True, exist_ok=True)
+            bands = transformers.WhisperFeatureExtractor.from_pretrained(name).mel_filters.T
+            np.savez(assets / "mel_filters.npz", **{f"mel_{len(bands)}": bands.astype(np.float32)})
+            model = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+            script = [sys.executable, tools / "models/convert-h5-to-ggml.py", model, work, work]
+            subprocess.run(script, check=True, capture_output=True)
+        if not self.file.exists():
+            subprocess.run(
+                [self.tools / "whisper-quantize", converted, self.file, kind], check=True, capture_output=True
+            )
+
+    def _run(self, clips: list[Path]) -> subprocess.CompletedProcess:
+        options = ["-m", self.file, "-t", "1", "-l", "en", "-bs", "1", "-bo", "1", "-nf", "-nt"]
+        done = subprocess.run(
+            [self.tools / "whisper-cli", *options, *clips], check=True, capture_output=True, text=True
+        )
+        if not re.search(r"(AVX2|NEON) = 1", done.stderr):
+            raise SystemExit("This whisper.cpp uses no vector instructions. Build it with -DGGML_NATIVE=ON.")
+        return done
+
+    def texts(self, clips: list[Path]) -> list[str]:
+        return [self._run([clip]).stdout.strip() for clip in clips]
+
+    def milliseconds(self, clips: list[Path]) -> float:
+        """By its own clock, without loading the model."""
+        log = self._run(clips).stderr
+        total, loading = (float(re.search(rf"{part} time = *([\d.]+)", log)[1]) for part in ("total", "load"))
+        return (total - loading) / len(clips)
+
+    def peak_bytes(self, clip: Path) -> int:
+        """The sum of the buffers that it says it takes."""
+        sizes = re.findall(
+            r"(?:model size|kv \w+ +size|compute buffer \(\w+\)) += *([\d.]+) MB", self._run([clip]).stderr
+        )
+        return round(1e6 * sum(map(float, sizes)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path, help="the folder of text; see docs/benchmark.md")
+    parser.add_argument("--model", default="openai/whisper-tiny", help="a multilingual Whisper on Hugging Face")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--clips", type=int, default=100, help="how many to score")
+    parser.add_argument("--rounds", type=int, default=7, help="how often to time each program")
+    parser.add_argument("--whisper-cpp", type=Path, metavar="FOLDER", help="its source, built into FOLDER/build")
+    parser.add_argument("--arm", action="store_true", help="also count instructions on Arm, under qemu")
+    parser.add_argument("--work", type=Path, default=Path("build/speech"))
+    arguments = parser.parse_args()
+    (work := arguments.work / Path(arguments.model).name).mkdir(parents=True, exist_ok=True)
+    measure.use_threads(1)
+    seen, sentences = (sentences_of(arguments.data / f"sst2-{part}.tsv") for part in ("calibration", "dev"))
+    clips = spoken(sentences := sentences[: arguments.clips], arguments.work / "scored")
+    size, answers = kept(work / f"generate.{len(clips)}.json", lambda: from_generate(arguments.model, clips))
+
+    def recordings() -> list[Path]:
+        return spoken(seen[:CALIBRATION_CLIPS], arguments.work / "calibration")
+
+    programs = {each: Ours(arguments.model, each, work / each, recordings) for each in arguments.variants}
+    for kind in ("q8_0", "q5_1") if arguments.whisper_cpp else ():
+        programs[f"whisper.cpp {kind}"] = WhisperCpp(arguments.whisper_cpp, arguments.model, kind, work)
+    texts = {name: kept(work / f"{name}.{len(clips)}.json", lambda p=p: p.texts(clips)) for name, p in programs.items()}
+    rounds = [[each.milliseconds(clips[:TIMED_CLIPS]) for each in programs.values()] for _ in range(arguments.rounds)]
+    rows = [["transformers", f"{size / 1e6:.1f}", "1.000", f"{word_error_rate(answers, sentences):.2f}%"]]
+    for (name, program), times in zip(programs.items(), zip(*rounds, strict=True), strict=True):
+        errors = (f"{word_error_rate(texts[name], wanted):.2f}%" for wanted in (sentences, answers))
+        own, peak = program.file.stat().st_size, program.peak_bytes(clips[0])
+        costs = f"{statistics.median(times):.0f}", f"{peak / 1e6:.0f}" if peak else ""
+        rows.append([name, f"{own / 1e6:.1f}", f"{own / size:.3f}", *errors, *costs])
+    headers = "Program", "MB", "Of float", "Word errors", "Against transformers", "ms a clip", "Memory, MB"
+    print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
+    if arguments.arm:
+        counted = {name: programs[name] for name in VARIANTS[:2] if name in programs}
+        rows = [
+            [name, *(f"{instructions.of_one_call(each.file.read_bytes(), call):.1f}" for call in each.calls(clips[0]))]
+            for name, each in counted.items()
+        ]
+        print(tabulate(rows, ("Program", "Encoder, M instructions", "A token"), "github", disable_numparse=True))
+
+
+if __name__ == "__main__":
+    main()
