@@ -31,6 +31,7 @@ from xnnquant.errors import quietly
 from xnnquant.tasks.asr.audio import windows
 from xnnquant.tasks.asr.clips import features_of
 from xnnquant.tasks.asr.runner import Transcriber
+from xnnquant.tasks.asr.scoring import word_errors
 from xnnquant.tasks.asr.whisper import DECODER, ENCODER
 
 CALIBRATION_CLIPS, TIMED_CLIPS, RATE = 16, 4, 16000
@@ -149,11 +150,19 @@ class WhisperCpp:
         return round(1e6 * sum(map(float, sizes)))
 
 
+def change(texts: list[str], answers: list[str], sentences: list[str]) -> str:
+    """Of the word errors against those of transformers, in points, with its paired 95% interval."""
+    triples = zip(texts, answers, sentences, strict=True)
+    more = [word_errors([text], [true])[0] - word_errors([answer], [true])[0] for text, answer, true in triples]
+    words = word_errors(sentences, sentences)[1]
+    return f"{100 * sum(more) / words:+.2f} ± {196 * statistics.stdev(more) * len(more) ** 0.5 / words:.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of text; see docs/benchmark.md")
     parser.add_argument("--model", default="openai/whisper-tiny", help="a multilingual Whisper on Hugging Face")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:2])
     parser.add_argument("--clips", type=int, default=100, help="how many to score")
     parser.add_argument("--rounds", type=int, default=7, help="how often to time each program")
     parser.add_argument("--whisper-cpp", type=Path, metavar="FOLDER", help="its source, built into FOLDER/build")
@@ -176,11 +185,12 @@ def main() -> None:
     rounds = [[each.milliseconds(clips[:TIMED_CLIPS]) for each in programs.values()] for _ in range(arguments.rounds)]
     rows = [["transformers", f"{size / 1e6:.1f}", "1.000", f"{word_error_rate(answers, sentences):.2f}%"]]
     for (name, program), times in zip(programs.items(), zip(*rounds, strict=True), strict=True):
-        errors = (f"{word_error_rate(texts[name], wanted):.2f}%" for wanted in (sentences, answers))
+        errors = [f"{word_error_rate(texts[name], wanted):.2f}%" for wanted in (sentences, answers)]
+        errors.insert(1, change(texts[name], answers, sentences))
         own, peak = program.file.stat().st_size, program.peak_bytes(clips[0])
         costs = f"{statistics.median(times):.0f}", f"{peak / 1e6:.0f}" if peak else ""
         rows.append([name, f"{own / 1e6:.1f}", f"{own / size:.3f}", *errors, *costs])
-    headers = "Program", "MB", "Of float", "Word errors", "Against transformers", "ms a clip", "Memory, MB"
+    headers = "Program", "MB", "Of float", "Word errors", "Change", "Against transformers", "ms a clip", "Memory, MB"
     print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
     if arguments.arm:
         counted = {name: programs[name] for name in VARIANTS[:2] if name in programs}

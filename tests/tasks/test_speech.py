@@ -13,7 +13,7 @@ from tests.kit import sqnr
 from xnnquant.backend.summary import needs_shared_arenas
 from xnnquant.backend.tokenizer import RunnerTokenizer
 from xnnquant.cli import main
-from xnnquant.tasks.asr import clips, scoring
+from xnnquant.tasks.asr import clips, scoring, whisper
 from xnnquant.tasks.asr.prompt import Steering, settle_prompt
 from xnnquant.tasks.asr.runner import Transcriber
 
@@ -106,7 +106,7 @@ def test_the_runners_loop_follows_generate(model, processor, built):
         logits = [transcriber.logits(token, heard, at) for at, token in enumerate(tokens[:-1])][3:]
         for wanted, got in zip(torch.cat(own.scores), logits, strict=True):
             allowed = wanted.isfinite()
-            assert sqnr(wanted[allowed], got[allowed]) > 22
+            assert sqnr(*(each[allowed] - each[allowed].mean() for each in (wanted, got))) > 22
             assert got.softmax(0)[~allowed].sum() < 1e-30
     assert result.transcribe(samples) == transcriber.text(found).strip()
 
@@ -173,7 +173,8 @@ def test_the_command_with_recordings_a_language_and_a_size(checkpoint, built, tm
         ({"forced_decoder_ids": [[1, FRENCH], [2, TRANSLATE]]}, None, [[FRENCH], [TRANSLATE]]),
         ({"language": "french", "num_beams": 4, "return_timestamps": True}, None, [[FRENCH], [TRANSCRIBE]]),
         ({"language": "french"}, "de", [[GERMAN], [TRANSCRIBE]]),
-        ({"is_multilingual": False, "lang_to_id": None, "task_to_id": None}, "en", []),
+        ({"task_to_id": None}, None, [[ENGLISH, GERMAN, FRENCH]]),
+        ({"is_multilingual": False}, "en", []),
     ],
 )
 def test_the_prompt_of_a_fine_tune(model, processor, settings, language, expected):
@@ -183,6 +184,18 @@ def test_the_prompt_of_a_fine_tune(model, processor, settings, language, expecte
     assert prompt.choices == [[START], *expected, [NO_TIMES]]
     clip = clips.listen(tuned, processor.feature_extractor, prompt, noise(RATE))
     assert torch.equal(clips.with_logits(tuned, Steering(prompt, CONTEXT), clip).logits[0].argmax(1), clip.tokens[1:])
+
+
+def test_adapters_are_merged_and_take_their_bases_processor(checkpoint, tmp_path):
+    peft = pytest.importorskip("peft")
+    base = transformers.WhisperForConditionalGeneration.from_pretrained(checkpoint)
+    tuned = peft.get_peft_model(base, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False))
+    tuned.eval().save_pretrained(tmp_path)
+    loaded = whisper.load_whisper(tmp_path)
+    extractor, _ = whisper.load_processor(None, loaded, tmp_path)
+    features = clips.features_of(extractor, noise(RATE))
+    with torch.no_grad():
+        assert sqnr(base.model.encoder(features)[0], whisper.Encoder(loaded)(features)) > 80
 
 
 def test_bad_input_gets_one_message_and_no_folder(model, checkpoint, built, tmp_path, capsys):

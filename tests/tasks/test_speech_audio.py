@@ -54,6 +54,17 @@ def test_the_rate_may_change_within_a_file(tmp_path):
     assert len(samples) == pytest.approx(2 * RATE, rel=0.1)
 
 
+def test_a_damaged_packet_is_left_out(tmp_path):
+    content = bytearray(record(path := tmp_path / "memo.m4a", "aac").read_bytes())
+    with av.open(str(path)) as file:
+        start, size = [(packet.pos, packet.size) for packet in file.demux()][5]
+    content[start : start + size] = b"\x55" * size
+    path.write_bytes(content)
+    with pytest.warns(XnnquantWarning, match="1 damaged"):
+        (samples,) = windows(path, RATE, 30 * RATE)
+    assert len(samples) == pytest.approx(RATE, rel=0.1)
+
+
 def test_a_long_recording_is_cut_at_its_pauses_and_loses_nothing(tmp_path):
     noise = torch.randn(7600) / 4
     noise[2500:2560] = noise[4900:4960] = 0

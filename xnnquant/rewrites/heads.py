@@ -5,19 +5,25 @@ The scores of all heads at once can be larger than the rest of a program's memor
 
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph.nodes import aten, calls, calls_to, has_fixed_sizes, is_tensor, operand, shape, sole_user
+from xnnquant.graph.layers import LINEAR
+from xnnquant.graph.nodes import aten, calls, calls_to, has_fixed_sizes, is_tensor, operand, shape, sole_user, value
 
-_MOST_SCORES = 1 << 21
+_FEW_SCORES = 1 << 20
 
 
-def split_large_attention(module: GraphModule, most_scores: int = _MOST_SCORES) -> None:
-    """For a finished graph, float or converted, since the techniques look for attention as a whole."""
+def split_large_attention(module: GraphModule, most_scores: int | None = None) -> None:
+    """For a finished graph, float or converted, since the techniques look for attention as a whole.
+
+    By default a piece's scores and weights together are as large as a linear's result. Less would save nothing.
+    """
+    results = [value(node).numel() for node in calls_to(module, LINEAR) if is_tensor(node) and has_fixed_sizes(node)]
+    most_scores = most_scores or max(_FEW_SCORES, max(results, default=0) // 2)
     for weights in calls_to(module, aten.softmax.int):
         scores, result = operand(weights), sole_user(weights)
         is_attention = calls(scores, aten.bmm.default) and sole_user(scores) and calls(result, aten.bmm.default)
         if not (result and is_attention and operand(result) is weights and weights.args[1] in (-1, 2)):
             continue
-        if is_tensor(scores) and has_fixed_sizes(scores) and scores.meta["val"].numel() > most_scores:
+        if is_tensor(scores) and has_fixed_sizes(scores) and value(scores).numel() > most_scores:
             with module.graph.inserting_before(result):
                 joined = _in_pieces(scores, operand(result, 1), most_scores)
             joined.meta["val"] = result.meta.get("val")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from xnnquant.errors import ConfigError, FileFormatError, XnnquantError
+from xnnquant.errors import ConfigError, FileFormatError, XnnquantError, warn
 
 _LOUDEST = 16.0  # decoders overshoot 1 a little, and 16-bit integers that were only cast go far beyond
 _EARLIEST_CUT, _SHORTEST_REST, _PAUSE = 2 / 3, 1 / 6, 1 / 150  # as shares of a window
@@ -66,7 +66,7 @@ def _decoded(path: str | os.PathLike[str], rate: int) -> Iterator[Tensor]:
             with av.open(file, "r", options={"protocol_whitelist": "file"}, metadata_errors="ignore") as container:
                 if not container.streams.audio:
                     raise FileFormatError(f"{path} has no audio track. {_ADVICE}")
-                for frame in _resampled(av, container.decode(container.streams.best("audio")), rate):
+                for frame in _resampled(av, _frames(av, container, path), rate):
                     is_empty = False
                     yield torch.from_numpy(frame.to_ndarray()).mean(0).nan_to_num(0).clamp(-_LOUDEST, _LOUDEST)
     except av.FFmpegError as error:
@@ -75,6 +75,18 @@ def _decoded(path: str | os.PathLike[str], rate: int) -> Iterator[Tensor]:
         raise FileFormatError(f"Cannot read {path}: {error.strerror}. {_ADVICE}") from error
     if is_empty:
         raise FileFormatError(f"The audio track of {path} is empty. {_ADVICE}")
+
+
+def _frames(av: Any, container: Any, path: object) -> Iterator[Any]:
+    """As a player does, this goes on after a damaged packet."""
+    damaged = 0
+    for packet in container.demux(container.streams.best("audio")):
+        try:
+            yield from packet.decode()
+        except av.InvalidDataError:
+            damaged += 1
+    if damaged:
+        warn(f"{path} has {damaged} damaged packets, whose sound is left out.")
 
 
 def _resampled(av: Any, frames: Iterable[Any], rate: int) -> Iterator[Any]:

@@ -103,9 +103,9 @@ def listen(model: Any, extractor: Any, prompt: Prompt, samples: Tensor) -> Clip:
 
 @torch.no_grad()
 def with_logits(model: Any, steering: Steering, clip: Clip) -> Clip:
-    """Those of the model's own forward, steered as the program's are. They must lead where `generate` went."""
+    """Those of the model's own forward, centred and steered as the program's. They must lead where `generate` went."""
     own = model(encoder_outputs=(clip.heard,), decoder_input_ids=clip.tokens[None, :-1], use_cache=False).logits
-    logits = steering(own, torch.arange(own.shape[1]))
+    logits = steering(own - own.mean(-1, keepdim=True), torch.arange(own.shape[1]))
     if (logits[0].amax(1) - logits[0].gather(1, clip.tokens[1:, None])[:, 0]).max() > _NEAR_TIE:
         raise ModelError(
             "The model's generate takes other tokens than its logits, its prompt and its suppressed tokens give. A "

@@ -44,12 +44,14 @@ def settle_prompt(model: Any, features: Tensor, language: str | None) -> Prompt:
             setattr(config, name, setting)
     if config.eos_token_id is None or config.decoder_start_token_id is None:
         raise ModelError("The model's generation config lacks eos_token_id or decoder_start_token_id. Set both.")
+    if getattr(own, "is_multilingual", None) is False or not getattr(own, "lang_to_id", None):
+        vars(config).pop("lang_to_id", None)
     options, model.generation_config = _language_and_task(own, model.config, language), config
     try:
         choices = [[token] for token in generate(model, features, options, 1).sequences[0, :-1].tolist()]
     except (ValueError, KeyError, IndexError) as error:
         raise ModelError(f"The model's generate fails. Mend its generation config. {summary(error)}") from error
-    if options and "language" not in options:
+    if hasattr(config, "lang_to_id") and "language" not in options:
         choices[1] = sorted(config.lang_to_id.values())
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     always, at_first = (
@@ -62,8 +64,8 @@ def settle_prompt(model: Any, features: Tensor, language: str | None) -> Prompt:
 def _language_and_task(own: Any, config: Any, language: str | None) -> dict[str, str]:
     """A fine-tune may have fixed either. Empty for a model that knows only English."""
     languages, tasks = getattr(own, "lang_to_id", None), getattr(own, "task_to_id", None)
-    if not (languages and tasks):
-        if language is None or (getattr(own, "is_multilingual", None) is False and _code(language) == "en"):
+    if (is_english := getattr(own, "is_multilingual", None) is False) or not languages:
+        if language is None or (is_english and _code(language) == "en"):
             return {}
         raise ConfigError(
             f"The language cannot be set to {language!r}: the model's generation config lists none. Leave it out. Or, "
@@ -75,7 +77,7 @@ def _language_and_task(own: Any, config: Any, language: str | None) -> dict[str,
         named = (key for key, token in tokens.items() if any(token == each for _, each in forced))
         return getattr(own, name, None) or next(named, None)
 
-    task = {"task": fixed("task", tasks) or "transcribe"}
+    task = {"task": fixed("task", tasks) or "transcribe"} if tasks else {}
     if (language := fixed("language", languages) if language is None else language) is None:
         return task
     if (token := f"<|{_code(language)}|>") not in languages:

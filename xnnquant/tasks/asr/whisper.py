@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from xnnquant.capture.exporting import copy_model
 from xnnquant.errors import ConfigError, ModelError
+from xnnquant.graph import scratch
 from xnnquant.tasks import kv_cache, loading, state
 from xnnquant.tasks.asr.mel import framed
 from xnnquant.tasks.asr.prompt import Steering
@@ -67,6 +68,10 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
     return layer
 
 
+def _centred(table: Tensor) -> nn.Parameter:
+    return nn.Parameter(scratch.stored(table - table.mean(0)), False)
+
+
 class Encoder(nn.Module):
     """From features [1, bands, frames] to what the decoder attends to, [1, positions, width].
 
@@ -117,7 +122,11 @@ class _CrossAttention(nn.Module):
 
 
 class Decoder(nn.Module):
-    """Gives the logits after tokens [1, count] that start at a position. At position 0 it reads its own start token."""
+    """Gives the logits after tokens [1, count] that start at a position. At position 0 it reads its own start token.
+
+    Whisper's table has a mean row that is larger than the rows' differences, and would take most of the int8 range.
+    So that row is taken out. The lookup adds it again, and the logits only lose their mean, which changes no choice.
+    """
 
     def __init__(self, model: Any, steering: Steering) -> None:
         super().__init__()
@@ -127,6 +136,10 @@ class Decoder(nn.Module):
         for layer in private.model.decoder.layers:
             layer.encoder_attn = _CrossAttention(layer.encoder_attn)
         del private.model.encoder
+        table, output = private.model.decoder.embed_tokens, private.proj_out
+        self.mean_row, is_tied = nn.Buffer(table.weight.mean(0)), table.weight is output.weight
+        table.weight = _centred(table.weight)
+        output.weight = table.weight if is_tied else _centred(output.weight)
         self.model, self.proj_out, self.steering, self.kv_cache = private.model, private.proj_out, steering, nn.Module()
         self.context = model.config.max_target_positions
         self.eval()
@@ -137,5 +150,6 @@ class Decoder(nn.Module):
         # Without a mask, the model would search the positions for packed sequences.
         options = {"attention_mask": torch.ones_like(tokens), "position_ids": step.positions[None], "use_cache": False}
         with state.stepping(step):
-            hidden = self.model.decoder(input_ids=tokens, encoder_hidden_states=heard, **options).last_hidden_state
+            rows = self.model.decoder.embed_tokens(tokens) + self.mean_row
+            hidden = self.model.decoder(inputs_embeds=rows, encoder_hidden_states=heard, **options).last_hidden_state
         return self.steering(self.proj_out(hidden), step.positions)
