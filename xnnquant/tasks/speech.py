@@ -77,7 +77,7 @@ def quantize_speech_model(
                 mel.preprocessor_program(extractor),
                 graphs.capture_methods(loaded, steering, scored[0]),
             )
-            pipeline.plan(settings, [method.graph for method in methods.values()], has_data=False)
+            pipeline.plan(settings, [method.graph for method in methods.values()])
         del loaded
         constants = runner.runner_constants(prompt, context, extractor.sampling_rate)
         job = _Job(methods, settings, graphs.datasets_of(fitted), graphs.truth_of(scored), constants)
@@ -124,12 +124,16 @@ class _Job:
 
     def build(self, spare: float | None) -> Program:
         """The methods share no weights, and only the decoder is judged by KL. So each has its own run of the engine."""
-        parts = []
+        parts, settings = [], self.settings
+        if spare is not None:  # a layer that went back to float would break the budget
+            settings = dataclasses.replace(
+                settings, recovery=dataclasses.replace(settings.recovery, mix_precisions=False)
+            )
         for name, method in self._spending(spare).items():
             give_back_memory()
             with progress.stage(f"Quantizing the {name.replace('_', ' ')}"):
                 dataset = self.datasets[name]
-                parts.append(make_program({name: method}, dataset, Truth([]), self.settings, split_large_attention))
+                parts.append(make_program({name: method}, dataset, Truth([]), settings, split_large_attention))
         methods = {name: method for part in parts for name, method in part.methods.items()}
         halved = half_cache.harmless_in_half(methods[DECODER].source.graph, self.datasets[DECODER].judging)
         half_cache.store_in_half(methods[DECODER].graph, halved if any(part.is_quantized for part in parts) else ())

@@ -18,7 +18,6 @@ from xnnquant.tuning.tradeoffs import DYNAMIC, FOUR_BIT, FOUR_BIT_GROUPS, Option
 
 def measure_options(graphs: Mapping[str, GraphModule], datasets: Mapping[str, Dataset]) -> size_budget.Options:
     """By each layer's name. All noise counts as KL, so the encoder's is weighed by the decoder's gradient."""
-    mark_tied_tables(graphs.values())
     sounds = datasets[ENCODER].fitted
     texts, heard = datasets[DECODER].fitted[: len(sounds)], graphs[DECODER].graph.find_nodes(op="placeholder")[1]
     directions = iter([found[heard][1] for found in gradients(graphs[DECODER], texts, [heard], as_kl)])
@@ -49,6 +48,7 @@ def spend_bytes(graph: GraphModule, options: size_budget.Options, spare: float) 
 
 def _open_layers(graph: GraphModule) -> list[Node]:
     """A tied table stays int8: at 4 bits it would be stored twice."""
+    mark_tied_tables([graph])
     ours = (node for node, each in decided_nodes(graph) if each.selector == AUTOMATIC and is_tunable(node))
     return [node for node in ours if marks.TIED_TABLE not in node.meta]
 
