@@ -61,3 +61,7 @@ def build(name: str, path: Path, context: int) -> None:
         exporter = [sys.executable, "-m", "executorch.extension.llm.export.export_llm"]
         subprocess.run([*exporter, *_RECIPE, *sizes], cwd=folder, check=True, capture_output=True)
         path.write_bytes(next(Path(folder).glob("*.pte")).read_bytes())
+
+
+if __name__ == "__main__":
+    build(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

@@ -1,4 +1,4 @@
-"""Peak memory from a loaded model to its verified program, against the model's float32 weights.
+"""Peak memory from a loaded model to its verified program, against the model's weights.
 
     python -m benchmarks.memory [NAME ...]
 
@@ -9,6 +9,7 @@ import argparse
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -32,15 +33,20 @@ def linears(width: int, count: int, *, bits: int) -> Case:
 
 
 def language_model() -> Case:
-    """Llama with a width of 2,048 and 16 blocks, calibrated on some 1,200 tokens to save time."""
+    """A folder with Llama in bfloat16, 2,048 wide and 16 blocks deep. It gets some 1,200 tokens, to save time."""
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
     llama = transformers.LlamaConfig(vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
-    model = transformers.LlamaForCausalLM(llama)
+    model, folder = (
+        transformers.AutoModelForCausalLM.from_config(llama, dtype="bfloat16"),
+        tempfile.TemporaryDirectory(),
+    )
+    model.save_pretrained(folder.name)
+    tokenizer.save_pretrained(folder.name)
     text = [Path(argparse.__file__).read_text(encoding="utf-8")[:5000]]
-    return model, lambda: xnnquant.quantize_language_model(model, tokenizer, calibration=text).generate("Hello", 4)
+    return model.to("meta"), lambda: xnnquant.quantize_language_model(folder.name, calibration=text).to_pte()
 
 
 CASES: dict[str, Callable[[], Case]] = {

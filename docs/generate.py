@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -72,7 +73,9 @@ def _entries() -> Iterator[str]:
 def pages() -> dict[Path, str]:
     """What each page with a generated part should hold."""
     found = {}
-    for name, part in (("operators.md", operator_table()), ("api.md", "\n\n".join(_entries()) + "\n")):
+    families = runpy.run_path(str(Path(__file__).parents[1] / "tests/tasks/families.py"))["table"]()
+    parts = {"operators.md": operator_table(), "api.md": "\n\n".join(_entries()) + "\n", "language.md": families + "\n"}
+    for name, part in parts.items():
         path = Path(__file__).with_name(name)
         before, rest = path.read_text(encoding="utf-8").split(START)
         found[path] = f"{before}{START}\n{part}\n{END}{rest.split(END)[1]}"

@@ -26,3 +26,15 @@ def test_a_terminal_sees_a_stage_that_has_no_steps_while_it_runs(monkeypatch):
         while not terminal.getvalue() and time.monotonic() < deadline:
             time.sleep(0.05)
         assert terminal.getvalue().startswith("\rLowering: 00:")
+
+
+def test_a_long_stage_tells_a_log_the_time_that_is_left(capsys, monkeypatch):
+    monkeypatch.setattr(progress, "_LOG_SECONDS", 0.01)
+    said = ""
+    with progress.stage("Rounding", 4) as bar:
+        bar.update()
+        for _ in range(2000):
+            if "left" in (said := said + capsys.readouterr().err):
+                break
+            time.sleep(0.01)
+    assert said.startswith("Rounding: 25%, about 00:0")

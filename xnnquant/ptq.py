@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 from xnnquant import pipeline, progress
 from xnnquant.algorithms import (
     equalization,
+    hadamard,
     mixed_precision,
     outliers,
     ranges,
@@ -164,10 +165,12 @@ class _Engine:
         found, count = {}, _WINDOWS_FOR_STATISTICS if self.dataset.gives_logits else _SAMPLES_FOR_STATISTICS
         for name, graph in self.graphs.items():
             requests = [*outliers.requests(graph), *(smoothquant.requests(graph) if smooth is not False else ())]
+            requests += hadamard.requests(graph) if rotate is not False else ()
             samples = runner.affordable(graph, self.dataset.only(name).fitted, count)
             found[name] = channel_statistics(graph, samples, requests)
             outliers.apply(graph, found[name])
         shared_weights.pool_statistics(self.graphs, found)
+        self._try(rotate and None, lambda name, graph: hadamard.apply(graph, found[name]), judged_above=RUINED_DB)
         self._try(smooth, lambda name, graph: smoothquant.apply(graph, found[name], is_forced=bool(smooth)))
         tied_tables.follow_output_layers(self.graphs.values())
         for graph in self.graphs.values():

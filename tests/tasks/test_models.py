@@ -1,5 +1,6 @@
 """Which models and which text `quantize_language_model` takes. These simulate, and `test_programs.py` runs."""
 
+import math
 import sys
 
 import pytest
@@ -53,6 +54,8 @@ def test_todays_date_does_not_reach_the_calibration_text():
         (lambda: nn.Linear(2, 2), {}, ModelError, "use quantize_submodules"),
         (lambda: tiny_model("gpt2"), {"context": 49}, ConfigError, "48 positions"),
         (tiny_model, {"context": 0}, ConfigError, "context=0"),
+        (tiny_model, {"max_kl": 0}, ConfigError, "max_kl=0 must be a positive"),
+        (tiny_model, {"device": "cuda:99"}, ConfigError, "device='cuda:99' cannot be used"),
         (tiny_model, {"max_bytes": "1MB"}, ConfigError, "positive number of bytes"),
         (tiny_model, {"max_bytes": 1000}, ConfigError, r"smallest possible has at most \d+ bytes"),
         (tiny_model, {"calibration": ["", " "]}, CalibrationError, "has 0 tokens"),
@@ -77,7 +80,7 @@ def test_a_missing_tokenizer_or_library_is_named(monkeypatch):
 def test_rotation_is_kept_where_plain_rounding_is_too_poor_to_judge_it():
     model = tiny_model()
     model.model.norm.weight.data *= 10
-    assert "rotation" in {gain.technique for gain in quantized(model)._program.gains}
+    assert "rotation" in {gain.technique for gain in quantized(model, max_kl=math.inf)._program.gains}
 
 
 def test_a_ruined_program_is_not_saved(tmp_path):

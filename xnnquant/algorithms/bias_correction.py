@@ -26,7 +26,7 @@ def apply(known: LayerInput, *, is_forced: bool) -> list[Gain]:
     quantized, moments, inherited = known.layer, known.moments, known.inherited
     if not (layer := quantized.layer) or not moments:
         return []
-    error = rounding_of(quantized.fake_quant)(quantized.weight).sub_(quantized.weight)
+    error = rounding_of(quantized.fake_quant)(quantized.weight).sub_(quantized.weight).to(moments.total.device)
     unseen = inherited.held_out_errors(error).transpose(0, 1).flatten(1) if inherited else torch.zeros(0)
     drift, scatter = _drift_and_scatter(layer, error, moments)
     if inherited and not _is_rectified(quantized.module, layer.node):
@@ -39,7 +39,7 @@ def apply(known: LayerInput, *, is_forced: bool) -> list[Gain]:
     least = 0.0 if len(unseen) and layer.bias else _LEAST_GAIN_DB
     if not (is_forced or (is_real and moments.count >= 8 and gain > least)):
         return []
-    add_to_bias(quantized.module, layer, -drift)
+    add_to_bias(quantized.module, layer, -drift.to(quantized.weight.device))
     return [Gain("bias correction", quantized.name, gain)]
 
 

@@ -18,6 +18,7 @@ from xnnquant.calibration.blockwise import Inherited, LayerInput
 from xnnquant.calibration.gains import Gain
 from xnnquant.calibration.moments import InputMoments
 from xnnquant.calibration.quantized_layers import QuantizedLayer
+from xnnquant.graph import products, scratch
 from xnnquant.graph.closeness import decibels
 from xnnquant.observers.grids import WeightGrid
 
@@ -53,7 +54,7 @@ class _Compensation:
         for stop in range(width, 0, -_BLOCK):
             start = max(stop - _BLOCK, 0)
             shares = self.factor[:, start:, start:stop].mT / self.factor.diagonal(0, 1, 2)[:, start:stop, None]
-            block = torch.baddbmm(wanted[:, start:stop], shares[:, :, stop - start :], errors[:, stop:])
+            block = wanted[:, start:stop] + products.matmul(shares[:, :, stop - start :], errors[:, stop:])
             for index in reversed(range(start, stop)):
                 here, row = slice(index, index + 1), slice(index - start, index - start + 1)
                 column = torch.baddbmm(
@@ -62,6 +63,13 @@ class _Compensation:
                 integers[:, here] = column.div_(steps[:, here]).round_().clamp_(grid.qmin, grid.qmax)
                 torch.addcmul(wanted[:, here], column, steps[:, here], value=-1, out=errors[:, here])
         return integers[:, self.order.argsort()].mT.reshape(weight.shape).contiguous()
+
+
+def remaining_noise(gram: Tensor, rows_seen: float) -> float:
+    """What an error of power 1 in every weight of a row adds to its result, once GPTQ has made up for what it can."""
+    compensation = _Compensation(gram, rows_seen)
+    left = compensation.factor.diagonal(0, 1, 2).square() if compensation.is_usable else gram.diagonal(0, 1, 2)
+    return float(left.sum())
 
 
 def is_wanted(quantized: QuantizedLayer, switch: bool | None, rows: float = math.inf) -> bool:
@@ -97,7 +105,7 @@ def apply(group: Sequence[LayerInput], switch: bool | None) -> list[Gain]:
         compensation = compensation_for(moments) if moments else None
         integers, scales, gain = _choose_integers(layer, moments, compensation, inherited)
         if gain > 0:
-            layer.fake_quant.chosen = integers, scales
+            layer.fake_quant.chosen = scratch.stored(integers), scales
             gains.append(Gain("error-compensating rounding" if compensation else "clipping search", layer.name, gain))
     return gains
 
@@ -112,9 +120,10 @@ def _choose_integers(
     whole, layer, grid = quantized.weight, quantized.layer, quantized.fake_quant.grid
     has_free_rows = grid.axis == 0 and (layer is None or layer.is_linear)
     count = max(_MOST_AT_ONCE // whole[0].numel(), 1) if has_free_rows else len(whole)
-    integers, scales, noises = [], [], torch.zeros(2, dtype=torch.float64)
+    device = moments.total.device if moments else whole.device
+    integers, scales, noises = [], [], torch.zeros(2, dtype=torch.float64, device=device)
     for start in range(0, len(whole), count):
-        weight, outputs = whole[start : start + count], slice(start, start + count)
+        weight, outputs = whole[start : start + count].to(device), slice(start, start + count)
         importance = layer.scaled(torch.ones_like(weight), inputs=_importance(moments)) if layer and moments else None
         wanted = _adjusted(weight, compensation, inherited, outputs) if compensation and inherited else weight
         scales.append(grid.least_error_scale(wanted, importance))
@@ -129,7 +138,7 @@ def _choose_integers(
                 noises[index] += _fitted_noise(error, moments.gram)
             else:
                 noises[index] += (error.square_() if importance is None else error.square_() * importance).sum()
-    return torch.cat(integers), torch.cat(scales), decibels(*noises)
+    return torch.cat(integers).to(whole.device), torch.cat(scales).to(whole.device), decibels(*noises)
 
 
 def _importance(moments: InputMoments) -> Tensor:
@@ -141,7 +150,7 @@ def _adjusted(weight: Tensor, compensation: _Compensation, inherited: Inherited,
     if inherited.cross is None or not inherited.held_out_patches.numel():
         return weight
     change = compensation.least_squares(inherited.cross[..., outputs])
-    effect = inherited.held_out_patches @ change.mT
+    effect = products.matmul(inherited.held_out_patches, change.mT)
     share = (effect * inherited.held_out_lack[..., outputs]).sum() / effect.square().sum()
     return weight + change.reshape(weight.shape) * share.nan_to_num(0).clamp(0, 1)
 

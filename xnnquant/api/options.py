@@ -1,9 +1,11 @@
 """From the arguments of a public function to what its run needs."""
 
+import torch
+
 from xnnquant.config.recovery import Recovery, checked_recovery
 from xnnquant.config.selectors import Selectors
 from xnnquant.config.settings import Settings
-from xnnquant.errors import ConfigError, warn
+from xnnquant.errors import ConfigError, summary, warn
 from xnnquant.quantizer import XNNPACKQuantizer, settings_of
 
 _HOOKS = ("transform_for_annotation", "annotate", "validate", "prepare_obs_or_fq_callback")
@@ -26,3 +28,22 @@ def checked_settings(quantizer: object, recovery: object, *, trains: bool = Fals
                 "Use torchao's prepare_qat_pt2e if that matters."
             )
     return settings_of(quantizer, switches)
+
+
+def task_settings(quantizer: object, recovery: object) -> Settings:
+    """Unless a quantizer that has selectors has a global config too, xnnquant chooses for all other layers."""
+    settings = checked_settings(quantizer, recovery)
+    selectors = settings.selectors
+    has_selectors = selectors.module_names or selectors.module_types or selectors.operator_types or selectors.filter_fn
+    return settings.with_selectors(is_automatic=True) if selectors.global_config is None and has_selectors else settings
+
+
+def checked_device(device: object) -> torch.device:
+    try:
+        found = torch.device("cpu" if device is None else device)  # type: ignore[arg-type]
+        torch.ones(1, dtype=torch.float64, device=found).item()
+    except Exception as error:  # torch raises an AssertionError where it was built without the device
+        raise ConfigError(
+            f"device={device!r} cannot be used here. Name one such as 'cuda', or leave it out. {summary(error, 200)}"
+        ) from error
+    return found

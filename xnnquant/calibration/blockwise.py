@@ -21,6 +21,7 @@ from xnnquant.calibration.windows import Window
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
+from xnnquant.graph.products import ProductSum, matmul
 from xnnquant.observers.fake_quant import fake_quant_at
 from xnnquant.planning.planner import runs_static
 
@@ -46,7 +47,7 @@ class Inherited:
     def held_out_errors(self, change: Tensor, outputs: slice = slice(None)) -> Tensor:
         """What is left on those rows, if the weights of these outputs change by so much."""
         groups, _, width = self.held_out_patches.shape
-        return self.held_out_patches @ change.reshape(groups, -1, width).mT - self.held_out_lack[..., outputs]
+        return matmul(self.held_out_patches, change.reshape(groups, -1, width).mT) - self.held_out_lack[..., outputs]
 
 
 @dataclass
@@ -81,22 +82,29 @@ def layer_inputs(
         held_out = held_out[: max(count // _HELD_OUT_ONE_IN, 1)]
         fitted = fitted[: count - len(held_out)]
         notes[f"The weights were rounded on {len(fitted)} samples, since more would take over {room >> 20} MB."] = None
-    runs = [Runner(attributes.copy_graph(graph), [*fitted, *held_out])]
-    if 2 * sum(runs_static(each.node) or each.fake_quant.grid.qmax < 127 for each in layers) >= len(layers):
-        runs.append(Runner(graph, [*fitted, *held_out], rounding_of))  # dynamic int8 leaves too little to inherit
+    runs = [Runner(attributes.copy_graph(graph), [*fitted, *held_out], device=dataset.device)]
+    coarse = [each for each in layers if runs_static(each.node) or each.fake_quant.grid.qmax < 127]
+    # Dynamic int8 leaves too little to inherit. A few 4-bit layers among those leave much.
+    if 2 * len(coarse) >= len(layers) or not all(runs_static(each.node) for each in coarse):
+        runs.append(Runner(graph, [*fitted, *held_out], rounding_of, dataset.device))
     is_held_out = [False] * len(fitted) + [True] * len(held_out)
     for stop, members in zip(stops, groups.values(), strict=True):
         for run in runs:
             run.run_up_to(stop)
         pairs = list(zip(is_held_out, runs[0].values, runs[-1].values, strict=True))
-        yield _gather(members, pairs, with_gram=any(map(needs, members)))
+        yield _gather(members, pairs, dataset.device, with_gram=any(map(needs, members)))
 
 
 def _gather(
-    members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Values]], *, with_gram: bool
+    members: list[QuantizedLayer], pairs: list[tuple[bool, Values, Values]], device: torch.device, *, with_gram: bool
 ) -> list[LayerInput]:
     layer = Layer(members[0].node)
-    moments, errors = InputMoments(layer, with_gram=with_gram), [_InheritedError(each) for each in members]
+    moments = InputMoments(layer, with_gram=with_gram, device=device)
+    errors = [_InheritedError(each, device) for each in members]
+    # The patches' products with what they lack serve all the layers, which is cheaper where those have more outputs.
+    is_shared = not any(each.residual for each in errors) and layer.is_linear
+    is_shared = is_shared and sum(each.sizes[0] for each in members) > members[0].sizes[1] / 2
+    of_input: ProductSum | None = None
     most_rows = min(_HELD_OUT_ROWS, _HELD_OUT_VALUES // max(each.sizes[0] for each in members))
     quota, held_out = max(most_rows // max(sum(flag for flag, _, _ in pairs), 1), 1), []
     for is_held_out, exact, rounded in pairs:
@@ -113,6 +121,12 @@ def _gather(
             patches = moments.window.patches(limited)
             rows = slice(None, None, -(-patches.shape[1] // quota))
             held_out.append(patches[:, rows].clone())
+        if patches is not None and patches.shape[2] > _WIDEST_PREDICTED:
+            patches = None
+        elif patches is not None and lack is not None and not is_held_out and is_shared:
+            of_input = of_input or ProductSum(patches.new_zeros(len(patches), *[patches.shape[2]] * 2))
+            of_input.add(patches, lack)
+            patches = None
         for error in errors:
             in_stream = error.stream_rows(_difference(exact, rounded, error.residual, factors), lack)
             if is_held_out:
@@ -121,7 +135,7 @@ def _gather(
                 error.add(lack, in_stream, patches)
     if not moments.is_usable:
         return [LayerInput(each) for each in members]
-    inherited = (error.result(held_out) if error.count or held_out else None for error in errors)
+    inherited = (error.result(held_out, of_input) if error.count or held_out else None for error in errors)
     return [LayerInput(each, moments, found) for each, found in zip(members, inherited, strict=True)]
 
 
@@ -142,13 +156,13 @@ class _InheritedError:
     A layer that writes to a residual stream can make up for what that stream lacks too.
     """
 
-    def __init__(self, quantized: QuantizedLayer) -> None:
+    def __init__(self, quantized: QuantizedLayer, device: torch.device) -> None:
         layer = Layer(quantized.node)
         self.residual = _residual_of(quantized) if layer.groups == 1 else None
         self.spatial = len(quantized.sizes) - 2
-        self.weight = quantized.weight.reshape(layer.groups, -1, quantized.weight[0].numel()).mT
+        self.weight = quantized.weight.to(device).reshape(layer.groups, -1, quantized.weight[0].numel()).mT
         self.total, self.count = self.weight.new_zeros(layer.groups, self.weight.shape[2]), 0
-        self.cross: Tensor | None = None
+        self.cross: ProductSum | None = None
         self.held_out: list[Tensor] = []
 
     def stream_rows(self, difference: Tensor | None, of_input: Tensor | None) -> Tensor | None:
@@ -160,26 +174,27 @@ class _InheritedError:
         return difference if difference.shape == (of_input.shape[1], self.weight.shape[2]) else None
 
     def _lack(self, of_input: Tensor, in_stream: Tensor | None) -> Tensor:
-        found = of_input @ self.weight
+        found = matmul(of_input, self.weight)
         return found if in_stream is None else found.add_(in_stream)
 
     def add(self, of_input: Tensor, in_stream: Tensor | None, patches: Tensor | None) -> None:
         sums = of_input.sum(1, keepdim=True), None if in_stream is None else in_stream.sum(0, keepdim=True)
         self.total += self._lack(*sums)[:, 0]
         self.count += of_input.shape[1]
-        if patches is not None and patches.shape[2] <= _WIDEST_PREDICTED:
-            lack = self._lack(of_input, in_stream)
-            self.cross = patches.mT @ lack if self.cross is None else self.cross.baddbmm_(patches.mT, lack)
+        if patches is not None:
+            self.cross = self.cross or ProductSum(self.weight.new_zeros(self.weight.shape))
+            self.cross.add(patches, self._lack(of_input, in_stream))
 
     def hold_out(self, patches: Tensor, of_input: Tensor | None, in_stream: Tensor | None, rows: slice) -> None:
         chosen = torch.zeros_like(patches) if of_input is None else of_input[:, rows]
         self.held_out.append(self._lack(chosen, None if in_stream is None else in_stream[rows]))
 
-    def result(self, patches: list[Tensor]) -> Inherited:
+    def result(self, patches: list[Tensor], of_input: ProductSum | None) -> Inherited:
         groups, width, outputs = self.weight.shape
         rows = torch.cat([self.weight.new_zeros(groups, 0, width), *patches], 1)
         lack = torch.cat([self.weight.new_zeros(groups, 0, outputs), *self.held_out], 1)
-        return Inherited(self.total.flatten() / max(self.count, 1), self.cross, rows, lack)
+        cross = matmul(of_input.total(), self.weight) if of_input else self.cross and self.cross.total()
+        return Inherited(self.total.flatten() / max(self.count, 1), cross, rows, lack)
 
 
 def _residual_of(layer: QuantizedLayer) -> str | None:

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
 from torch import Tensor
 
 from xnnquant.backend.targets import Call
@@ -20,6 +21,8 @@ _FEWEST_TO_SPARE = 8  # with fewer, the ranges need every sample
 _HELD_OUT_ONE_IN, _MOST_JUDGING = 4, 64
 _KEPT = 32
 _LONGEST_OPENING, _SHORTEST_OPENING = 256, 12
+
+CPU = torch.device("cpu")
 
 State = Mapping[str, Tensor]  # the buffers that a method reads and writes, by their paths
 
@@ -54,6 +57,7 @@ class Dataset:
         opening: For a model with state, its first calls in their order.
         unvaried: For each method, the positions of the inputs that have one value in all fitted samples.
         gives_logits: Whether the answer is a distribution over tokens, so that its error is a KL divergence.
+        device: Where the weights are rounded and the result is judged.
     """
 
     fitted: Sequence[Sample] = ()
@@ -63,6 +67,7 @@ class Dataset:
     opening: Sequence[Call] = ()
     unvaried: Mapping[str, Sequence[int]] = field(default_factory=dict)
     gives_logits: bool = False
+    device: torch.device = CPU
 
     @property
     def unseen(self) -> list[Sample]:
@@ -80,7 +85,7 @@ class Dataset:
     def only(self, method: str) -> "Dataset":
         parts = self.fitted, self.judging, self.scored, self.covered
         fitted, judging, scored, covered = ([each for each in part if each.method == method] for part in parts)
-        return Dataset(fitted, judging, scored, covered, (), self.unvaried, self.gives_logits)
+        return replace(self, fitted=fitted, judging=judging, scored=scored, covered=covered, opening=())
 
 
 class Collector:

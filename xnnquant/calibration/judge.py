@@ -15,7 +15,8 @@ from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.observing import observe
 from xnnquant.calibration.sensitivity import answers
 from xnnquant.calibration.simulation import rounding_of, with_fake_quants
-from xnnquant.graph.closeness import decibels, powers
+from xnnquant.graph import scratch
+from xnnquant.graph.closeness import decibels, divergences, powers
 from xnnquant.observers.fake_quant import ActivationFakeQuant
 from xnnquant.planning.annotation import Placement, place_fake_quants
 from xnnquant.planning.decisions import decided_nodes
@@ -51,9 +52,9 @@ class Judge:
 
         def keep(node: Node, value: Any) -> None:
             if node in found:
-                found[node].append(value)
+                found[node].append(scratch.stored(value))
 
-        runner.run(graph, self.samples[method], keep, through)
+        runner.run(graph, self.samples[method], keep, through, device=self.dataset.device)
         return list(found.values())
 
     def score(self, observed: Graphs) -> Score:
@@ -76,8 +77,7 @@ def _powers(expected: Tensor, actual: Tensor) -> list[float]:
 
 
 def _divergence(expected: Tensor, actual: Tensor) -> list[float]:
-    exact = expected.log_softmax(-1)
-    return [1.0, abs(float((exact.exp() * (exact - actual.log_softmax(-1))).nansum()))]
+    return [1.0, abs(float(divergences(expected, actual).sum()))]
 
 
 class Trial:

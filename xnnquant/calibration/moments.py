@@ -9,19 +9,25 @@ from xnnquant.calibration.row_limit import RowLimit
 from xnnquant.calibration.windows import Window
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import shape
+from xnnquant.graph.products import ProductSum
 
 _MOST_GRAM_ROWS = 16384
 
 
 class InputMoments:
-    def __init__(self, layer: Layer, *, with_gram: bool) -> None:
+    def __init__(self, layer: Layer, *, with_gram: bool, device: torch.device | None = None) -> None:
         sizes = shape(layer.weight)
         channels = sizes[0] if layer.is_transposed else sizes[1] * layer.groups
         self.dim, self.window, self._limit = layer.channel_dim, Window.of(layer), RowLimit()
         self.count = self.gram_count = 0
         self.extents = torch.zeros(-self.dim - 1, dtype=torch.float64)  # summed over all rows
-        self.total, self.squares = torch.zeros(2, channels, dtype=torch.float64)
-        self.gram = torch.zeros(layer.groups, *[math.prod(sizes[1:])] * 2) if with_gram and self.window else None
+        self.total, self.squares = torch.zeros(2, channels, dtype=torch.float64, device=device)
+        gram_sizes = layer.groups, *[math.prod(sizes[1:])] * 2
+        self._gram = ProductSum(torch.zeros(gram_sizes, device=device)) if with_gram and self.window else None
+
+    @property
+    def gram(self) -> Tensor | None:
+        return self._gram and self._gram.total()
 
     def row_factors(self, tensor: Tensor) -> Tensor | float:
         return self._limit.factors(tensor) if self.dim == -1 else 1.0
@@ -34,10 +40,10 @@ class InputMoments:
         self.count += rows
         self.total += columns.sum(others)
         self.squares += columns.square().sum(others)
-        if not self.window or self.gram is None or self.gram_count >= _MOST_GRAM_ROWS:
+        if not self.window or self._gram is None or self.gram_count >= _MOST_GRAM_ROWS:
             return None
         patches = self.window.patches(tensor)
-        self.gram.baddbmm_(patches.mT, patches)
+        self._gram.add(patches, patches)
         self.gram_count += patches.shape[1]
         return patches
 

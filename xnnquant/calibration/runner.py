@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node, map_arg
 
-from xnnquant.calibration.dataset import Sample
+from xnnquant.calibration.dataset import CPU, Sample
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.nodes import is_tensor, operand, value, written_inputs
@@ -32,8 +33,11 @@ def in_float(_: nn.Module) -> Callable[..., Any]:
 class Runner:
     """Takes several samples through a graph side by side. A layer's weight may change until that layer has run."""
 
-    def __init__(self, graph: GraphModule, samples: Sequence[Sample], through: Through = in_float) -> None:
-        self._graph, self._samples, self._through = graph, samples, through
+    def __init__(
+        self, graph: GraphModule, samples: Sequence[Sample], through: Through = in_float, device: torch.device = CPU
+    ) -> None:
+        """On another device than the CPU, a weight is there only while its block runs."""
+        self._graph, self._samples, self._through, self._device = graph, samples, through, device
         self._state = attributes.state_paths(graph)
         self._positions = {node: index for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
         steps = [node for node in graph.graph.nodes if self._is_step(node)]
@@ -85,21 +89,31 @@ class Runner:
         yield block
 
     def _function(self, node: Node) -> Callable[..., Any]:
-        is_module = node.op == "call_module"
-        return self._through(self._graph.get_submodule(str(node.target))) if is_module else lean(node.target)
+        if node.op == "call_module":
+            return self._through(self._graph.get_submodule(str(node.target)))
+        if self._device != CPU and torch.device in map(type, (*node.args, *node.kwargs.values())):
+            return lambda *args, **kwargs: node.target(*map(self._moved, args), **pytree.tree_map(self._moved, kwargs))  # type: ignore[operator]
+        return lean(node.target)
 
     def _given(self, node: Node, sample: Sample) -> Any:
         if node.op == "placeholder":
             found = sample.inputs[self._positions[node]]
         else:
             found = sample.state[str(node.target)] if node.target in sample.state else self._constant(node)
-        return found.clone() if self._writes and isinstance(found, Tensor) else found
+        return self._moved(found).clone() if self._writes and isinstance(found, Tensor) else self._moved(found)
+
+    def _moved(self, item: Any) -> Any:
+        if self._device == CPU:
+            return item
+        return (
+            item.to(self._device) if isinstance(item, Tensor) else self._device if type(item) is torch.device else item
+        )
 
     def _constant(self, node: Node) -> Any:
         if node.op == "call_module":
             return self._function(node)(self._constant(operand(node)))
         item = attributes.fetch(self._graph, node.target)
-        return item.detach() if isinstance(item, Tensor) else item
+        return self._moved(item.detach()) if isinstance(item, Tensor) else item
 
 
 def _call(function: Callable[..., Any], node: Node, read: Callable[[Node], Any]) -> Any:
@@ -111,11 +125,16 @@ def _call(function: Callable[..., Any], node: Node, read: Callable[[Node], Any])
 
 
 def run(
-    graph: GraphModule, samples: Sequence[Sample], visit: Visit, through: Through = in_float, end: str | None = None
+    graph: GraphModule,
+    samples: Sequence[Sample],
+    visit: Visit,
+    through: Through = in_float,
+    end: str | None = None,
+    device: torch.device = CPU,
 ) -> None:
     """Show `visit` every value before the node named `end`. Each node's values come in the order of the samples."""
     for start in range(0, len(samples), _SAMPLES_AT_ONCE):
-        Runner(graph, samples[start : start + _SAMPLES_AT_ONCE], through).run_up_to(end, visit)
+        Runner(graph, samples[start : start + _SAMPLES_AT_ONCE], through, device).run_up_to(end, visit)
 
 
 def peak_bytes(graph: GraphModule, sample: Sample, stops: Sequence[str]) -> int:

@@ -4,7 +4,6 @@ A small error e changes the output by J e. The gradient g of a random projection
 the sum of (g e)^2 estimates the noise that e causes, and one backward pass weighs the errors of all tensors at once.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from xnnquant.graph.nodes import aten, is_float32, is_tensor, operand
 from xnnquant.observers.grids import simulate_dynamic
 
 _PASSES = 8
-_SAMPLED_ROWS = 256
 
 Projection = Callable[[Tensor, torch.Generator], Tensor]
 Gradients = dict[Node, tuple[Tensor, Tensor]]  # each tensor's value and gradient
@@ -109,44 +107,14 @@ def output_noise(
     """For each layer and each of its schemes, the noise as a share of the output's power."""
     totals = {node: torch.zeros(len(schemes)) for node, schemes in options.items()}
     repeated = [samples[index % len(samples)] for index in range(passes)]
-    for found in gradients(graph, repeated, [*options, *map(_input, options)]):
+    for found in gradients(graph, repeated, [*options, *map(input_of, options)]):
         for node, schemes in options.items():
             noises = [(found[node][1] * _error(graph, node, found, scheme)).square().sum() for scheme in schemes]
             totals[node] += torch.stack(noises).nan_to_num(0) / passes
     return {node: total.tolist() for node, total in totals.items()}
 
 
-@torch.no_grad()
-def weight_noise(
-    graph: GraphModule, samples: Sequence[Sample], options: Mapping[Node, Sequence[Scheme]], projection: Projection
-) -> dict[Node, list[float]]:
-    """The same for the weights of linears and tables alone, at a cost that suits a large model.
-
-    A weight's importance is taken as the product of its row's and its column's, and a sample of rows stands for all.
-    """
-    rows: dict[Node, Any] = defaultdict(float)
-    columns: dict[Node, Any] = defaultdict(float)
-    for found in gradients(graph, samples, [*options, *map(_input, options)], projection):
-        for node in options:
-            gradient, tensor = (each.square().flatten(0, -2) for each in (found[node][1], found[_input(node)][0]))
-            rows[node] += tensor.sum(1) @ gradient
-            columns[node] += gradient.sum(1) @ tensor
-    noises = {}
-    for node, schemes in options.items():
-        is_table = Layer.of(node) is None
-        weight = evaluate(graph, operand(node, int(not is_table)))
-        weight = weight[:: -(-len(weight) // _SAMPLED_ROWS)]
-        importance = columns[node] / columns[node].sum().clamp(min=1e-30)
-        errors = [
-            (grid.simulate(weight, grid.least_error_scale(weight)) - weight).square().mean(0) @ importance
-            for grid in (scheme.weights for scheme in schemes)
-        ]
-        reach = rows[node].sum() / (weight.square().sum(1).mean() if is_table else 1)
-        noises[node] = [float(error * reach / len(samples)) for error in errors]
-    return noises
-
-
-def _input(node: Node) -> Node:
+def input_of(node: Node) -> Node:
     """A table's error is in its own result."""
     return layer.input if (layer := Layer.of(node)) else node
 

@@ -42,7 +42,7 @@ def _static_rounding(grid: ActivationGrid, low: Tensor, high: Tensor) -> Roundin
 
 def _rounded_weight(fake_quant: WeightFakeQuant, weight: Tensor) -> Tensor:
     scale = fake_quant.scale_for(weight)
-    return fake_quant.grid.dequantize(fake_quant.integers(weight, scale), scale)
+    return fake_quant.grid.dequantize(fake_quant.integers(weight, scale).to(weight.device), scale.to(weight.device))
 
 
 def with_fake_quants(planned: GraphModule, placement: Placement) -> GraphModule:
@@ -74,6 +74,7 @@ def copy_observed(observed: GraphModule) -> GraphModule:
     module = attributes.copy_graph(observed)
     paths = {str(node.target) for node in module.graph.find_nodes(op="call_module")}
     ours = {path: each for path in paths if isinstance(each := module.get_submodule(path), FakeQuant)}
-    for path, fake_quant in copy.deepcopy(ours).items():
+    integers = {id(each.chosen): each.chosen for each in ours.values() if isinstance(each, WeightFakeQuant)}
+    for path, fake_quant in copy.deepcopy(ours, integers).items():  # those are replaced, and never written to
         module.set_submodule(path, fake_quant)
     return module

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.calibration import runner
 from xnnquant.calibration.dataset import Sample
 from xnnquant.calibration.row_limit import RowLimit
+from xnnquant.graph import scratch
 
 # How many positions of a tensor are sampled: at least _ROWS, and more where it has few channels.
 _ROWS, _VALUES = 512, 1 << 18
@@ -76,7 +77,7 @@ class _Collector:
     def result(self) -> ChannelStatistics:
         lows, highs = (torch.stack(side) for side in zip(*self.extremes.values(), strict=True))
         halves = torch.cat([torch.full([len(rows)], half) for half, rows in self.rows])
-        return ChannelStatistics(lows, highs, torch.cat([rows for _, rows in self.rows]), halves)
+        return ChannelStatistics(lows, highs, scratch.stored(torch.cat([rows for _, rows in self.rows])), halves)
 
 
 class Request(NamedTuple):

@@ -117,7 +117,7 @@ def plain_tensors(model: nn.Module) -> list[Tensor]:
 def copy_model(model: Any, replacements: dict[int, Any] | None = None) -> Any:
     """A deep copy in float32, also of a model that keeps a computed weight, as `torch.nn.utils.weight_norm` does."""
     computed = {id(tensor): tensor.detach().clone() for tensor in plain_tensors(model) if not tensor.is_leaf}
-    stand_ins = {} if is_exported(model) else widening.float32_stand_ins(model)
+    stand_ins = {} if is_exported(model) else widening.float32_stand_ins(model, replacements or ())
     try:
         copied = copy.deepcopy(model, copies := computed | stand_ins | (replacements or {}))
     except Exception as error:

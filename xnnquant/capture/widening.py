@@ -56,8 +56,8 @@ def _quantized_weights(model: nn.Module) -> Iterator[tuple[nn.Module, str, Tenso
                 yield module, name, parameter
 
 
-def float32_stand_ins(model: nn.Module) -> dict[int, Any]:
-    """What a deep copy takes in place of the model's own tensors, by their identity."""
+def float32_stand_ins(model: nn.Module, replaced: Collection[int] = ()) -> dict[int, Any]:
+    """What a deep copy takes in place of the model's own tensors, by their identity. `replaced` have one."""
     dtypes, stand_ins = other_dtypes(model), dict[int, Any]()
     for module, name, quantized in _quantized_weights(model):
         try:
@@ -74,7 +74,7 @@ def float32_stand_ins(model: nn.Module) -> dict[int, Any]:
     for module in model.modules():
         for item in (*module.parameters(recurse=False), *module.buffers(recurse=False), *vars(module).values()):
             if isinstance(item, Tensor) and item.dtype in dtypes and id(item) not in stand_ins:
-                stand_ins[id(item)] = _widened(item)
+                stand_ins[id(item)] = None if id(item) in replaced else _widened(item)
     return stand_ins
 
 

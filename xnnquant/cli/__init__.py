@@ -69,6 +69,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="TEXT",
         help="a text or JSON Lines file; by default the model writes its own",
     )
+    llm.add_argument("--max-kl", type=float, metavar="KL", help="the smallest program this accurate; by default 0.05")
+    llm.add_argument("--device", metavar="D", help="where to calibrate and round, such as cuda; by default the CPU")
     llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
     speech.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="the folder to write")
     speech.add_argument("--calibration", type=Path, metavar="FOLDER", help="recordings; by default a synthetic voice")

@@ -123,8 +123,10 @@ def llm(arguments: Namespace) -> str:
         arguments.model,
         calibration=arguments.calibration,
         context=DEFAULT_CONTEXT if arguments.context is None else arguments.context,
+        max_kl=arguments.max_kl,
         max_bytes=arguments.max_size,
         quantizer=_quantizer(arguments.recipe),
+        device=arguments.device,
     )
     with progress.every_stage():
         return _deliver(result, arguments)

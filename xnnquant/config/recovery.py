@@ -17,7 +17,8 @@ class Recovery:
         correct_bias: Cancel the mean error of each layer.
         optimize_rounding: Search for clipping, and compensate rounding errors, as in GPTQ.
         check_ranges: Choose each static range by its effect on the output.
-        rotate: Rotate a transformer's residual stream. It is tried for 4-bit weights per channel.
+        rotate: Rotate a transformer's residual stream, and mix other inputs of linears with a Hadamard transform. Both
+            are tried for 4-bit weights per channel.
         mix_precisions: Make a few operators dynamic or float, where xnnquant chooses and int8 would harm them.
     """
 

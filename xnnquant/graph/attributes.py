@@ -8,6 +8,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
@@ -15,6 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from xnnquant.graph.nodes import aten, calls, operand, written_inputs
 from xnnquant.graph.torch_private import copy_call_structure
 
+_LARGE_STATE = 1 << 18  # bytes
 SHARED_STATE = "xnnquant.shared_state"  # a key of `GraphModule.meta`: the buffers that any method writes
 
 
@@ -131,7 +133,16 @@ def detach_state(module: GraphModule) -> None:
     """Give the graph its own copy of each buffer that it writes, so that running it leaves the model's alone."""
     for path in state_paths(module):
         tensor = fetch(module, path)  # a loop with gradients has given it a history
-        store(module, path, copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone())
+        if _is_empty_cache(tensor):  # numpy's zeros take no memory until they are written to
+            store(module, path, torch.from_numpy(np.zeros(tensor.shape, tensor.numpy().dtype)))
+        else:
+            store(module, path, copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone())
+
+
+def _is_empty_cache(tensor: Tensor) -> bool:
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
+    is_large = tensor.dtype in (torch.float32, torch.float16) and tensor.nbytes >= _LARGE_STATE
+    return is_plain and is_large and not tensor.numpy().any()
 
 
 def copy_graph(module: GraphModule) -> GraphModule:

@@ -10,6 +10,7 @@ from torch import Tensor
 EXACT_DB = 120.0  # about what float32 itself can tell apart
 RUINED_DB = 12.0  # the error is a quarter of the signal
 NEGLIGIBLE = 1e-6  # an error of this size is float32's own, even where the result is zero
+_FAR = 1e4  # the divergence of logits that are not finite
 _FEW_VALUES = 0.03  # of the integers: they may be ties
 
 
@@ -33,6 +34,16 @@ def powers(expected: Tensor, actual: Tensor) -> Tensor:
     finite = expected.isfinite()
     expected, error = expected.where(finite, 0).abs().double(), (actual - expected).where(finite, 0).abs().double()
     return torch.stack([expected.square().sum(), error.nan_to_num(1e30, 1e30, 1e30).square().sum()])
+
+
+def divergences(expected: Tensor, actual: Tensor) -> Tensor:
+    """The KL divergence for each row of logits. A few rows at a time, since a vocabulary is wide."""
+    found = []
+    for wanted, got in zip(*(each.reshape(-1, each.shape[-1]).split(8) for each in (expected, actual)), strict=True):
+        exact = wanted.float().log_softmax(-1)
+        terms = (exact - got.log_softmax(-1)).mul_(exact.exp()).where(exact > -torch.inf, 0)
+        found.append(terms.sum(-1).nan_to_num(_FAR, _FAR))
+    return torch.cat(found)
 
 
 def paired(expected: Any, actual: Any) -> tuple[Tensor, Tensor] | None:

@@ -8,6 +8,8 @@ import torch
 import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (registers the operators below)
 from torch import Tensor
 
+from xnnquant.graph import products
+
 _decomposed, _torchao = torch.ops.quantized_decomposed, torch.ops.torchao
 
 
@@ -50,7 +52,9 @@ def unpack_nibbles(packed: Tensor) -> Tensor:
 
 
 def lean(target: Any) -> Any:
-    """The same function with less memory and time, where the reference one works on a whole table in 64 bits."""
+    """The same function with less memory and time, where the reference one is wasteful."""
+    if target is torch.ops.aten.linear.default:
+        return products.linear
     if target is DEQUANTIZE[Unit.CHANNEL]:
         return _dequantize_channels
     return functools.partial(_look_up, target) if str(target).startswith("quantized_decomposed.embedding") else target

@@ -22,7 +22,7 @@ from xnnquant.files import cache_folder
 
 _LEAST_BYTES = 1 << 18
 _FILE_BYTES = 1 << 27  # a file lasts until its last tensor is dropped, and holds a descriptor until then
-_MOST_RESIDENT, _WATCH_SECONDS = 1 << 28, 0.02
+_MOST_RESIDENT, _WATCH_SECONDS = 3 << 26, 0.02
 _STATISTICS = Path("/proc/self/statm")
 
 _is_on: ContextVar[bool] = ContextVar("xnnquant.scratch", default=False)

@@ -78,3 +78,12 @@ def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
 def assume(condition: Any) -> None:
     """Tell export a fact about a size that depends on the data. It is checked when the graph runs."""
     torch._check(condition)
+
+
+def onednn_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
+
+
+def has_fast_bfloat16() -> bool:
+    """Whether this processor multiplies bfloat16 itself. Emulation is slower than float32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

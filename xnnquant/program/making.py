@@ -26,7 +26,19 @@ def make_program(
     last_edit: Callable[[GraphModule], None] = lambda _: None,
 ) -> Program:
     """Run the engine and convert. The graphs are used up. `last_edit` gets each float and each converted graph."""
-    result, methods = ptq.run({name: method.graph for name, method in planned.items()}, dataset, settings), {}
+    result = ptq.run({name: method.graph for name, method in planned.items()}, dataset, settings)
+    return converted_program(planned, result, truth, settings, last_edit)
+
+
+def converted_program(
+    planned: Mapping[str, Captured],
+    result: ptq.Result,
+    truth: Truth,
+    settings: Settings,
+    last_edit: Callable[[GraphModule], None],
+) -> Program:
+    """The second half of `make_program`. The result's graphs are used up."""
+    methods = {}
     for name, method in planned.items():
         converted, in_float = pipeline.convert(result.observed[name]), result.in_float[name]
         last_edit(converted)

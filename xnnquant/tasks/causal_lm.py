@@ -1,6 +1,5 @@
 """`quantize_language_model`: from a Hugging Face model to a program that generates."""
 
-import dataclasses
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,33 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xnnquant import pipeline, progress, ptq
-from xnnquant.algorithms.rotation import ROTATION
-from xnnquant.api.options import checked_settings
+from xnnquant import pipeline, progress
+from xnnquant.api.options import checked_device, task_settings
 from xnnquant.calibration.dataset import Dataset, Sample
-from xnnquant.capture.exporting import FORWARD, Captured, copy_model
+from xnnquant.capture.exporting import FORWARD, copy_model
 from xnnquant.config.recovery import Recovery
-from xnnquant.config.settings import Settings
 from xnnquant.files import PathLike
 from xnnquant.graph import scratch
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.program.making import make_program
-from xnnquant.program.program import Program
-from xnnquant.program.truth import Truth
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.tasks import cached, chat, graphs, half_cache, loading, notes, precisions, scoring, text
+from xnnquant.tasks import cached, chat, graphs, loading, notes, precisions, text
 from xnnquant.tasks.experts import make_experts_dense
 from xnnquant.tasks.generation import runner_constants
 from xnnquant.tasks.memory import give_back_memory
 from xnnquant.tasks.result import QuantizedLanguageModel
+from xnnquant.tasks.scoring import Scorer
+from xnnquant.tasks.search import Search, check_max_kl
 from xnnquant.tasks.text_files import Document, read_documents
 from xnnquant.tasks.tokenizer import files_for_the_runner
 from xnnquant.tuning import size_budget
 
-_TOKENS_PER_CHANNEL = 10  # of the residual stream: rounding learns how the channels go together
-_FEWEST_WINDOWS, _MOST_WINDOWS, _EXTRA_WINDOWS = 16, 64, 8
-_WINDOWS_FOR_THE_CACHE = 2
-_HELD_OUT_EVERY = 13  # one of so many windows judges the techniques, and another is only scored
+# Rounding learns how the channels go together, and gains from more text up to about this much. Its time grows with the
+# number of weights, so a large model gets less.
+_TOKENS_PER_CHANNEL, _WINDOWS_TIMES_WEIGHTS = 28, 3e10
+_FEWEST_WINDOWS, _FEWEST_FOR_A_LARGE_MODEL, _MOST_WINDOWS = 16, 32, 64
+_JUDGING, _SCORED = 3, 6  # further windows, which nothing is fitted to
 
 
 @takes_turns
@@ -44,23 +41,31 @@ def quantize_language_model(
     *,
     calibration: Iterable[Any] | PathLike | None = None,
     context: int = loading.DEFAULT_CONTEXT,
+    max_kl: float | None = None,
     max_bytes: int | None = None,
     quantizer: XNNPACKQuantizer | None = None,
     recovery: Recovery | None = None,
+    device: str | torch.device | None = None,
 ) -> QuantizedLanguageModel:
-    """Quantize a causal language model of transformers, with a cache, mostly to 4 bits. The model is not changed.
+    """Quantize a causal language model of transformers, with a cache, to 4 and 8 bits. The model is not changed.
 
     Args:
         model: A Hugging Face name, a folder, or a loaded model, which may have PEFT adapters or take pictures too.
         tokenizer: A tokenizer or its name. By default the one that is stored with the model.
         calibration: Strings or chats, or a text or JSON Lines file. By default the float model writes its own text.
         context: How many tokens the cache holds. The default gives way to a model that has fewer positions.
-        max_bytes: The size of `model.pte` to spend on accuracy. By default a little more than the least.
+        max_kl: The result is the smallest program whose KL on held-out text is at most this. By default 0.05.
+        max_bytes: The most that `model.pte` may take. Without `max_kl`, all of it is spent on accuracy.
         quantizer: Selectors to keep. Unless it has a global config, xnnquant chooses for all other layers.
         recovery: Switches for the accuracy techniques.
+        device: Where to write the text and round the weights, such as "cuda". By default the CPU.
     """
-    settings = _settings(quantizer, recovery)
+    settings = task_settings(quantizer, recovery)
+    # Bias correction would take a second pass, and a bias for each layer, for an error that GPTQ has cancelled.
+    settings = settings.with_recovery(correct_bias=bool(settings.recovery.correct_bias))
     size_budget.check_max_bytes(max_bytes)
+    check_max_kl(max_kl)
+    device = checked_device(device)
     documents = None if calibration is None else read_documents(calibration)
     with progress.every_stage(), scratch.in_use():
         with progress.stage("Loading"):
@@ -79,19 +84,17 @@ def quantize_language_model(
             weights, smallest = precisions.smallest_size(captured.graph)
             if max_bytes is not None and max_bytes < weights:
                 raise size_budget.too_small(max_bytes, smallest, "at most ")
-        windows = _windows(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK))
-        truth = graphs.truth_of(loaded, captured, windows[2], limits)
-        scored = scoring.with_answers(loaded, windows[2::_HELD_OUT_EVERY])
+        windows = _windows(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
+        dataset, scored = _split(windows, device)
+        with progress.stage("Asking the model"):
+            truth, scorer = graphs.truth_of(loaded, captured, scored[0], limits), Scorer(loaded, scored)
         del loaded, rewired
         give_back_memory()
-        job = _Job(captured, settings, _dataset(windows), truth, constants)
+        search = Search(captured, settings, dataset, truth, constants, scorer)
         del captured
-        if max_bytes is None:
-            program = job.build(None)
-        else:
-            program = size_budget.within_size(max_bytes, max_bytes - job.smallest, job.build)
+        program = search.best(max_kl, max_bytes)
     program.notes += [*notes.on_prompts(tokenizer), *files.notes]
-    return QuantizedLanguageModel(program, files, scored, experts)
+    return QuantizedLanguageModel(program, files, scorer, experts)
 
 
 def _rewired(model: Any) -> tuple[Any, notes.Experts | None]:
@@ -104,57 +107,21 @@ def _rewired(model: Any) -> tuple[Any, notes.Experts | None]:
     return rewired, notes.Experts.of(experts)
 
 
-def _settings(quantizer: object, recovery: object) -> Settings:
-    settings = checked_settings(quantizer, recovery)
-    selectors = settings.selectors
-    has_selectors = selectors.module_names or selectors.module_types or selectors.operator_types or selectors.filter_fn
-    if selectors.global_config is None and has_selectors:
-        settings = settings.with_selectors(is_automatic=True)
-    return settings
-
-
-def _windows(model: Any, tokenizer: Any, documents: list[Document] | None, length: int) -> list[Tensor]:
-    wanted = math.ceil(_TOKENS_PER_CHANNEL * model.get_input_embeddings().embedding_dim / length)
-    count = min(max(wanted, _FEWEST_WINDOWS), _MOST_WINDOWS) + _EXTRA_WINDOWS
+def _windows(
+    model: Any, tokenizer: Any, documents: list[Document] | None, length: int, device: torch.device
+) -> list[Tensor]:
+    wanted = math.ceil(_TOKENS_PER_CHANNEL * model.get_input_embeddings().embedding_dim / graphs.LONGEST_CHUNK)
+    affordable = int(_WINDOWS_TIMES_WEIGHTS / sum(each.numel() for each in model.parameters()))
+    count = min(max(wanted, _FEWEST_WINDOWS), max(affordable, _FEWEST_FOR_A_LARGE_MODEL), _MOST_WINDOWS)
+    count += _JUDGING + _SCORED
     if documents is None:
-        return text.write_windows(model, tokenizer, count=count, length=length)
+        return text.write_windows(model, tokenizer, count=count, length=length, device=device)
     return text.cut_into_windows(documents, tokenizer, model, count=count, length=length)
 
 
-def _dataset(windows: Sequence[Tensor]) -> Dataset:
-    """In an order in which the first few span the whole text."""
-    samples = [Sample(FORWARD, graphs.inputs_at(each)) for each in windows]
-    order = torch.randperm(len(samples), generator=torch.Generator().manual_seed(0)).tolist()
-    fitted = [samples[index] for index in order if index % _HELD_OUT_EVERY not in (1, 2)]
-    return Dataset(fitted, samples[1::_HELD_OUT_EVERY], gives_logits=True)
-
-
-class _Job:
-    """Rotates and smooths the graph once, and then builds programs from that."""
-
-    def __init__(
-        self, planned: Captured, settings: Settings, dataset: Dataset, truth: Truth, constants: dict[str, Any]
-    ) -> None:
-        rescaled, self._gains = ptq.rescale({FORWARD: planned.graph}, dataset, settings)
-        self._settings, self._dataset, self._truth, self._constants = settings, dataset, truth, constants
-        self._in_float = dataclasses.replace(planned, graph=rescaled[FORWARD])
-        self._halved = half_cache.harmless_in_half(self._in_float.graph, dataset.fitted[:_WINDOWS_FOR_THE_CACHE])
-        self.smallest = precisions.smallest_size(self._in_float.graph)[1]
-
-    def build(self, spare_bytes: float | None) -> Program:
-        give_back_memory()
-        method, is_rotated = self._in_float.copy(), any(gain.technique == ROTATION for gain in self._gains)
-        with progress.stage("Ranking the layers"):
-            precisions.spend_bytes(method.graph, self._dataset.fitted, spare_bytes, is_rotated=is_rotated)
-            pipeline.decide(self._settings, method.graph)
-        give_back_memory()
-        rest = self._settings.without_rescaling()
-        program = make_program({FORWARD: method}, self._dataset, self._truth, rest, graphs.keep_last_logits)
-        half_cache.store_in_half(program.graphs[FORWARD], self._halved)
-        program.settings, program.gains, program.constants = (
-            self._settings,
-            self._gains + program.gains,
-            self._constants,
-        )
-        give_back_memory()
-        return program
+def _split(windows: Sequence[Tensor], device: torch.device) -> tuple[Dataset, list[Tensor]]:
+    """Into the engine's part and the scored one. Each spans the whole text, and so do the first few that are fitted."""
+    shuffled = [windows[index] for index in torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
+    scored, judging = (min(most, max(len(windows) // 6, 1)) for most in (_SCORED, _JUDGING))
+    samples = [Sample(FORWARD, graphs.inputs_at(each)) for each in shuffled[scored:]]
+    return Dataset(samples[judging:], samples[:judging], gives_logits=True, device=device), shuffled[:scored]

@@ -34,10 +34,29 @@ def runner_constants(model: Any, tokenizer: Any, limits: Limits) -> dict[str, An
     return {name: value for name, value in constants.items() if value is not None}
 
 
-class Generator:
-    def __init__(self, program: bytes, tokenizer_json: str) -> None:
+class Stepper:
+    """A loaded program, with its cache."""
+
+    def __init__(self, program: bytes) -> None:
         self._forward = LoadedMethod(program)
         (self.chunk,), (self.context,) = map(self._forward.constant, ("get_max_seq_len", "get_max_context_len"))
+
+    def logits(self, tokens: Sequence[int] | Tensor, position: int) -> Tensor:
+        """Feed tokens that start at this position. Returns the logits of the one after them."""
+        for chunk in torch.as_tensor(tokens).split(self.chunk):
+            logits, position = self._forward(inputs_at(chunk, position))[0], position + len(chunk)
+        return logits.reshape(-1, logits.shape[-1])[-1]
+
+    def greedy(self, tokens: list[int], position: int = 0) -> Iterator[int]:
+        """The likeliest token after these, and so on up to the end of the context."""
+        while position + len(tokens) <= self.context:
+            yield (token := int(self.logits(tokens, position).argmax()))
+            position, tokens = position + len(tokens), [token]
+
+
+class Generator(Stepper):
+    def __init__(self, program: bytes, tokenizer_json: str) -> None:
+        super().__init__(program)
         self.ends = set(self._forward.constant("get_eos_ids"))
         self.tokenizer = chat.restore_tokenizer(tokenizer_json, next(iter(self._forward.constant(_CHAT)), None))
 
@@ -55,12 +74,6 @@ class Generator:
             raise
         except Exception as error:  # tokenizers raises nothing narrower
             raise FileFormatError(f"A file in {folder} is damaged. {advice} {summary(error, 200)}") from error
-
-    def logits(self, tokens: Sequence[int] | Tensor, position: int) -> Tensor:
-        """Feed tokens that start at this position. Returns the logits of the one after them."""
-        for chunk in torch.as_tensor(tokens).split(self.chunk):
-            logits, position = self._forward(inputs_at(chunk, position))[0], position + len(chunk)
-        return logits.reshape(-1, logits.shape[-1])[-1]
 
     def generate(
         self,
@@ -106,9 +119,3 @@ class Generator:
         if not self.tokenizer.chat_template:
             raise ConfigError("This model has no chat template, so it takes only text to continue, as one string.")
         return [*[{"role": "system", "content": system}] * (system is not None), *messages]
-
-    def greedy(self, tokens: list[int], position: int = 0) -> Iterator[int]:
-        """The likeliest token after these, and so on up to the end of the context."""
-        while position + len(tokens) <= self.context:
-            yield (token := int(self.logits(tokens, position).argmax()))
-            position, tokens = position + len(tokens), [token]

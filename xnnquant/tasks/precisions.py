@@ -1,19 +1,22 @@
 """Which layers of a language model get 4 bits per channel, which get groups, and which get int8."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch.fx import GraphModule, Node
 
+from xnnquant import progress
+from xnnquant.algorithms.kl_estimates import added_kl
 from xnnquant.algorithms.structure.tied_tables import mark_tied_tables
 from xnnquant.calibration.dataset import Sample
-from xnnquant.calibration.sensitivity import as_kl, weight_noise
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer, weight_of
-from xnnquant.graph.nodes import aten, calls, is_tensor, shape
+from xnnquant.graph.nodes import aten, calls, is_tensor, operand, shape
+from xnnquant.observers.fake_quant import WeightFakeQuant, fake_quant_at
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.tuning import size_budget
 from xnnquant.tuning.tradeoffs import (
@@ -22,17 +25,20 @@ from xnnquant.tuning.tradeoffs import (
     FOUR_BIT_GROUPS,
     Config,
     Option,
+    cheapening_steps,
     fitted,
     is_tunable,
     weight_bytes,
 )
 
 _WIDE_GROUPS = preset(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=64)
-# Beyond the smallest program, by default. Without rotation, that is about what groups everywhere would take.
-_SPARE_WITH_ROTATION, _SPARE_WITHOUT = 0.06, 0.15
+_CONFIGS = DYNAMIC, FOUR_BIT_GROUPS, _WIDE_GROUPS, FOUR_BIT
 _BYTES_PER_NODE, _BYTES_PER_PROGRAM = 260, 8000  # of the program's own description, at most
-_RANKING_SAMPLES, _RANKING_TOKENS = 12, 64
+_RANKING_SAMPLES, _RANKING_TOKENS = 16, 64
 _STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
+
+
+Chosen = dict[str, Config]  # by the name of a layer's node
 
 
 def start_from_four_bits(graph: GraphModule) -> None:
@@ -83,30 +89,79 @@ def smallest_size(graph: GraphModule) -> tuple[int, int]:
     return int(weights), math.ceil(weights + rest)
 
 
-def spend_bytes(graph: GraphModule, samples: Sequence[Sample], spare: float | None, *, is_rotated: bool) -> None:
-    """Upgrade the layers that gain most for their bytes. By default there are no groups where rotation does their work,
-    since their kernels are much slower in prefill.
-    """
-    configs = (
-        [DYNAMIC, FOUR_BIT] if spare is None and is_rotated else [DYNAMIC, FOUR_BIT_GROUPS, _WIDE_GROUPS, FOUR_BIT]
-    )
-    schemes = {
-        node: {config: scheme for config in configs if (scheme := fitted(node, config))} for node in _open_layers(graph)
-    }
-    short = [
-        Sample(each.method, [each.inputs[0][:, :_RANKING_TOKENS], each.inputs[1]])
-        for each in samples[:_RANKING_SAMPLES]
-    ]
-    noises = weight_noise(graph, short, {node: list(each.values()) for node, each in schemes.items()}, as_kl)
-    options = {
-        node.name: [
-            Option(config, weight_bytes(node, scheme), noise)
-            for (config, scheme), noise in zip(each.items(), noises[node], strict=True)
+def choose(graph: GraphModule, chosen: Chosen) -> None:
+    for node in graph.graph.nodes:
+        if node.name in chosen:
+            _choose(node, chosen[node.name])
+
+
+def make_int8(graph: GraphModule, names: Collection[str]) -> None:
+    """For a graph that is decided already, and perhaps observed."""
+    for node, decision in decided_nodes(graph):
+        if node.name in names and (scheme := read_config(DYNAMIC)):
+            _choose(node, DYNAMIC)
+            node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=scheme)
+            site = operand(node, int(node.target != aten.embedding.default))
+            if old := fake_quant_at(graph, site):
+                graph.set_submodule(str(site.target), WeightFakeQuant(old.name, scheme.weights, is_table=old.is_table))
+
+
+class Ranking:
+    """Estimates of what each precision of each open layer adds to the KL, and the choices that follow from them."""
+
+    def __init__(self, graph: GraphModule, samples: Sequence[Sample]) -> None:
+        schemes = {
+            node: {config: scheme for config in _CONFIGS if (scheme := fitted(node, config))}
+            for node in _open_layers(graph)
+        }
+        short = [
+            Sample(each.method, [each.inputs[0][:, :_RANKING_TOKENS], each.inputs[1]])
+            for each in samples[: _RANKING_SAMPLES if schemes else 0]
         ]
-        for node, each in schemes.items()
-    }
-    if spare is None:
-        spare = size_budget.least_cost(options) * (_SPARE_WITH_ROTATION if is_rotated else _SPARE_WITHOUT)
-    chosen = size_budget.spend(options, spare)
-    for node in schemes:
-        _choose(node, chosen[node.name])
+        with progress.stage("Ranking the layers", len(short)) as bar:
+            listed = {node: list(each.values()) for node, each in schemes.items()}
+            noises = added_kl(graph, short, listed, on_sample=bar.update)
+        self._options = {
+            node.name: [
+                Option(config, weight_bytes(node, scheme), noise / short[0].inputs[0].numel())
+                for (config, scheme), noise in zip(each.items(), noises[node], strict=True)
+            ]
+            for node, each in schemes.items()
+        }
+
+    def _option(self, name: str, config: Config) -> Option:
+        return next(each for each in self._options[name] if each.config is config)
+
+    def kl(self, chosen: Chosen) -> float:
+        return sum(self._option(name, config).noise for name, config in chosen.items())
+
+    def for_bytes(self, spare: float) -> Chosen:
+        """The best for so many bytes beyond the smallest."""
+        return size_budget.spend(self._options, spare)
+
+    def for_kl(self, most: float, *, with_groups: bool) -> Chosen:
+        """The smallest whose estimate is at most that."""
+        options = {
+            name: [each for each in listed if with_groups or each.config in (DYNAMIC, FOUR_BIT)]
+            for name, listed in self._options.items()
+        }
+        chosen = {name: listed[0].config for name, listed in options.items()}
+        total = self.kl(chosen)
+        for step in cheapening_steps(options):
+            if (total := total + step.noise) > most:
+                break
+            chosen[step.layer] = step.config
+        return chosen
+
+    def next_in_int8(self, chosen: Chosen, share: float) -> list[str]:
+        """The layers that remove this share of the KL for the fewest bytes. At least one, if any is left."""
+        gains = {}
+        for name, config in chosen.items():
+            if (now := self._option(name, config)) is not (int8 := self._options[name][0]):
+                gains[name] = now.noise - int8.noise, int8.cost - now.cost
+        found, wanted = [], share * self.kl(chosen)
+        for name in sorted(gains, key=lambda name: -gains[name][0] / max(gains[name][1], 1)):
+            found.append(name)
+            if (wanted := wanted - gains[name][0]) <= 0:
+                break
+        return found

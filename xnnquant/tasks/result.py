@@ -17,14 +17,13 @@ from xnnquant.graph import scratch
 from xnnquant.graph.attributes import state_of
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.program import Program
-from xnnquant.report.language import LanguageReport
 from xnnquant.report.report import Report, build_report
 from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder, write_folder
 from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.memory import give_back_memory
 from xnnquant.tasks.notes import Experts, on_experts
 from xnnquant.tasks.runner_check import verify_in_the_runner
-from xnnquant.tasks.scoring import ScoredText, score
+from xnnquant.tasks.scoring import Scorer, peak_bytes
 from xnnquant.tasks.tokenizer import TokenizerFiles
 
 _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times as high
@@ -33,12 +32,9 @@ _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times
 class QuantizedLanguageModel(Deployable):
     """A language model as a program for ExecuTorch's `TextLLMRunner`. `quantize_language_model` makes one."""
 
-    def __init__(
-        self, program: Program, tokenizer: TokenizerFiles, held_out: Sequence[ScoredText], experts: Experts | None
-    ) -> None:
+    def __init__(self, program: Program, tokenizer: TokenizerFiles, scorer: Scorer, experts: Experts | None) -> None:
         self._program, self._tokenizer = program, tokenizer
-        self._held_out, self._experts = held_out, experts
-        self._plain_figures: LanguageReport | None = None
+        self._scorer, self._experts = scorer, experts
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: item for name, item in vars(self).items() if name != "_generator"}  # made on use
@@ -75,27 +71,23 @@ class QuantizedLanguageModel(Deployable):
     @takes_turns
     def report(self) -> Report:
         """KL, agreement and perplexity against float, size and speed, and then each layer's precision and error."""
-        figures = self._figures(self._program.build())
-        with progress.stage("Measuring"), scratch.in_use():
-            report = build_report(self._program, compares_outputs=False)
-            notes = [on_experts(self._experts, self._program.build())] if self._experts else []
+        with scratch.in_use():
+            lowered = self._program.build()
+            figures = self._scorer.on_the_runtime(lowered.program)
+            with progress.stage("Measuring"):
+                vars(self).pop("_generator", None)  # the profile loads the program again
+                give_back_memory()
+                cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
+                peak = peak_bytes(lowered.program, self._program.constants["get_max_seq_len"], figures)
+                report = build_report(self._program, compares_outputs=False)
+                notes = [on_experts(self._experts, lowered)] if self._experts else []
+        figures = dataclasses.replace(figures, cache_bytes=cache, peak_bytes=peak)
         return dataclasses.replace(report, language=figures, notes=[*report.notes, *notes])
-
-    def _figures(self, lowered: Lowered) -> LanguageReport:
-        is_plain = lowered is self._program.plain
-        if is_plain and self._plain_figures:
-            return self._plain_figures
-        with progress.stage("Scoring"):
-            give_back_memory()
-            cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
-            figures = score(self._generator_of(lowered.program), self._held_out, lowered.program, cache)
-            give_back_memory()
-        self._plain_figures = figures if is_plain else self._plain_figures
-        return figures
 
     def _require_the_default_accuracy(self, lowered: Lowered) -> None:
         """The SQNR of logits says little, so this goes by KL. `Generator` loads no external constants."""
-        if (kl := self._figures(self._program.build(verify=False) if lowered.data_files else lowered).kl) > _RUINED_KL:
+        whole = self._program.build(verify=False) if lowered.data_files else lowered
+        if (kl := self._scorer.on_the_runtime(whole.program).kl) > _RUINED_KL:
             raise ProgramError(
                 f"The program is too inaccurate: its KL against the model is {kl:.2f}. Give it a larger size, or int8 "
                 "layers through a quantizer. Nothing was written. To accept it as it is, pass a low min_sqnr."

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xnnquant import pipeline, progress
-from xnnquant.api.options import checked_settings
+from xnnquant.api.options import task_settings
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.capture.exporting import Captured
 from xnnquant.config.recovery import Recovery
@@ -53,7 +53,7 @@ def quantize_speech_model(
         quantizer: Selectors to keep. Unless it has a global config, xnnquant chooses for all other layers.
         recovery: Switches for the accuracy techniques.
     """
-    settings = _settings(quantizer, recovery)
+    settings = task_settings(quantizer, recovery)
     size_budget.check_max_bytes(max_bytes)
     if not isinstance(language, str | None):
         raise ConfigError(f"language={language!r} must be a code such as 'en', or None to detect it.")
@@ -84,13 +84,6 @@ def quantize_speech_model(
         program = job.build(None) if max_bytes is None else job.build_within(max_bytes)
     held_out = HeldOut(scored, len(prompt.choices), sounds.is_synthetic)
     return QuantizedSpeechModel(program, preprocessor, tokenizer_json, held_out)
-
-
-def _settings(quantizer: object, recovery: object) -> Settings:
-    settings = checked_settings(quantizer, recovery)
-    selectors = settings.selectors
-    has_selectors = selectors.module_names or selectors.module_types or selectors.operator_types or selectors.filter_fn
-    return settings.with_selectors(is_automatic=True) if selectors.global_config is None and has_selectors else settings
 
 
 @dataclasses.dataclass

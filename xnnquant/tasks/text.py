@@ -1,17 +1,23 @@
 """Text to calibrate and score on, as windows of tokens: the user's, or what the float model writes itself."""
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xnnquant import progress
+from xnnquant.calibration.dataset import CPU
+from xnnquant.capture.exporting import copy_model
 from xnnquant.errors import CalibrationError, ConfigError
+from xnnquant.graph import products
+from xnnquant.graph.torch_private import has_fast_bfloat16
 from xnnquant.tasks import chat
 from xnnquant.tasks.cached import CachedModel
 from xnnquant.tasks.text_files import Document
 
 _FEWEST_WINDOWS, _SHORTEST_WINDOW = 3, 2
+_LEAST_ROOM, _WEIGHTS_AT_ONCE = 512 << 20, 1 << 20
 _OPENINGS = (
     "The history of the city begins in",
     "import os\nimport sys\n\n\ndef",
@@ -83,9 +89,9 @@ def _checked(tokens: list[int], model: Any) -> Tensor:
 
 
 @torch.no_grad()
-def write_windows(model: Any, tokenizer: Any, *, count: int, length: int) -> list[Tensor]:
+def write_windows(model: Any, tokenizer: Any, *, count: int, length: int, device: torch.device = CPU) -> list[Tensor]:
     """Sampled at temperature 1, with a fixed seed, from openings of prose and code and from requests in a chat."""
-    generator, tokens = torch.Generator().manual_seed(0), torch.full([count, length], -1)
+    tokens = torch.full([count, length], -1)
     for index, row in enumerate(tokens):
         is_chat, place = index % 4 == 3, index - index // 4
         if is_chat:
@@ -96,12 +102,49 @@ def write_windows(model: Any, tokenizer: Any, *, count: int, length: int) -> lis
             prompt = chat.first_tokens(tokenizer) + chat.encode(tokenizer, _OPENINGS[place % len(_OPENINGS)])
         given = _checked(prompt or [0], model)[: length // 2]
         row[: len(given)] = given
+    writer, tokens = _in_bfloat16(model, device), tokens.to(device)
+    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(0)).to(device)
+    batches = _batches(model, count, length, room=sum(each.nbytes for each in model.parameters()) // 4)
+    with progress.stage("Writing calibration text", batches * (length - 1)) as bar:
+        for batch, own_draws in zip(tokens.tensor_split(batches), draws.tensor_split(batches), strict=True):
+            cached = CachedModel(writer, length, chunk=1)
+            for position in range(1, length):
+                logits = cached(batch[:, position - 1 : position], batch.new_tensor([position - 1]))[:, -1]
+                drawn = torch.searchsorted(logits.softmax(-1).cumsum(-1), own_draws[:, position, None].contiguous())
+                given = batch[:, position]
+                given.copy_(given.where(given >= 0, drawn[:, 0].clamp(max=logits.shape[1] - 1)))
+                bar.update()
+    return list(tokens.cpu())
+
+
+def _batches(model: Any, count: int, length: int, room: int) -> int:
+    """How many it takes for the caches of one to fit into so many bytes."""
     cached = CachedModel(model, length, chunk=1)
-    with progress.stage("Writing calibration text", length - 1) as bar:
-        for position in range(1, length):
-            chances = cached(tokens[:, position - 1 : position], torch.tensor([position - 1]))[:, -1].softmax(-1)
-            draws = torch.rand(count, 1, generator=generator)
-            drawn = torch.searchsorted(chances.cumsum(-1), draws)[:, 0].clamp(max=chances.shape[1] - 1)
-            tokens[:, position] = tokens[:, position].where(tokens[:, position] >= 0, drawn)
-            bar.update()
-    return list(tokens)
+    cached(torch.zeros(1, 1, dtype=torch.int64), torch.tensor([0]))
+    return min(
+        math.ceil(count * sum(each.nbytes for each in cached.kv_cache.buffers()) / max(room, _LEAST_ROOM)), count
+    )
+
+
+class _SmallLinear(nn.Module):
+    def __init__(self, layer: nn.Linear, device: torch.device) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight.data, layer.bias  # the model's own code may ask for the weight's dtype
+        self._halved = layer.weight.to(device, torch.bfloat16)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not rows.is_cpu or has_fast_bfloat16():
+            result = nn.functional.linear(rows.bfloat16(), self._halved).float()
+        else:
+            pieces = self._halved.split(max(_WEIGHTS_AT_ONCE // rows.shape[-1], 1))
+            result = torch.cat([products.linear(rows, piece.float()) for piece in pieces], -1)
+        return result if self.bias is None else result + self.bias
+
+
+def _in_bfloat16(model: Any, device: torch.device) -> Any:
+    """Each token reads all the weights, so they must be in memory. Text that is drawn at random needs no more bits."""
+    writer = copy_model(model, {id(each): nn.Parameter(each.data, False) for each in model.parameters()})
+    for path, module in list(writer.named_modules()):
+        if type(module) is nn.Linear:
+            writer.set_submodule(path, _SmallLinear(module, device))
+    return writer.to(device)

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 from torch.fx import GraphModule, Node
 
+from xnnquant.algorithms.kl_estimates import added_kl
 from xnnquant.algorithms.structure.tied_tables import mark_tied_tables
 from xnnquant.calibration.dataset import Dataset
-from xnnquant.calibration.sensitivity import Projection, as_kl, gradients, weight_noise
+from xnnquant.calibration.sensitivity import Projection, as_kl, gradients
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
 from xnnquant.graph import marks
@@ -28,9 +29,7 @@ def measure_options(graphs: Mapping[str, GraphModule], datasets: Mapping[str, Da
             node: {each: scheme for each in (DYNAMIC, FOUR_BIT_GROUPS, FOUR_BIT) if (scheme := fitted(node, each))}
             for node in _open_layers(graphs[name])
         }
-        noises = weight_noise(
-            graphs[name], samples, {n: list(each.values()) for n, each in schemes.items()}, projection
-        )
+        noises = added_kl(graphs[name], samples, {n: list(each.values()) for n, each in schemes.items()}, projection)
         for node, each in schemes.items():
             pairs = zip(each.items(), noises[node], strict=True)
             options[_name(node)] = [

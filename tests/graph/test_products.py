@@ -1,0 +1,24 @@
+"""The fast matrix products give torch's results."""
+
+import pytest
+import torch
+
+from xnnquant.graph import products
+
+
+@pytest.mark.parametrize("weight", [lambda w: w[:, :300], lambda w: w[:300].T, lambda w: w[::2, ::2]])
+def test_a_weight_may_have_any_strides(weight):
+    rows, weight = torch.randn(2, 64, 300), weight(torch.randn(600, 600))
+    bias = torch.randn(2 * len(weight))[::2]
+    torch.testing.assert_close(products.linear(rows, weight, bias), rows @ weight.T + bias, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("is_symmetric", [True, False])
+def test_a_sum_of_products_can_be_read_between_additions(is_symmetric):
+    total, expected = products.ProductSum(torch.zeros(1, 600, 600)), 0
+    for count in (700, 700, 9, 300):
+        left = torch.randn(1, count, 600)
+        total.add(left, right := left if is_symmetric else torch.randn_like(left))
+        expected += left.mT @ right
+        if count < 700:
+            torch.testing.assert_close(total.total(), expected, atol=1e-2, rtol=0)
