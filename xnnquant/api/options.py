@@ -40,7 +40,7 @@ def task_settings(quantizer: object, recovery: object) -> Settings:
 
 def checked_device(device: object) -> torch.device:
     try:
-        found = torch.device("cpu" if device is None else device)  # type: ignore[arg-type]
+        found = torch.device("cpu" if device is None else device)  # type: ignore[call-overload]
         torch.ones(1, dtype=torch.float64, device=found).item()
     except Exception as error:  # torch raises an AssertionError where it was built without the device
         raise ConfigError(

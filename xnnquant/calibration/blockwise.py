@@ -193,7 +193,8 @@ class _InheritedError:
         groups, width, outputs = self.weight.shape
         rows = torch.cat([self.weight.new_zeros(groups, 0, width), *patches], 1)
         lack = torch.cat([self.weight.new_zeros(groups, 0, outputs), *self.held_out], 1)
-        cross = matmul(of_input.total(), self.weight) if of_input else self.cross and self.cross.total()
+        own = self.cross.total() if self.cross else None
+        cross = matmul(of_input.total(), self.weight) if of_input else own
         return Inherited(self.total.flatten() / max(self.count, 1), cross, rows, lack)
 
 

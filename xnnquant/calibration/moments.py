@@ -27,7 +27,7 @@ class InputMoments:
 
     @property
     def gram(self) -> Tensor | None:
-        return self._gram and self._gram.total()
+        return self._gram.total() if self._gram else None
 
     def row_factors(self, tensor: Tensor) -> Tensor | float:
         return self._limit.factors(tensor) if self.dim == -1 else 1.0

@@ -84,6 +84,7 @@ def quantize_language_model(
             weights, smallest = precisions.smallest_size(captured.graph)
             if max_bytes is not None and max_bytes < weights:
                 raise size_budget.too_small(max_bytes, smallest, "at most ")
+        give_back_memory()
         windows = _windows(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
         dataset, scored = _split(windows, device)
         with progress.stage("Asking the model"):

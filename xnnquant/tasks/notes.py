@@ -1,7 +1,8 @@
 """What a language model's report tells the author of an app."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,7 +28,8 @@ def on_prompts(tokenizer: Any) -> list[str]:
     return []
 
 
-class Experts(NamedTuple):
+@dataclass(frozen=True)
+class Experts:
     paths: tuple[str, ...]
     count: int  # in one layer
     used: int  # for one token
