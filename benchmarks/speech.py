@@ -6,7 +6,9 @@ Clips, programs and texts already in the work folder are reused. Time and memory
 """
 
 import argparse
+import contextlib
 import json
+import os
 import re
 import statistics
 import subprocess
@@ -94,9 +96,9 @@ class Ours:
         return [self.transcriber.transcribe(clip) for clip in clips]
 
     def milliseconds(self, clips: list[Path]) -> float:
-        start = time.perf_counter()
+        start = time.process_time()
         self.texts(clips)
-        return 1000 * (time.perf_counter() - start) / len(clips)
+        return 1000 * (time.process_time() - start) / len(clips)
 
     def calls(self, clip: Path) -> tuple[Call, Call]:
         features, heard = self.transcriber.features(samples := samples_of(clip)), self.transcriber.encode(samples)
@@ -124,11 +126,12 @@ class WhisperCpp:
                 [self.tools / "whisper-quantize", converted, self.file, kind], check=True, capture_output=True
             )
 
-    def _run(self, clips: list[Path]) -> subprocess.CompletedProcess:
+    def _command(self, clips: list[Path]) -> list:
         options = ["-m", self.file, "-t", "1", "-l", "en", "-bs", "1", "-bo", "1", "-nf", "-nt"]
-        done = subprocess.run(
-            [self.tools / "whisper-cli", *options, *clips], check=True, capture_output=True, text=True
-        )
+        return [self.tools / "whisper-cli", *options, *clips]
+
+    def _run(self, clips: list[Path]) -> subprocess.CompletedProcess:
+        done = subprocess.run(self._command(clips), check=True, capture_output=True, text=True)
         if not re.search(r"(AVX2|NEON) = 1", done.stderr):
             raise SystemExit("This whisper.cpp uses no vector instructions. Build it with -DGGML_NATIVE=ON.")
         return done
@@ -137,17 +140,20 @@ class WhisperCpp:
         return [self._run([clip]).stdout.strip() for clip in clips]
 
     def milliseconds(self, clips: list[Path]) -> float:
-        """By its own clock, without loading the model."""
-        log = self._run(clips).stderr
+        """Its processor time, less the share that it says loading took."""
+        start, log, end = os.times(), self._run(clips).stderr, os.times()
+        taken = end.children_user + end.children_system - start.children_user - start.children_system
         total, loading = (float(re.search(rf"{part} time = *([\d.]+)", log)[1]) for part in ("total", "load"))
-        return (total - loading) / len(clips)
+        return 1000 * taken * (1 - loading / total) / len(clips)
 
     def peak_bytes(self, clip: Path) -> int:
-        """The sum of the buffers that it says it takes."""
-        sizes = re.findall(
-            r"(?:model size|kv \w+ +size|compute buffer \(\w+\)) += *([\d.]+) MB", self._run([clip]).stderr
-        )
-        return round(1e6 * sum(map(float, sizes)))
+        """Of its whole process, where Linux tells."""
+        peak, process = 0, subprocess.Popen(self._command([clip]), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        while process.poll() is None:
+            with contextlib.suppress(OSError, TypeError):  # it may have ended
+                peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+            time.sleep(0.01)
+        return peak
 
 
 def change(texts: list[str], answers: list[str], sentences: list[str]) -> str:
