@@ -8,9 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.kit import assert_same_state, sqnr
-from tests.tasks.kit import byte_tokenizer, saved, tiny_model, transformers
+from tests.tasks import families
+from tests.tasks.kit import TEMPLATE, byte_tokenizer, saved, tiny_model, transformers
 from xnnquant import ModelError
-from xnnquant.tasks.loading import load_language_model
+from xnnquant.tasks.loading import load_language_model, load_tokenizer
 
 peft = pytest.importorskip("peft")
 TOKENS = torch.arange(250, 264)[None]
@@ -68,6 +69,32 @@ def test_an_adapter_folder_with_added_tokens_grows_the_table(tmp_path):
     base.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=16)
     model = trained(base, peft.LoraConfig(r=4, target_modules=["o_proj"], modules_to_save=["embed_tokens", "lm_head"]))
     assert_is_merged(load_language_model(saved(tmp_path / "adapter", model, tokenizer)), model, TOKENS + 2)
+
+
+def test_adapters_for_the_text_half_of_a_vision_language_model_are_merged(tmp_path):
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.Qwen3_5Config(text_config=families.settings("qwen3_5_text"), vision_config=vision)
+    folder = saved(tmp_path / "base", transformers.AutoModelForImageTextToText.from_config(config))
+    for loader in (transformers.AutoModelForCausalLM, transformers.AutoModelForImageTextToText):
+        model = trained(loader.from_pretrained(folder), peft.LoraConfig(r=4, target_modules=["down_proj"]))
+        assert_is_merged(load_language_model(saved(tmp_path / loader.__name__, model)), model)
+
+
+@torch.no_grad()
+def test_an_adapter_that_cannot_merge_stays_in_place():
+    model = trained(tiny_model(), peft.LoraConfig(r=4, target_modules=["o_proj"], lora_bias=True))
+    assert sqnr(model(input_ids=TOKENS).logits, load_language_model(model)(input_ids=TOKENS).logits) > 80
+
+
+def test_a_template_that_only_the_processor_has_is_kept(tmp_path):
+    (saved(tmp_path, byte_tokenizer(None)) / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert load_tokenizer(tmp_path, None, None).chat_template == TEMPLATE
+
+
+def test_a_block_that_the_config_leaves_out_is_named(tmp_path):
+    edit_config(saved(tmp_path, tiny_model(num_hidden_layers=2)), num_hidden_layers=1)
+    with pytest.raises(ModelError, match=r"has model\.layers\.1\..* leaves out"):
+        load_language_model(tmp_path)
 
 
 def edit_weights(path, change):

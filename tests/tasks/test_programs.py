@@ -94,7 +94,7 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
     # ExecuTorch's own runner says the same.
     from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 
-    assert LoadedMethod(program).constant("get_eos_ids") == [END_OF_TEXT, END_OF_TURN]
+    assert LoadedMethod(program).constant("get_eos_ids") == [END_OF_TURN, END_OF_TEXT]
     runner, said = TextLLMRunner(str(folder / "model.pte"), str(folder / "tokenizer.json")), []
     runner.generate(
         f"<turn>{LONG}<end><turn>", GenerationConfig(echo=False, max_new_tokens=9, temperature=0), said.append
@@ -103,7 +103,7 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
 
     # With its default settings it stops at the end of the cache, also in a later turn.
     runner.reset()
-    for prompt, expected in ((f"<turn>{LONG}<end><turn>", f"{reply}<eos>"), ("<end><turn>Go on", "<eos><eos>")):
+    for prompt, expected in ((f"<turn>{LONG}<end><turn>", f"{reply}<end>"), ("<end><turn>Go on", "<end><end>")):
         said.clear()
         runner.generate(prompt, GenerationConfig(echo=False, temperature=0), said.append)
         assert "".join(said) == expected
@@ -119,17 +119,15 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
     assert "tokenizer.json" in capsys.readouterr().err
 
 
-def test_a_chat_has_a_system_prompt_turns_and_a_switch_for_thinking(built, capsys, monkeypatch):
+def test_a_chat_has_a_system_prompt_turns_and_a_switch_for_thinking(built, monkeypatch):
     generator, fed = Generator.of_folder(built[1]), []
     generator.tokenizer.chat_template = TEMPLATE + "{% if enable_thinking is false %}plain{% endif %}"
     monkeypatch.setattr(Generator, "of_folder", lambda _: generator)
     monkeypatch.setattr(generator, "greedy", lambda tokens: fed.append(generator.tokenizer.decode(tokens)) or [])
-    assert main(["generate", "any", "Hi", "Hello", "Why?", "--system", "Be brief", "--no-thinking"]) == 0
+    assert main(["generate", "any", "Why?", "--after", "Hi", "Hello", "--system", "Be brief", "--no-thinking"]) == 0
     assert main(["generate", "any", "Hi"]) == 0
     turns = "<turn>Be brief<end><turn>Hi<end><turn>Hello<end><turn>Why?<end>"
     assert fed == [f"{turns}<turn>plain", "<turn>Hi<end><turn>"]
-    assert main(["generate", "any", "Hi", "Hello"]) == 1
-    assert "the last is the user's" in capsys.readouterr().err
     with pytest.raises(ConfigError, match="role and content"):
         generator.generate(["Hi"], 1, None)
     generator.tokenizer.chat_template = None

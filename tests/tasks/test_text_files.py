@@ -1,6 +1,8 @@
 """Calibration text from files, however they were saved."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -37,6 +39,15 @@ def test_json_lines_hold_texts_or_chats(tmp_path):
     (path := tmp_path / "train.JSONL").write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
     assert read_documents(path) == ["one\u2028line", "two", *[CHAT] * len(RECORDS)]
     assert read_documents(RECORDS) == [CHAT] * len(RECORDS)
+
+
+def test_a_pipe_and_a_cut_emoji_are_read():
+    reading, writing = os.pipe()
+    os.write(writing, b"Some text")
+    os.close(writing)
+    documents = [*read_documents(Path(f"/dev/fd/{reading}")), json.loads('"\\ud83d!!"')]
+    windows = cut_into_windows(documents, tokenizer := byte_tokenizer(), tiny_model(), count=3, length=64)
+    assert tokenizer.decode(torch.cat(windows)) == "Some text?!!"
 
 
 def test_a_chat_gets_the_models_template():

@@ -90,8 +90,14 @@ def _parser() -> argparse.ArgumentParser:
         )
         each.add_argument("--json", type=Path, metavar="FILE", help="write the report as JSON")
     generate.add_argument("folder", type=Path, help="with model.pte and tokenizer.json")
+    generate.add_argument("prompt", help="a user's turn, or text to continue for a model without a chat template")
     generate.add_argument(
-        "prompt", nargs="+", help="the user's turn, after any earlier turns; or text to continue, for a base model"
+        "--after",
+        nargs=2,
+        action="extend",
+        default=[],
+        metavar=("TURN", "REPLY"),
+        help="an earlier turn of the user's, and the model's reply; may be repeated",
     )
     generate.add_argument("--system", metavar="TEXT", help="a system prompt")
     generate.add_argument(

@@ -14,7 +14,7 @@ from xnnquant.api import quantizing, tuning, verifying
 from xnnquant.api.options import checked_settings
 from xnnquant.api.results import QuantizedModel
 from xnnquant.backend.summary import describe_methods, summarize
-from xnnquant.backend.targets import arm_targets
+from xnnquant.backend.targets import HOST, arm_targets
 from xnnquant.capture.exporting import capture
 from xnnquant.capture.signature import Signature
 from xnnquant.cli.data_files import read_calibration
@@ -28,7 +28,7 @@ from xnnquant.tasks.causal_lm import quantize_language_model
 from xnnquant.tasks.chat import turns
 from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder
 from xnnquant.tasks.generation import Generator
-from xnnquant.tasks.loading import DEFAULT_CONTEXT, import_transformers
+from xnnquant.tasks.loading import DEFAULT_CONTEXT, has_the_delta_rule, import_transformers
 from xnnquant.tasks.result import QuantizedLanguageModel
 from xnnquant.tasks.speech import quantize_speech_model
 
@@ -117,7 +117,8 @@ def llm(arguments: Namespace) -> str:
     _check_outputs(
         (arguments.calibration, arguments.recipe), [*files, arguments.report, arguments.json], arguments.output
     )
-    arm_targets(arguments.verify_on)
+    if any(target is not HOST for target in arm_targets(arguments.verify_on)) and has_the_delta_rule(arguments.model):
+        raise ConfigError("The Arm runner lacks the kernel for this model's gated delta rule. Leave --verify-on out.")
     import_transformers().logging.disable_progress_bar()
     result = quantize_language_model(
         arguments.model,
@@ -134,9 +135,7 @@ def llm(arguments: Namespace) -> str:
 
 def generate(arguments: Namespace) -> str:
     show = functools.partial(print, end="", flush=True)
-    if len(arguments.prompt) % 2 == 0:
-        raise ConfigError("The user's and the model's turns alternate, and the last is the user's. Put each in quotes.")
-    prompt = turns(*arguments.prompt) if len(arguments.prompt) > 1 else arguments.prompt[0]
+    prompt = turns(*arguments.after, arguments.prompt) if arguments.after else arguments.prompt
     generator = Generator.of_folder(arguments.folder)
     generator.generate(prompt, arguments.max_new_tokens, show, arguments.system, arguments.thinking)
     return ""

@@ -21,7 +21,8 @@ from xnnquant.errors import FileFormatError
 from xnnquant.files import cache_folder
 
 _LEAST_BYTES = 1 << 18
-_FILE_BYTES = 1 << 27  # a file lasts until its last tensor is dropped, and holds a descriptor until then
+# A file lasts until its last tensor is dropped, and holds a descriptor until then. macOS allows only 256 of those.
+_FILE_BYTES, _SHARE_OF_ALL = 1 << 27, 1 / 16
 _MOST_RESIDENT, _WATCH_SECONDS = 3 << 26, 0.02
 _STATISTICS = Path("/proc/self/statm")
 
@@ -62,7 +63,7 @@ def stored(tensor: Tensor) -> Tensor:
     try:
         if not _open or _open[0].used + tensor.nbytes > len(_open[0].mapping):
             _close()
-            _open.append(_File(max(tensor.nbytes, _FILE_BYTES)))
+            _open.append(_File(max(tensor.nbytes, _FILE_BYTES, int(_SHARE_OF_ALL * sum(map(len, list(_mappings)))))))
         copy = _open[0].append(tensor.detach())
     except OSError as error:
         raise FileFormatError(

@@ -40,12 +40,12 @@ def keep_state_with_adapters(model: Any) -> None:
     if holder_of(model) is not model:
         model.register_load_state_dict_pre_hook(move_state_to_the_tuner)
     for adapter, note in _notes_that_hold(model).items():
-        if _note_in(Path(note["folder"])) != note:
+        if _note_in(folder := Path(note["folder"]).expanduser()) != note:
             raise FileFormatError(
                 f"These adapters were trained with QAT, and their ranges are no longer in {note['folder']}, where they "
                 f"were saved. Prepare a new PEFT model, and call load_adapter on the result. {_AFRESH}"
             )
-        model.load_adapter(note["folder"], adapter, is_trainable=True)
+        model.load_adapter(str(folder), adapter, is_trainable=True)
 
 
 def refuse_adapters_without_their_state(model: nn.Module) -> None:
@@ -101,7 +101,7 @@ def _finish_saving(model: Any, adapter: str, folder: Path) -> None:
     if not (folder / _CONFIG).exists():
         return
     state, config = getattr(model, STATE), json.loads((folder / _CONFIG).read_bytes())
-    note = {"folder": str(folder.resolve()), "adapters": _digest(model, adapter), "grids": _grids(state)}
+    note = {"folder": _without_the_user(folder.resolve()), "adapters": _digest(model, adapter), "grids": _grids(state)}
     config[_NOTES] = (config.get(_NOTES) or {}) | {STATE: note}
     files: dict[Any, bytes] = {folder / _CONFIG: json.dumps(config, indent=2).encode()}
     saved = safetensors.safe_open(folder / _ADAPTERS, "pt").keys() if (folder / _ADAPTERS).exists() else ()
@@ -112,6 +112,12 @@ def _finish_saving(model: Any, adapter: str, folder: Path) -> None:
             {key: each.contiguous() for key, each in state.state_dict().items()}
         )
     write_together(files)
+
+
+def _without_the_user(folder: Path) -> str:
+    """People upload the config, and their home folder has their name."""
+    home = Path.home().resolve()
+    return str("~" / folder.relative_to(home) if folder.is_relative_to(home) else folder)
 
 
 def _finish_loading(state: nn.Module, folder: Path) -> None:

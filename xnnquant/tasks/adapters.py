@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from xnnquant.errors import ModelError, XnnquantError, summary
+from xnnquant.errors import ModelError, XnnquantError
 from xnnquant.graph import scratch
 
 
@@ -32,13 +32,19 @@ def require_mergeable(config: Any) -> None:
         raise ModelError("The adapter learns a prompt, which no weight can hold. Only adapters such as LoRA merge.")
 
 
+def saved_shapes(name: str) -> dict[str, torch.Size]:
+    import peft
+
+    return {key: each.shape for key, each in peft.load_peft_weights(name, "cpu").items()}
+
+
 def attach(base: Any, name: str, tokens: int) -> Any:
     """The base's table first grows to the size that the adapters were trained with. Their tokenizer has `tokens`."""
     import peft
 
     table = base.get_input_embeddings()
     path = next(path for path, module in base.named_modules() if module is table).rpartition(".")[2]
-    saved = [len(each) for key, each in peft.load_peft_weights(name, "cpu").items() if _is_table(key, path)]
+    saved = [sizes[0] for key, sizes in saved_shapes(name).items() if _is_table(key, path)]
     if (rows := saved[0] if saved else max(tokens, table.num_embeddings)) != table.num_embeddings:
         base.resize_token_embeddings(rows)
     with warnings.catch_warnings():
@@ -56,7 +62,7 @@ def has_adapters(model: nn.Module) -> bool:
 
 @torch.no_grad()
 def merged(model: Any) -> Any:
-    """The base of a private model, with the adapters in its weights. Any that PEFT cannot merge stay in place."""
+    """The base of a private model, with the adapters in its weights. None if PEFT cannot merge them."""
     _untie(model)
     try:
         if hasattr(model, "get_base_model"):
@@ -65,11 +71,14 @@ def merged(model: Any) -> Any:
             if hasattr(module, "get_base_layer") and not module.disable_adapters:
                 module.merge()
                 model.set_submodule(path, module.get_base_layer())
-    except (AttributeError, NotImplementedError, ValueError) as error:
-        if not hasattr(model, "get_base_model"):
-            raise ModelError(f"PEFT cannot merge these adapters. {summary(error)}") from error
-        return model.get_base_model()
+    except (AttributeError, RuntimeError, ValueError):
+        return None
     return model
+
+
+def base_of(model: Any) -> Any:
+    """With any adapters in place."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def _untie(model: nn.Module) -> None:

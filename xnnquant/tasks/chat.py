@@ -90,7 +90,7 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
             encode(tokenizer, text.rpartition(_REPLY)[2] if _REPLY in text else ""),
             tokenizer.added_tokens_decoder,
         )
-        found += [
+        found[:0] = [
             token for token in after if token in added and token != tokenizer.unk_token_id and str(added[token]).strip()
         ][:1]
     known = model.get_input_embeddings().num_embeddings

@@ -59,6 +59,10 @@ class Generator(Stepper):
         super().__init__(program)
         self.ends = set(self._forward.constant("get_eos_ids"))
         self.tokenizer = chat.restore_tokenizer(tokenizer_json, next(iter(self._forward.constant(_CHAT)), None))
+        # Such a tokenizer puts a space before a reply's first word too, which the runner's file cannot strip.
+        self._marks_spaces = bool(self.tokenizer.chat_template) and "Prepend" in str(
+            self.tokenizer.backend_tokenizer.normalizer
+        )
 
     @staticmethod
     def of_folder(folder: PathLike) -> "Generator":
@@ -101,7 +105,8 @@ class Generator(Stepper):
         for _, token in zip(range(most), self.greedy(tokens), strict=False):
             if token in self.ends:
                 break
-            if piece := stream.step(self.tokenizer.backend_tokenizer, token):
+            piece = stream.step(self.tokenizer.backend_tokenizer, token) or ""
+            if piece := piece if pieces or not self._marks_spaces else piece.removeprefix(" "):
                 pieces.append(piece)
                 if on_text:
                     on_text(piece)

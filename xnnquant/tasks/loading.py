@@ -1,8 +1,11 @@
 """From a name, a folder or a loaded model to a private float32 model, its tokenizer and its limits."""
 
 import contextlib
+import copy
+import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,7 +47,7 @@ def load_language_model(model: object) -> Any:
     return loaded
 
 
-def load_model(model: object, loaders: Iterable[str], kind: str) -> Any:
+def load_model(model: object, loaders: Sequence[str], kind: str) -> Any:
     """A model of ours to rewire, with weights of its own, and with its adapters merged.
 
     Args:
@@ -52,16 +55,22 @@ def load_model(model: object, loaders: Iterable[str], kind: str) -> Any:
         kind: What those load, for messages.
     """
     transformers = import_transformers()
-    with same_random_numbers():
+
+    def load() -> Any:
         if isinstance(model, str | os.PathLike):
-            private = _from_checkpoint(transformers, os.fspath(model), loaders, kind)
-        else:
-            private = _private_copy(_checked(transformers, model))
-        return (_merged(private) if adapters.has_adapters(private) else private).requires_grad_(False).eval()
+            return _from_checkpoint(transformers, os.fspath(model), loaders, kind)
+        return _private_copy(_checked(transformers, model))
+
+    with same_random_numbers():
+        if adapters.has_adapters(private := load()):
+            private = _if_the_same(private, adapters.merged) or _if_the_same(load(), adapters.base_of)
+    if private is None:
+        raise ModelError("These adapters neither merge nor run without PEFT's own forward. Use others, such as LoRA.")
+    return private.requires_grad_(False).eval()
 
 
 def _checked(transformers: Any, model: Any) -> Any:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base = adapters.base_of(model)
     if not isinstance(base, transformers.PreTrainedModel):
         raise ModelError(
             f"Expected a Hugging Face name, a folder or a model of transformers, and got a {type(model).__name__}. "
@@ -80,27 +89,30 @@ def _private_copy(model: Any) -> Any:
 
 
 @torch.no_grad()
-def _merged(model: Any) -> Any:
-    base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if base.config.is_encoder_decoder:
-        return adapters.merged(model)
-    tokens = torch.arange(3, 11)[None] % base.config.get_text_config().vocab_size
-    expected, merged = model(input_ids=tokens)[0], adapters.merged(model)
-    if first_difference([expected], [merged(input_ids=tokens)[0]], SAME_DB):
-        raise ModelError("Merging the adapters changes the model's results. Merge them yourself, and pass that model.")
-    return merged
+def _if_the_same(model: Any, change: Callable[[Any], Any]) -> Any:
+    """The changed model, or None if it then answers otherwise. `model` is used up."""
+    config = adapters.base_of(model).config
+    if config.is_encoder_decoder:
+        return change(model)
+    tokens = torch.arange(3, 11)[None] % config.get_text_config().vocab_size
+    expected, changed = model(input_ids=tokens)[0], change(model)
+    return None if changed is None or first_difference([expected], [changed(input_ids=tokens)[0]], SAME_DB) else changed
 
 
-def _from_checkpoint(transformers: Any, name: str, loaders: Iterable[str], kind: str) -> Any:
+def _from_checkpoint(transformers: Any, name: str, loaders: Sequence[str], kind: str) -> Any:
     try:
         if adapter := adapters.adapter_config(transformers, name):
-            base = _from_checkpoint(transformers, adapter.base_model_name_or_path, loaders, kind)
+            # Adapters that were trained on the text half alone have the names of that class.
+            ordered = loaders if _is_of_the_whole(name) else loaders[::-1]
+            base = _from_checkpoint(transformers, adapter.base_model_name_or_path, ordered, kind)
             return adapters.attach(
                 base, name, len(_stored_tokenizer(transformers, name)) if _has_tokenizer(name) else 0
             )
         _require_float(transformers.PreTrainedConfig.get_config_dict(name)[0], name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if config.is_encoder_decoder and loaders == LANGUAGE_MODELS:  # transformers would load the decoder alone
+        if config.is_encoder_decoder and set(loaders) == set(
+            LANGUAGE_MODELS
+        ):  # transformers would load the decoder alone
             raise ModelError(
                 f"{name} has an encoder and a decoder, so it is not {kind}. For Whisper, use `xnnquant speech`, and "
                 "for others quantize_submodules."
@@ -124,6 +136,10 @@ def _from_checkpoint(transformers: Any, name: str, loaders: Iterable[str], kind:
     return _private_copy(model)
 
 
+def _is_of_the_whole(adapter: str) -> bool:
+    return any(part in key for key in adapters.saved_shapes(adapter) for part in ("language_model.", "text_model."))
+
+
 def _require_float(config: dict[str, Any], name: str) -> None:
     parts = config, config.get("text_config") or {}
     if any(part.get(key) for part in parts for key in ("quantization_config", "quantization", "compression_config")):
@@ -141,8 +157,12 @@ def _require_all_weights(model: Any, found: dict[str, Any], name: str) -> None:
             + (f"It has {_some(unused)} instead. Give the weights the model's names. " if unused else "")
             + "Save the whole model, with its output layer, through save_pretrained."
         )
-    linears = {path for path, module in model.named_modules() if isinstance(module, nn.Linear)}
-    if dropped := [key for key in unused if key.rpartition(".")[0] in linears]:
+    modules = dict(model.named_modules())
+    blocks = tuple(f"{path}." for path, module in modules.items() if isinstance(module, nn.ModuleList))
+    if getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0):  # further blocks, for speculation
+        blocks = tuple(f"{path}." for path in modules if f"{path.rpartition('.')[0]}." in blocks)
+    in_blocks = [key for key in unused if key.startswith(blocks) and key.endswith(".weight")]
+    if dropped := in_blocks or [key for key in unused if isinstance(modules.get(key.rpartition(".")[0]), nn.Linear)]:
         raise ModelError(f"{name} has {_some(dropped)}, which its config.json leaves out of the model. Mend that file.")
 
 
@@ -157,14 +177,25 @@ def load_tokenizer(tokenizer: object, model: Any, given: object) -> Any:
         if (tokenizer := next(filter(_has_tokenizer, names), None)) is None:
             raise ConfigError("No tokenizer is stored with this model. Pass tokenizer=, or save one into its folder.")
     if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = _stored_tokenizer(import_transformers(), tokenizer)
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # of a processor
+        template, tokenizer = _processors_template(tokenizer), _stored_tokenizer(import_transformers(), tokenizer)
+    else:
+        template, tokenizer = getattr(tokenizer, "chat_template", None), getattr(tokenizer, "tokenizer", tokenizer)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise ConfigError(
             f"The tokenizer is a {type(tokenizer).__name__}, which cannot be written as tokenizer.json. Pass what "
             "AutoTokenizer.from_pretrained gives."
         )
+    if template and not tokenizer.chat_template:  # a model that takes pictures may keep it in its processor
+        tokenizer = copy.copy(tokenizer)
+        tokenizer.chat_template = template
     return tokenizer
+
+
+def _processors_template(name: str | os.PathLike[str]) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        if path := import_transformers().utils.cached_file(os.fspath(name), "chat_template.json"):
+            return json.loads(Path(path).read_bytes()).get("chat_template")
+    return None
 
 
 def _has_tokenizer(name: str | os.PathLike[str]) -> bool:
@@ -180,6 +211,14 @@ def _stored_tokenizer(transformers: Any, name: str | os.PathLike[str]) -> Any:
         return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"Cannot load the tokenizer of {name}. {summary(error, 300)}") from error
+
+
+def has_the_delta_rule(name: str) -> bool:
+    """By its config alone."""
+    with contextlib.suppress(OSError):
+        config = import_transformers().PreTrainedConfig.get_config_dict(name)[0]
+        return "linear_num_value_heads" in (config.get("text_config") or config)
+    return False
 
 
 def fit_context(model: Any, context: object) -> int:

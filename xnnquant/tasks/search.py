@@ -129,7 +129,7 @@ class Search:
         program = converted_program(
             {FORWARD: self._in_float}, copies, self._truth, self._settings, graphs.keep_last_logits
         )
-        half_cache.store_in_half(program.graphs[FORWARD], self._halved)
+        half_cache.store_in_half(program.graphs[FORWARD], self._halved if program.is_quantized else ())
         program.constants = self._constants
         give_back_memory()
         return program

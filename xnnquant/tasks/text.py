@@ -58,7 +58,11 @@ _REQUESTS = (
 
 def cut_into_windows(documents: list[Document], tokenizer: Any, model: Any, *, count: int, length: int) -> list[Tensor]:
     """Spread evenly over the text. Each starts as a prompt would, with the tokenizer's first token if it has one."""
-    texts = [text for text in (_as_text(tokenizer, document) for document in documents) if text.strip()]
+    texts = [
+        text.encode(errors="replace").decode()
+        for text in (_as_text(tokenizer, document) for document in documents)
+        if text.strip()
+    ]
     pieces = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
     tokens = _checked([token for piece in pieces for token in piece], model)
     if len(tokens) < _FEWEST_WINDOWS * _SHORTEST_WINDOW:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from xnnquant.errors import CalibrationError
 from xnnquant.tasks.chat import Messages, turns
@@ -44,8 +44,9 @@ def _read_file(path: Path) -> list[Document]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             if "\0" not in (text := file.read(_MOST_CHARACTERS)):
-                file.seek(0)
-                return _first(_records(file, path)) if path.suffix.lower() in _JSON_SUFFIXES else [text]
+                if path.suffix.lower() not in _JSON_SUFFIXES:
+                    return [text]
+                return _first(_records((text + file.readline()).split("\n"), path))
     except OSError as error:
         raise CalibrationError(f"Cannot read the calibration text {path}: {error.strerror}.") from error
     except UnicodeDecodeError:
@@ -53,8 +54,8 @@ def _read_file(path: Path) -> list[Document]:
     raise CalibrationError(f"{path} is not UTF-8 text. Save the calibration text as UTF-8.")
 
 
-def _records(file: TextIO, path: Path) -> Iterator[Document]:
-    for number, line in enumerate(file, 1):
+def _records(lines: list[str], path: Path) -> Iterator[Document]:
+    for number, line in enumerate(lines, 1):
         try:
             yield from [_document(json.loads(line), f"Line {number} of {path}")] if line.strip() else ()
         except (json.JSONDecodeError, RecursionError) as error:
