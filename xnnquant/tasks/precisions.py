@@ -70,7 +70,7 @@ def _choose(node: Node, config: Config) -> None:
     node.meta[marks.CHOICE] = Choice(config and read_config(config), AUTOMATIC)
 
 
-def smallest_size(graph: GraphModule) -> tuple[int, int]:
+def smallest_size(graph: GraphModule, *, may_gain_biases: bool = True) -> tuple[int, int]:
     """Bounds on the size of the program that the graph's decisions give: its weights alone, and with all else."""
     quantized, tied, weights = set(), set(), 0.0
     for node, decision in decided_nodes(graph):
@@ -85,7 +85,7 @@ def smallest_size(graph: GraphModule) -> tuple[int, int]:
     biases = sum(
         4 * layer.out_channels for node in quantized for layer in map(Layer.of, node.users) if layer and not layer.bias
     )
-    rest = floats + biases + _BYTES_PER_NODE * len(graph.graph.nodes) + _BYTES_PER_PROGRAM
+    rest = floats + biases * may_gain_biases + _BYTES_PER_NODE * len(graph.graph.nodes) + _BYTES_PER_PROGRAM
     return int(weights), math.ceil(weights + rest)
 
 

@@ -79,7 +79,9 @@ class Search:
         def build(spare: float) -> Program:
             return self._program(self._rounded(self._ranking.for_bytes(spare)))
 
-        return size_budget.within_size(max_bytes, max_bytes - precisions.smallest_size(self._in_float.graph)[1], build)
+        corrects = self._settings.recovery.correct_bias is not False
+        _, smallest = precisions.smallest_size(self._in_float.graph, may_gain_biases=corrects)
+        return size_budget.within_size(max_bytes, max_bytes - smallest, build)
 
     def _within_kl(self, max_kl: float) -> tuple[Program, float]:
         aim, correction = _MARGIN * max_kl, 1.0
