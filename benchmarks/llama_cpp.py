@@ -34,7 +34,7 @@ class LlamaCpp:
         return done.stdout if tool == "bench" else done.stdout + done.stderr
 
     def _score(self, name: str, *options: str) -> str:
-        sizes = "-c", CHUNK, "--chunks", CHUNKS
+        sizes = "-c", CHUNK, "--chunks", CHUNKS, "-t", 1
         return self._run(
             "perplexity", "-m", f"{name}.gguf", "-f", "scored.txt", *sizes, "--kl-divergence-base", "base", *options
         )
@@ -48,7 +48,9 @@ class LlamaCpp:
         cached.use_state(model := transformers.AutoModelForCausalLM.from_pretrained(self.model, dtype="float32"))
         windows = text.write_windows(model, tokenizer, count=32, length=256)
         (self.work / "own.txt").write_text("\n".join(map(tokenizer.decode, windows)), encoding="utf-8")
-        self._run("imatrix", "-m", "float.gguf", "-f", "own.txt", "-c", CHUNK, "--no-ppl", "-o", "importance.gguf")
+        self._run(
+            "imatrix", "-m", "float.gguf", "-f", "own.txt", "-c", CHUNK, "--no-ppl", "-t", 1, "-o", "importance.gguf"
+        )
         self._score("float")
 
     def sizes_and_kl(self) -> dict[str, tuple[int, float]]:
@@ -65,7 +67,7 @@ class LlamaCpp:
     def speed(self, name: str, count: int, position: int, threads: int) -> float:
         """Tokens per second, for a prefill of `count` tokens or for decoding, with or without flash attention."""
         tokens = ("-p", count, "-n", 0) if count > 1 else ("-p", 0, "-n", 16)
-        options = "-d", position, "-t", threads, "-fa", "0,1", "-r", 3, "-o", "json"
+        options = "-d", position, "-t", threads, "-fa", "0,1", "-r", 2, "-o", "json"
         return max(
             statistics.median(each["samples_ts"])
             for each in json.loads(self._run("bench", "-m", f"{name}.gguf", *tokens, *options))

@@ -28,6 +28,7 @@ class Family(NamedTuple):
     is_rotated: bool = True
     is_run: bool = False  # on the runtime, in every test run. It has operators that no other has.
     refusal: str | None = None
+    least_db: float = 10  # at 4 bits, on random weights. A gate or a router passes more of the error on.
 
 
 def _with_pictures(text_family, text, **others):
@@ -43,27 +44,36 @@ FAMILIES = {
     "gemma2": Family("Gemma 2", "Sliding windows, capped scores", _WINDOWS, is_rotated=False),
     "gemma3_text": Family("Gemma 3", "Sliding windows", _WINDOWS, is_rotated=False),
     "gemma4_text": Family(
-        "Gemma 4", "Layers that share a cache", {**_SHARING, "global_head_dim": 32}, is_rotated=False, is_run=True
+        "Gemma 4",
+        "Layers that share a cache",
+        {**_SHARING, "global_head_dim": 32},
+        is_rotated=False,
+        is_run=True,
+        least_db=5,
     ),
     "phi": Family("Phi-2", "", _GROUPED),
     "phi3": Family("Phi-3, Phi-4", "A sliding window", {**_GROUPED, "sliding_window": 7}),
-    "granite": Family("Granite 3", "", _TIED),
-    "olmo2": Family("OLMo 2", "", _GROUPED, is_rotated=False),
+    "granite": Family("Granite 3", "", _TIED, least_db=5),
+    "olmo2": Family("OLMo 2", "", _GROUPED, is_rotated=False, least_db=5),
     "stablelm": Family("StableLM", "", _GROUPED),
     "starcoder2": Family("StarCoder2", "", _GROUPED),
     "gpt2": Family("GPT-2", "", {**_PLAIN, "n_positions": 48}),
     "gpt_neox": Family("Pythia", "", {**_PLAIN, "intermediate_size": 128}),
-    "lfm2": Family("LFM2", "Short convolutions", _CONVOLUTIONS),
-    "qwen3_5_text": Family("Qwen3.5", "The gated delta rule", _DELTA, is_run=True),
-    "qwen3_moe": Family("Qwen3-MoE", "Experts", _GROUPED | _EXPERTS),
-    "mixtral": Family("Mixtral", "Experts", _GROUPED | _EXPERTS),
-    "granitemoe": Family("Granite 3 MoE", "Experts", _GROUPED | _EXPERTS),
+    "lfm2": Family("LFM2", "Short convolutions", _CONVOLUTIONS, least_db=5),
+    "qwen3_5_text": Family("Qwen3.5", "The gated delta rule", _DELTA, is_run=True, least_db=5),
+    "qwen3_moe": Family("Qwen3-MoE", "Experts", _GROUPED | _EXPERTS, least_db=5),
+    "mixtral": Family("Mixtral", "Experts", _GROUPED | _EXPERTS, least_db=5),
+    "granitemoe": Family("Granite 3 MoE", "Experts", _GROUPED | _EXPERTS, least_db=5),
     "lfm2_moe": Family(
-        "LFM2-MoE", "Short convolutions, experts", {**_CONVOLUTIONS, **_EXPERTS, "num_dense_layers": 1}, is_run=True
+        "LFM2-MoE",
+        "Short convolutions, experts",
+        {**_CONVOLUTIONS, **_EXPERTS, "num_dense_layers": 1},
+        is_run=True,
+        least_db=5,
     ),
-    "deepseek_v3": Family("DeepSeek-V3", "Latent attention, experts", _LATENT),
-    "smolvlm": Family("SmolVLM", "Its text half", _with_pictures("llama", _GROUPED, image_token_id=263)),
-    "llava": Family("LLaVA", "Its text half", _with_pictures("llama", _GROUPED, image_token_index=263)),
+    "deepseek_v3": Family("DeepSeek-V3", "Latent attention, experts", _LATENT, least_db=5),
+    "smolvlm": Family("SmolVLM", "Its text half", _with_pictures("llama", _GROUPED, image_token_id=263), least_db=5),
+    "llava": Family("LLaVA", "Its text half", _with_pictures("llama", _GROUPED, image_token_index=263), least_db=5),
     "mamba": Family("Mamba", "A selective scan", {**_PLAIN, "state_size": 4}, refusal="other results"),
     "granitemoehybrid": Family("Granite 4 H", "Mamba layers", _TWO | _EXPERTS | _MAMBA, refusal="other results"),
     "gpt_oss": Family("gpt-oss", "Attention sinks", _WINDOWS | _EXPERTS, refusal="other results"),

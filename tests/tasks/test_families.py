@@ -27,7 +27,7 @@ def test_each_family_gives_its_own_logits_from_its_state(family, request):
     result = quantized(model, calibration=None, recovery=xnnquant.Recovery(rotate=True))
     program = result._program
     assert sqnr_in_pieces(program.float_graphs, model) > 80
-    assert sqnr_in_pieces(program.graphs, model, texts=6) > 5
+    assert sqnr_in_pieces(program.graphs, model, texts=6) > FAMILIES[family].least_db
     assert ("rotation" in {gain.technique for gain in program.gains}) == FAMILIES[family].is_rotated
     found = precisions(program.graphs["forward"])
     assert sum("int4" in each for each in found.values()) >= 3
@@ -38,7 +38,9 @@ def test_each_family_gives_its_own_logits_from_its_state(family, request):
     assert model.config.to_dict() == settings
     assert model.config._attn_implementation == attention
     if FAMILIES[family].is_run or request.config.getoption("--run-families"):
-        assert sqnr_in_pieces(lambda calls: HOST.run(result.to_pte(), calls), model, texts=6) > 5
+        assert (
+            sqnr_in_pieces(lambda calls: HOST.run(result.to_pte(), calls), model, texts=6) > FAMILIES[family].least_db
+        )
         assert any("all 4 experts" in note and "% of a token" in note for note in result.report.notes) == bool(
             of_experts
         )
