@@ -101,7 +101,10 @@ class Generator(Stepper):
                 f"The prompt has {len(tokens)} tokens, and must have from 1 to {self.context}, the program's context."
             )
         # A base model goes on within the prompt's last word, which the decoder must have seen.
-        stream, pieces = DecodeStream([] if self.tokenizer.chat_template else tokens, skip_special_tokens=True), []
+        stream, pieces = (
+            DecodeStream([] if self.tokenizer.chat_template else tokens, skip_special_tokens=True),
+            list[str](),
+        )
         for _, token in zip(range(most), self.greedy(tokens), strict=False):
             if token in self.ends:
                 break

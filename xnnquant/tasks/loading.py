@@ -170,7 +170,7 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
-def load_tokenizer(tokenizer: object, model: Any, given: object) -> Any:
+def load_tokenizer(tokenizer: Any, model: Any, given: object) -> Any:
     """By default the one that is stored with the model, or with the base of its adapters."""
     if tokenizer is None:
         names = [each for each in (given, model.name_or_path) if each and isinstance(each, str | os.PathLike)]

@@ -68,7 +68,7 @@ def _peak_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
-_JOBS: dict[str, Callable[..., Iterator[Any]]] = {job.__name__: job for job in (call_methods, chat, peak_memory)}  # type: ignore[misc]
+_JOBS: dict[str, Callable[..., Iterator[Any]]] = {job.__name__: job for job in (call_methods, chat, peak_memory)}
 
 
 def answer(
