@@ -22,9 +22,11 @@ result.report.to_html("report.html")
 torch.testing.assert_close(result(samples[0]), model(samples[0]), atol=0.05, rtol=0)
 print(result.report.program)
 
-words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "hello": 1}, unk_token="?"))
+letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+words = tokenizers.Tokenizer(tokenizers.models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+words.pre_tokenizer, words.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
 transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("tiny")
-transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2)).save_pretrained(
+transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=256, n_embd=32, n_layer=1, n_head=2)).save_pretrained(
     "tiny"
 )
 sys.exit(main(["llm", "tiny", "-o", "out", "--context", "16"]) or main(["generate", "out", "hello"]))
