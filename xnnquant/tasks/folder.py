@@ -1,9 +1,10 @@
 """The folder that an app gives one of ExecuTorch's runners."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from xnnquant.errors import FileFormatError
+from xnnquant.errors import FileFormatError, XnnquantError, summary
 from xnnquant.files import PathLike, write_together
 
 PROGRAM_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE = "model.pte", "tokenizer.json", "tokenizer_config.json"
@@ -17,6 +18,19 @@ def check_folder(folder: PathLike) -> None:
     has_tokenizer = any(Path(folder, name).exists() for name in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE))
     if has_tokenizer and any(Path(folder, name).exists() for name in _OF_A_CHECKPOINT):
         raise FileFormatError(f"{folder} holds a checkpoint, whose tokenizer would be overwritten. Name a new folder.")
+
+
+@contextlib.contextmanager
+def reading(folder: PathLike, advice: str) -> Iterator[None]:
+    """Name a file that is missing or damaged, while the folder's files are loaded."""
+    try:
+        yield
+    except OSError as error:
+        raise FileFormatError(f"Cannot read {error.filename}: {error.strerror}. {advice}") from error
+    except XnnquantError:
+        raise
+    except Exception as error:  # tokenizers raises nothing narrower
+        raise FileFormatError(f"A file in {folder} is damaged. {advice} {summary(error, 200)}") from error
 
 
 def write_folder(folder: PathLike, files: Mapping[PathLike, bytes]) -> None:

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from xnnquant.backend.runtime import LoadedMethod
 from xnnquant.backend.summary import method_names
-from xnnquant.errors import ConfigError, FileFormatError, XnnquantError, summary
+from xnnquant.errors import ConfigError, FileFormatError
 from xnnquant.files import PathLike
 from xnnquant.tasks import chat
-from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_FILE
+from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_FILE, reading
 from xnnquant.tasks.graphs import Limits, inputs_at
 
 _CHAT = "get_chat_template"
@@ -67,17 +67,11 @@ class Generator(Stepper):
     @staticmethod
     def of_folder(folder: PathLike) -> "Generator":
         advice = "Name a folder that `xnnquant llm` wrote."
-        try:
+        with reading(folder, advice):
             program = Path(folder, PROGRAM_FILE).read_bytes()
             if not {"forward", "get_max_seq_len", "get_max_context_len"} <= set(method_names(program)):
                 raise FileFormatError(f"{Path(folder, PROGRAM_FILE)} is not a language model's program. {advice}")
             return Generator(program, Path(folder, TOKENIZER_FILE).read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise FileFormatError(f"Cannot read {error.filename}: {error.strerror}. {advice}") from error
-        except XnnquantError:
-            raise
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise FileFormatError(f"A file in {folder} is damaged. {advice} {summary(error, 200)}") from error
 
     def generate(
         self,

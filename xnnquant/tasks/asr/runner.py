@@ -13,12 +13,12 @@ from xnnquant.backend.operators import load_kernels
 from xnnquant.backend.runtime import input_capacities
 from xnnquant.backend.summary import method_names
 from xnnquant.capture.exporting import FORWARD
-from xnnquant.errors import FileFormatError, XnnquantError, summary
+from xnnquant.errors import FileFormatError, XnnquantError
 from xnnquant.files import PathLike
 from xnnquant.tasks.asr.audio import windows
 from xnnquant.tasks.asr.prompt import Prompt
 from xnnquant.tasks.asr.whisper import DECODER, ENCODER
-from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_FILE
+from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_FILE, reading
 from xnnquant.tasks.tokenizer import files_for_the_runner
 
 PREPROCESSOR_FILE = "preprocessor.pte"
@@ -65,18 +65,12 @@ class Transcriber:
     @staticmethod
     def of_folder(folder: PathLike) -> "Transcriber":
         advice = "Name a folder that `xnnquant speech` wrote."
-        try:
+        with reading(folder, advice):
             program = Path(folder, PROGRAM_FILE).read_bytes()
             if not {ENCODER, DECODER, _ENDS, _CONTEXT, _RATE} <= set(method_names(program)):
                 raise FileFormatError(f"{Path(folder, PROGRAM_FILE)} is not a speech model's program. {advice}")
             preprocessor, tokenizer = (Path(folder, name).read_bytes() for name in (PREPROCESSOR_FILE, TOKENIZER_FILE))
             return Transcriber(SpeechFiles(program, preprocessor, tokenizer.decode("utf-8-sig")))
-        except OSError as error:
-            raise FileFormatError(f"Cannot read {error.filename}: {error.strerror}. {advice}") from error
-        except XnnquantError:
-            raise
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise FileFormatError(f"A file in {folder} is damaged. {advice} {summary(error, 200)}") from error
 
     def features(self, samples: Tensor) -> Tensor:
         return self._preprocessor.run_method(FORWARD, [samples.contiguous()])[0]
