@@ -14,6 +14,8 @@ from tests.kit import QAT, STATIC, Net, calibrate, conv, everywhere, exported, i
 SHOWN = {
     "a reader before the norm": lambda m, x: (y := m.a(x)).relu() + m.p(y),
     "a reader after the norm's": lambda m, x: m.p(y := m.a(x)).relu() + y,
+    "a pre-activation block": lambda m, x: m.bare(m.p(y := m.a(x)).relu()) + y,
+    "one with a conv as its shortcut": lambda m, x: m.p(y := m.a(x)).relu() + m.bare(y),
     "a weight with two norms": lambda m, x: m.p(m.a(x)) + m.q(m.a(x * 2)),
     "a weight with and without a norm": lambda m, x: m.a(x.flip(2)) + m.p(m.a(x)),
     "one block without a bias, twice": lambda m, x: m.p(m.bare(m.p(m.bare(x)).relu())),
@@ -28,6 +30,7 @@ UNSEEN = {
 }
 RIGHT = {
     "a residual block": lambda m, x: (y := m.p(m.a(x))) + m.q(m.bare(y)) * y.sigmoid(),
+    "an activation beside a shortcut": lambda m, x: m.q(m.bare((y := m.p(m.a(x))).relu())) + y,
     "a gate with a gain": lambda m, x: (y := m.p(m.a(x))) * m.gain + y.tanh(),
     "one block, twice": lambda m, x: m.p(m.a(m.p(m.a(x)).relu())),
     "a shared layer between another and its norm": lambda m, x: (y := m.bare(x), z := m.a(x), m.p(y) + m.a(z))[2],

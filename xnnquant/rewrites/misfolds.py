@@ -64,6 +64,18 @@ def _has_the_shape_of(layer: Node, norm: Node) -> bool:
     return bool(result) and is_tensor(layer) and str(shape(layer)) == str(tuple(result[0].shape))
 
 
+def _is_overtaken(layer: Node) -> bool:
+    """Whether a reader of this result alone is listed after a later one, as in a pre-activation residual block.
+
+    Nothing but the fold lists such a reader again, except that a change of mode replaces a dropout.
+    """
+    listed = list(layer.users)
+    return any(
+        user.all_input_nodes == [layer] and "dropout" not in str(user.target) and max(listed[: index + 1]) is not user
+        for index, user in enumerate(listed)
+    )
+
+
 def _harm(layer: Node, before_norm: Node, norm_after: dict[Node, str]) -> str | None:
     # Readers are listed as they came, so the norm's follow the layer's own. Editing a reader lists it again, which
     # export and other folds do to those that also read a stored tensor or another layer.
@@ -72,7 +84,7 @@ def _harm(layer: Node, before_norm: Node, norm_after: dict[Node, str]) -> str | 
         for user in layer.users
         if not any(each.op == "get_attr" or calls(each, *_LAYERS) for each in user.all_input_nodes if each is not layer)
     ]
-    if min(layer.users) <= before_norm or readers != sorted(readers):
+    if min(layer.users) <= before_norm or readers != sorted(readers) or _is_overtaken(layer):
         return "whose result has a second reader"
     others = [user for tensor in layer.all_input_nodes[1:] for user in tensor.users if user is not layer]
     # Calls that all have the same norm are folded rightly, unless the fold had to give them a bias.
