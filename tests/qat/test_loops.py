@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torchao.quantization.pt2e import disable_fake_quant
+from torchao.quantization.pt2e import disable_fake_quant, enable_observer
 
 from tests.kit import QAT, Net, calibrate, chain, config, conv, everywhere, images, mlp, norm, sqnr, tokens
-from xnnquant import XnnquantWarning, convert, prepare_qat
+from xnnquant import CalibrationError, convert, freeze_observers, prepare_qat
 
 ZEROS = (torch.zeros(2, 4, 8, 8),)  # an example that cannot stand in for a range that training missed
 
@@ -68,12 +68,14 @@ def test_training_reaches_every_deployed_range(forward):
     assert sqnr(prepared.eval().apply(disable_fake_quant)(*inputs)[0], result.module(*inputs)[0]) > 22
 
 
-def test_a_range_that_only_the_example_sets_is_named():
+def test_a_range_that_training_never_reached_needs_calls_in_eval_mode():
     model = Net(lambda m, x: m.a(x) if m.training else m.b(m.a(x)), a=conv(), b=conv()).train()
     prepared = calibrate(prepare_qat(model, images()), images())
-    with pytest.warns(XnnquantWarning, match="never reached 'b/output'"):
+    with pytest.raises(CalibrationError, match="never reached 'b/output'"):
         convert(prepared)
-    assert convert(calibrate(prepared.eval(), images())).weights
+    freeze_observers(prepared)
+    result = convert(calibrate(prepared.apply(enable_observer).eval(), inputs := images()))
+    assert sqnr(model.eval()(*inputs), result.module(*inputs)) > 25
 
 
 def test_a_learned_range_that_starts_at_zero_grows():

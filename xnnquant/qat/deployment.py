@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from xnnquant import migrations, pipeline
 from xnnquant.capture.exporting import Captured, Place, capture_as_is, in_mode, is_exported
 from xnnquant.config.settings import Settings
-from xnnquant.errors import warn
+from xnnquant.errors import CalibrationError
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import tidy
@@ -112,7 +112,7 @@ def converted(deployed: Deployed, trained: Mapping[str, FakeQuant], settings: Se
         of_constants = _measure_constants(deployed)
         in_float = deployed.captured.copy()  # for verification and the report
         observed = pipeline.observe(settings, deployed.captured.graph, deployed.placement).eval()
-        _calibrate_eval_only_ranges(observed, deployed, of_constants)
+        _require_eval_only_ranges(deployed, of_constants)
         return Method(pipeline.convert(observed), in_float)
 
 
@@ -128,19 +128,17 @@ def _measure_constants(deployed: Deployed) -> set[FakeQuant]:
     return found
 
 
-def _calibrate_eval_only_ranges(observed: GraphModule, deployed: Deployed, of_constants: set[FakeQuant]) -> None:
-    """Training never reaches a branch that only eval mode runs, so the example inputs give it its ranges."""
+def _require_eval_only_ranges(deployed: Deployed, of_constants: set[FakeQuant]) -> None:
+    """Training never reaches a branch that only eval mode runs. The example is no stand-in: it may be all zeros."""
     fake_quants = [
         each
         for each in deployed.placement.fake_quants()
         if isinstance(each, ActivationFakeQuant) and not isinstance(each, PassThroughFakeQuant)
     ]
     unseen = [fake_quant.name for fake_quant in fake_quants if not fake_quant.has_data]
-    if 0 < len(unseen) < len(fake_quants) - len(of_constants):
-        warn(
-            f"Training never reached {', '.join(map(repr, unseen[:3]))}{', ...' * (len(unseen) > 3)}, so the example "
-            "inputs alone set those ranges. Before converting, call the model in eval mode on some real samples."
+    if 0 < len(unseen) < len(fake_quants) - len(of_constants):  # conversion refuses a model that saw no data at all
+        raise CalibrationError(
+            f"Training never reached {', '.join(map(repr, unseen[:3]))}{', ...' * (len(unseen) > 3)}, so those have "
+            "no ranges. Before converting, call the model in eval mode on some real samples. If its observers are "
+            "frozen, first call prepared.apply(torchao.quantization.pt2e.enable_observer)."
         )
-        for fake_quant in fake_quants:
-            fake_quant.enable_observer(not fake_quant.has_data)
-        deployed.captured.signature.call(attributes.runnable_copy(observed), deployed.captured.example)
