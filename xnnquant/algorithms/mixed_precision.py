@@ -30,7 +30,10 @@ from xnnquant.planning.operators import Kind, kind_of
 from xnnquant.planning.planner import fused_chain, layer_name, plan_again, runs_static
 
 _GRADIENT_SAMPLES = 2
+# The output's SQNR. A clean model is left alone, and a harmed one may have a few operators in float whatever their
+# time. A poor one is of no use as it is, so it may give up nearly all its int8, or make all its convs dynamic.
 _CLEAN_DB, _HARMED_DB, POOR_DB = 45.0, 28.0, 16.0
+# What a change must gain: one that mends a model, one that takes more than the spare time, and a cheap one.
 CURE_DB, _WORTH_TIME_DB, _GAIN_DB = 6.0, 3.0, 0.3
 _MOST_CULPRITS, _CHEAP_TRIES, _LEAST_SHARE = 6, 3, 0.08
 _SPARE_TIME, _SPARE_BYTES = 0.02, 0.005  # what all the cheap changes together may add

@@ -15,7 +15,7 @@ from torch import Tensor
 from xnnquant.backend.targets import Call
 from xnnquant.capture.signature import Flat, content_key
 
-_MOST_SAMPLES, _MOST_BYTES = 1024, 256 << 20
+_MOST_SAMPLES, _MOST_BYTES = 1024, 256 << 20  # so that memory stays bounded, however long the data is
 _ENOUGH_SAMPLES, _BYTES_FOR_ENOUGH = 64, 1 << 30  # large samples get more room
 _FEWEST_TO_SPARE = 8  # with fewer, the ranges need every sample
 _HELD_OUT_ONE_IN, _MOST_JUDGING = 4, 64

@@ -1,6 +1,16 @@
 """The saved state: one safetensors file, whose metadata holds the converted graph as JSON.
 
-It stores the result and not the way there, so later changes to the rewrites cannot affect it.
+It stores the result and not the way there, so later changes to the rewrites cannot affect it. The tensors are
+the graph's, and the metadata key "xnnquant" holds:
+
+    version              STATE_VERSION
+    parameters, modules  the float model's parameter names and shapes, and the types of its activation modules
+    inputs               each one's name, dtype, layout and fixed or variable sizes; or the constant that export took
+    outputs              each one's keys and indices
+    graph                operators by name, earlier nodes by position, and each layer's decision
+    recipe               the selectors; or, where a recipe cannot hold them, each layer's precision by name
+    recovery, notes      for the report
+    checksum             the CRC-32 of the other keys as JSON, and then of the tensors in the order of their names
 """
 
 import dataclasses
