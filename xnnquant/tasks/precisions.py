@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from torch.fx import GraphModule, Node
 
@@ -106,24 +106,27 @@ def make_int8(graph: GraphModule, names: Collection[str]) -> None:
                 graph.set_submodule(str(site.target), WeightFakeQuant(old.name, scheme.weights, is_table=old.is_table))
 
 
+def first_tokens(sample: Sample, count: int) -> Sample:
+    return Sample(sample.method, [sample.inputs[0][:, :count], sample.inputs[1]])
+
+
 class Ranking:
     """Estimates of what each precision of each open layer adds to the KL, and the choices that follow from them."""
 
-    def __init__(self, graph: GraphModule, samples: Sequence[Sample]) -> None:
+    def __init__(
+        self, graph: GraphModule, samples: Sequence[Sample], shorten: Callable[[Sample, int], Sample] = first_tokens
+    ) -> None:
         schemes = {
             node: {config: scheme for config in _CONFIGS if (scheme := fitted(node, config))}
             for node in _open_layers(graph)
         }
-        short = [
-            Sample(each.method, [each.inputs[0][:, :_RANKING_TOKENS], each.inputs[1]])
-            for each in samples[: _RANKING_SAMPLES if schemes else 0]
-        ]
+        short = [shorten(each, _RANKING_TOKENS) for each in samples[: _RANKING_SAMPLES if schemes else 0]]
         with progress.stage("Ranking the layers", len(short)) as bar:
             listed = {node: list(each.values()) for node, each in schemes.items()}
             noises = added_kl(graph, short, listed, on_sample=bar.update)
         self._options = {
             node.name: [
-                Option(config, weight_bytes(node, scheme), noise / short[0].inputs[0].numel())
+                Option(config, weight_bytes(node, scheme), noise / min(short[0].inputs[0].numel(), _RANKING_TOKENS))
                 for (config, scheme), noise in zip(each.items(), noises[node], strict=True)
             ]
             for node, each in schemes.items()

@@ -7,10 +7,11 @@ are corrected, and the layers are rounded once more.
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from xnnquant import pipeline, progress, ptq
-from xnnquant.calibration.dataset import Dataset
+from xnnquant.calibration.dataset import Dataset, Sample
 from xnnquant.calibration.simulation import copy_observed
 from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.config.settings import Settings
@@ -36,6 +37,14 @@ def check_max_kl(max_kl: object) -> None:
         raise ConfigError(f"max_kl={max_kl!r} must be a positive number, such as {DEFAULT_KL}.")
 
 
+class Surroundings(NamedTuple):
+    """For a decoder that is only a part of its program."""
+
+    bytes: int = 0  # of the other parts
+    complete: Callable[[Program], Program] = lambda program: program
+    shorten: Callable[[Sample, int], Sample] = precisions.first_tokens  # to so many tokens that count for the KL
+
+
 class Search:
     """Rescales the graph's channels once, and then builds programs from that."""
 
@@ -47,16 +56,17 @@ class Search:
         truth: Truth,
         constants: dict[str, Any],
         scorer: Scorer,
+        surroundings: Surroundings | None = None,
     ) -> None:
         rescaled, self._gains = ptq.rescale({FORWARD: planned.graph}, dataset, settings)
         self._settings, self._dataset, self._truth = settings, dataset, truth
-        self._constants, self._scorer = constants, scorer
+        self._constants, self._scorer, self._around = constants, scorer, surroundings or Surroundings()
         self._in_float = dataclasses.replace(planned, graph=rescaled[FORWARD])
 
     @functools.cached_property
     def _ranking(self) -> Ranking:
         give_back_memory()
-        return Ranking(self._in_float.graph, self._dataset.fitted)
+        return Ranking(self._in_float.graph, self._dataset.fitted, self._around.shorten)
 
     @functools.cached_property
     def _halved(self) -> set[str]:
@@ -81,7 +91,7 @@ class Search:
 
         corrects = self._settings.recovery.correct_bias is not False
         _, smallest = precisions.smallest_size(self._in_float.graph, may_gain_biases=corrects)
-        return size_budget.within_size(max_bytes, max_bytes - smallest, build)
+        return size_budget.within_size(max_bytes, max_bytes - smallest - self._around.bytes, build)
 
     def _within_kl(self, max_kl: float) -> tuple[Program, float]:
         aim, correction = _MARGIN * max_kl, 1.0
@@ -134,4 +144,4 @@ class Search:
         half_cache.store_in_half(program.graphs[FORWARD], self._halved if program.is_quantized else ())
         program.constants = self._constants
         give_back_memory()
-        return program
+        return self._around.complete(program)
