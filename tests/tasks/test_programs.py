@@ -165,5 +165,5 @@ def test_a_size_is_spent_and_a_reply_ends_with_its_turn(tmp_path):
     assert 0.8 * most < len(result.to_pte()) <= most
     assert any("int8" in each for each in found) and any("int4" in each for each in found)
     assert result.generate("Hi") == ""
-    assert result._generator.context == 48
-    assert result._generator.logits([1, 2], 0).argmax() == END_OF_TURN
+    assert result._runner.context == 48
+    assert result._runner.logits([1, 2], 0).argmax() == END_OF_TURN

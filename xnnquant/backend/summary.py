@@ -19,7 +19,7 @@ DTYPES = {  # by ExecuTorch's ScalarType
     **{7: torch.double, 9: torch.complex64, 10: torch.complex128, 11: torch.bool, 15: torch.bfloat16},
     **{27: torch.uint16, 28: torch.uint32, 29: torch.uint64},
 }
-_PLANS, _ARENA_SIZES = 1, 8  # positions in the tables of program.fbs
+_PLANS, _OPERATORS, _ARENA_SIZES = 1, 6, 8  # positions in the tables of program.fbs
 _BACKEND_LIBRARIES = {"XnnpackBackend": "xnnpack_backend"}
 _KERNEL_LIBRARIES = {
     "aten": "portable_ops_lib",
@@ -90,8 +90,12 @@ def method_names(program: bytes) -> list[str]:
 
 
 def needs_llm_kernels(program: bytes) -> bool:
-    """Whether any `.pte` calls a `llama::` operator. The name is plain text in its description."""
-    return b"llama::" in program
+    """Whether any `.pte` calls a `llama::` operator. The loader says what is wrong with a damaged one."""
+    with contextlib.suppress(struct.error):
+        plans = Table.root(program).tables(_PLANS) if program[4:6] == b"ET" else []
+        names = (operator.items(0, 1) for plan in plans for operator in plan.tables(_OPERATORS))
+        return any(program.startswith(b"llama::", name.start, name.stop) for name in names)
+    return False
 
 
 def needs_shared_arenas(program: bytes) -> bool:

@@ -9,11 +9,11 @@ from xnnquant.capture.reference import SAME_DB
 from xnnquant.errors import ModelError, summary
 from xnnquant.graph.closeness import first_difference, powers, sqnr
 from xnnquant.tasks import kv_cache, recurrence, state
-from xnnquant.tasks.loading import import_transformers
+from xnnquant.tasks.loading import import_transformers, probe_tokens
 
 _CERTAIN = 1e4  # added to a logit
 _MARGIN_DB = 40.0
-_PIECES = (0, 4), (4, 7), (7, 8)
+_PIECES = (0, 4), (4, 7), (7, 8)  # of `probe_tokens`
 
 
 class CachedModel(nn.Module):
@@ -58,10 +58,6 @@ def own_logits(model: Any, tokens: Tensor) -> Tensor:
         return model(input_ids=tokens, use_cache=False, return_dict=True).logits
     finally:
         model.set_attn_implementation(used)
-
-
-def probe_tokens(model: Any) -> Tensor:
-    return torch.arange(3, 3 + _PIECES[-1][1])[None] % model.get_input_embeddings().num_embeddings
 
 
 def use_state(model: Any) -> None:

@@ -100,7 +100,7 @@ def quantize_language_model(
 
 def _rewired(model: Any) -> tuple[Any, notes.Experts | None]:
     """Give the model its state. Returns a copy whose experts are plain linears, which must say what the model did."""
-    expected = cached.own_logits(model, cached.probe_tokens(model))
+    expected = cached.own_logits(model, loading.probe_tokens(model))
     cached.use_state(model)
     rewired = copy_model(model, {id(each): each for each in model.parameters()})
     experts = make_experts_dense(rewired)

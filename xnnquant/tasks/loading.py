@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from xnnquant.capture.exporting import copy_model
 from xnnquant.capture.reference import SAME_DB
@@ -88,13 +88,17 @@ def _private_copy(model: Any) -> Any:
     return copy_model(model, plain).to("cpu", torch.float32).eval()
 
 
+def probe_tokens(model: Any) -> Tensor:
+    """A few, to see whether a change leaves the model's answer as it was."""
+    return torch.arange(3, 11)[None] % model.config.get_text_config().vocab_size
+
+
 @torch.no_grad()
 def _if_the_same(model: Any, change: Callable[[Any], Any]) -> Any:
     """The changed model, or None if it then answers otherwise. `model` is used up."""
-    config = adapters.base_of(model).config
-    if config.is_encoder_decoder:
+    if (base := adapters.base_of(model)).config.is_encoder_decoder:
         return change(model)
-    tokens = torch.arange(3, 11)[None] % config.get_text_config().vocab_size
+    tokens = probe_tokens(base)
     expected, changed = model(input_ids=tokens)[0], change(model)
     return None if changed is None or first_difference([expected], [changed(input_ids=tokens)[0]], SAME_DB) else changed
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from xnnquant import progress
-from xnnquant.api.results import Deployable
 from xnnquant.backend.lowering import Lowered
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.errors import ProgramError
@@ -18,6 +17,7 @@ from xnnquant.graph.attributes import state_of
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.program import Program
 from xnnquant.report.report import Report, build_report
+from xnnquant.tasks.deployable import TaskResult
 from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder, write_folder
 from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.memory import give_back_memory
@@ -29,15 +29,12 @@ from xnnquant.tasks.tokenizer import TokenizerFiles
 _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times as high
 
 
-class QuantizedLanguageModel(Deployable):
+class QuantizedLanguageModel(TaskResult):
     """A language model as a program for ExecuTorch's `TextLLMRunner`. `quantize_language_model` makes one."""
 
     def __init__(self, program: Program, tokenizer: TokenizerFiles, scorer: Scorer, experts: Experts | None) -> None:
         self._program, self._tokenizer = program, tokenizer
         self._scorer, self._experts = scorer, experts
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name != "_generator"}  # made on use
 
     @takes_turns
     def generate(
@@ -60,10 +57,10 @@ class QuantizedLanguageModel(Deployable):
             thinking: False asks a model that thinks before it answers not to. By default its template decides.
             on_text: Gets each piece of the reply as soon as it is made.
         """
-        return self._generator.generate(prompt, max_new_tokens, on_text, system, thinking)
+        return self._runner.generate(prompt, max_new_tokens, on_text, system, thinking)
 
     @functools.cached_property
-    def _generator(self) -> Generator:
+    def _runner(self) -> Generator:
         with scratch.in_use():
             return Generator(self._program.build().program, self._tokenizer.json)
 
@@ -75,7 +72,7 @@ class QuantizedLanguageModel(Deployable):
             lowered = self._program.build()
             figures = self._scorer.on_the_runtime(lowered.program)
             with progress.stage("Measuring"):
-                vars(self).pop("_generator", None)  # the profile loads the program again
+                vars(self).pop("_runner", None)  # the profile loads the program again
                 give_back_memory()
                 cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
                 peak = peak_bytes(lowered.program, self._program.constants["get_max_seq_len"], figures)
@@ -92,11 +89,6 @@ class QuantizedLanguageModel(Deployable):
                 f"The program is too inaccurate: its KL against the model is {kl:.2f}. Give it a larger size, or int8 "
                 "layers through a quantizer. Nothing was written. To accept it as it is, pass a low min_sqnr."
             )
-
-    @takes_turns
-    def _accepted(self, **options: Any) -> Lowered:
-        with scratch.in_use():
-            return super()._accepted(**options)
 
     @takes_turns
     def save(self, folder: PathLike, **options: Any) -> None:  # type: ignore[override]
@@ -116,4 +108,4 @@ class QuantizedLanguageModel(Deployable):
 
     def _generator_of(self, program: bytes) -> Generator:
         is_plain = self._program.plain and program is self._program.plain.program
-        return self._generator if is_plain else Generator(program, self._tokenizer.json)
+        return self._runner if is_plain else Generator(program, self._tokenizer.json)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from xnnquant import progress
-from xnnquant.api.results import Deployable
 from xnnquant.backend.lowering import Lowered
 from xnnquant.errors import ProgramError
 from xnnquant.files import PathLike
@@ -18,20 +17,18 @@ from xnnquant.report.report import Report, build_report
 from xnnquant.report.speech import SpeechReport
 from xnnquant.tasks.asr import scoring
 from xnnquant.tasks.asr.runner import PREPROCESSOR_FILE, SpeechFiles, Transcriber
+from xnnquant.tasks.deployable import TaskResult
 from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_FILE, check_folder, write_folder
 
 _RUINED_KL, _RUINED_AGREEMENT = 0.5, 0.5
 
 
-class QuantizedSpeechModel(Deployable):
+class QuantizedSpeechModel(TaskResult):
     """Whisper as programs for Android's `AsrModule`. `quantize_speech_model` makes one."""
 
     def __init__(self, program: Program, preprocessor: bytes, tokenizer_json: str, held_out: scoring.HeldOut) -> None:
         self._program, self._companions, self._held_out = program, (preprocessor, tokenizer_json), held_out
         self._plain_figures: SpeechReport | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name != "_transcriber"}  # made on use
 
     @takes_turns
     def transcribe(self, audio: Any, *, on_text: Callable[[str], object] | None = None) -> str:
@@ -42,10 +39,10 @@ class QuantizedSpeechModel(Deployable):
                 at the model's rate.
             on_text: Gets the text of each window as soon as it is made.
         """
-        return self._transcriber.transcribe(audio, on_text)
+        return self._runner.transcribe(audio, on_text)
 
     @functools.cached_property
-    def _transcriber(self) -> Transcriber:
+    def _runner(self) -> Transcriber:
         with scratch.in_use():
             return Transcriber(SpeechFiles(self._program.build().program, *self._companions))
 
@@ -77,11 +74,6 @@ class QuantizedSpeechModel(Deployable):
                 f"its KL is {figures.kl:.2f}. Give it a larger size, or recordings. Nothing was written. To accept it "
                 "as it is, pass a low min_sqnr."
             )
-
-    @takes_turns
-    def _accepted(self, **options: Any) -> Lowered:
-        with scratch.in_use():
-            return super()._accepted(**options)
 
     @takes_turns
     def save(self, folder: PathLike, **options: Any) -> None:  # type: ignore[override]
