@@ -16,7 +16,6 @@ from benchmarks.workloads import Workload
 from xnnquant import XNNPACKQuantizer
 from xnnquant import get_symmetric_quantization_config as config
 from xnnquant.backend.targets import HOST
-from xnnquant.report.outputs import output_reports
 
 
 def static(per_channel: bool = True) -> XNNPACKQuantizer:
@@ -31,7 +30,7 @@ def four_bit() -> XNNPACKQuantizer:
 
 
 def ours(workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None) -> dict[str, object]:
-    """Also returns each recovery technique's gains. `result.report` has them too, but would add its own time."""
+    """Also returns each recovery technique's gains."""
     samples, gains = workload.calibration, collections.defaultdict(list)
     HOST.start()  # as `save` does, for the time of lowering
     result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer())
@@ -39,13 +38,10 @@ def ours(workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantize
     start = time.perf_counter()
     result.save(path, min_sqnr=None if workload.is_trained else -math.inf)  # random weights amplify any noise
     end = time.perf_counter()
-    for gain in result._program.gains:
+    for gain in result.report.recovery:
         gains[gain.technique].append(gain.decibels)
     record = {"gains": gains, "verification_seconds": end - start}
-    # `result.report` opens with this, and would add the time of its other parts.
-    program = result._program
-    (headline, *_) = output_reports(program.errors_on_the_runtime(program.build()), program.truth)
-    return record | {"headline": headline.sqnr, "end": end}
+    return record | {"headline": result.report.outputs[0].sqnr, "end": end}
 
 
 def plugin(workload: Workload, path: Path) -> None:

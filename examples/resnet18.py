@@ -1,15 +1,10 @@
 """Quantize a pretrained ResNet-18, and compare its program with the float one on the ExecuTorch runtime."""
 
 import argparse
-import statistics
-import time
 from pathlib import Path
 
 import timm
 import torch
-from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.exir import to_edge_transform_and_lower
-from executorch.runtime import Runtime
 from sklearn.datasets import load_sample_images
 from torchvision.transforms import v2
 
@@ -37,24 +32,9 @@ def main() -> None:
     model = timm.create_model(arguments.model, pretrained=True).eval()
     calibration, unseen = crops(model, 32), crops(model, 32)
 
-    result = xnnquant.quantize(model, calibration[0], calibration)
+    result = xnnquant.quantize(model, calibration[0], calibration, validation=unseen)
     result.save(output, verify_on=arguments.verify_on)
-    print(result.report.headline, result.report.program, sep="\n")
-
-    edge = to_edge_transform_and_lower(torch.export.export(model, (unseen[0],)), partitioner=[XnnpackPartitioner()])
-    programs = {"float": edge.to_executorch().buffer, "int8": output.read_bytes()}
-    methods = {name: Runtime.get().load_program(program).load_method("forward") for name, program in programs.items()}
-    answers, times = ({name: [] for name in programs} for _ in range(2))
-    for image in unseen:
-        for name, method in methods.items():
-            start = time.perf_counter()
-            answers[name].append(int(method.execute([image])[0].argmax()))
-            times[name].append(1000 * (time.perf_counter() - start))
-    print(f"\n{'':6}{'size':>10}{'latency':>11}  same answer as float")
-    for name, program in programs.items():
-        same = sum(a == b for a, b in zip(answers[name], answers["float"], strict=True))
-        print(f"{name:6}{len(program) / 1e6:7.1f} MB{statistics.median(times[name]):8.1f} ms  {same} of {len(unseen)}")
-    print(f"\nWrote {output}")
+    print(result.report.summary, result.report.program, f"Wrote {output}", sep="\n\n")
 
 
 if __name__ == "__main__":

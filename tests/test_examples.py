@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.kit import sqnr
+from tests.kit import run, sqnr
 from xnnquant.backend.executorch_private import default_module
 from xnnquant.backend.summary import needs_shared_arenas, summarize
 
@@ -47,7 +47,8 @@ def test_resnet18(run_example, tmp_path):
     timm.models._hub.save_for_hf(timm.create_model("resnet18", **small), tmp_path, model_args=small)
     printed = run_example("resnet18.py", "--model", f"local-dir:{tmp_path}")
     assert "1 delegate\n" in printed
-    assert int(re.search(r"int8 .* (\d+) of 32", printed)[1]) >= 28
+    assert int(re.search(r"top-1 agreement (\d+).* on 32 unseen rows", printed)[1]) >= 87
+    assert re.search(r"latency +[\d.]+ ms +[\d.]+ ms", printed)
     assert (tmp_path / "resnet18.pte").exists()
 
 
@@ -74,6 +75,17 @@ def test_translation(run_example, tmp_path):
     assert (operators["quantized_decomposed::embedding_byte"], operators["aten::index_put_"]) == (2, 2)
     model, tokenizer = translation.load(str(tmp_path))
     check_under_a_default_module(model, (tmp_path / "t5.pte").read_bytes(), translation.tokens_of("Hello.", tokenizer))
+
+
+def test_semantic_search(run_example, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.BertModel(transformers.BertConfig(vocab_size=384, **sizes)).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    printed = run_example("semantic_search.py", "--model", tmp_path)
+    assert re.search(r"cosine (0\.99|1\.00).*nearest-neighbour agreement .* on 36 unseen rows\nevaluate: ", printed)
+    program = (tmp_path / "embedder.pte").read_bytes()
+    assert {run(program, [torch.ones(1, length).long()])[0].shape for length in (2, 128)} == {(1, 32)}
 
 
 def check_digits(printed, folder):

@@ -55,9 +55,15 @@ def test_the_public_names():
     assert all(getattr(xnnquant, name).__doc__ for name in xnnquant.__all__)
 
 
-def test_executorch_is_imported_only_on_first_use():
-    script = "import sys; from xnnquant import *; sys.exit(any(name.startswith('executorch') for name in sys.modules))"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+def test_a_first_import_leaves_out_executorch_and_shows_only_the_users_warnings():
+    script = """
+import enum, logging, sys
+from xnnquant import *
+logging.getLogger("torch.utils._pytree").warning("%s is an Enum subclass", enum.Enum("Mine", "a"))
+sys.exit(any(name.startswith("executorch") for name in sys.modules))
+"""
+    (said,) = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr.splitlines()
+    assert b"Mine" in said
 
 
 def test_private_names_have_not_moved():

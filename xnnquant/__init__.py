@@ -1,6 +1,7 @@
 """A PT2E quantizer for ExecuTorch's XNNPACK delegate."""
 
 import importlib
+import logging
 import threading
 from typing import TYPE_CHECKING, Any
 
@@ -99,6 +100,16 @@ __all__ = [
     "tune",
     "verify",
 ]
+
+
+def _is_not_about_torchaos_enums(record: logging.LogRecord) -> bool:
+    """Importing torchao makes torch log a deprecation, which no user can act on."""
+    homes = [each.__module__ for each in record.args or () if isinstance(each, type)]
+    return not ("Enum subclass" in str(record.msg) and any(home.startswith("torchao.") for home in homes))
+
+
+# Now, and not on first use: loading a model of transformers may import torchao before xnnquant does.
+logging.getLogger("torch.utils._pytree").addFilter(_is_not_about_torchaos_enums)
 
 
 def __getattr__(name: str) -> Any:

@@ -75,7 +75,7 @@ def test_without_data_it_quantizes_what_needs_none_and_says_so():
     with pytest.warns(XnnquantWarning, match="No calibration data"):
         result = quantize(classifier(), images())
     assert not any("static" in precision for precision in precisions(result.module).values())
-    assert "No calibration data" in str(result.report)
+    assert "No calibration data" in result.report.notes[0]
     with pytest.raises(CalibrationError, match="No data has reached"):
         quantize(classifier(), images(), quantizer=everywhere(STATIC))
 

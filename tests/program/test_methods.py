@@ -66,7 +66,9 @@ def test_methods_share_their_weights_and_state(chosen, least, bits):
     assert all(row.own_sqnr > least - 3 for row in linears)
     assert all(row.milliseconds is not None for row in linears)  # the runtime counts whole microseconds, so 0 is a time
     assert sum("smoothing" in gain.technique and gain.layer == "body.1" for gain in report.recovery) == 1
-    assert "share_memory_arenas" in str(report)
+    assert any("share_memory_arenas" in note for note in report.notes)
+    for cost in (report.costs.program, report.costs.float_program) if chosen is None else ():
+        assert cost.milliseconds.keys() == {"prefill", "decode"}
 
 
 class Entry(nn.Module):

@@ -10,6 +10,8 @@ import xnnquant
 from tests.kit import GROUPED, PER_TENSOR, STATIC, Net, chain, config, conv, everywhere, images, mlp, sqnr, tokens
 from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.errors import quietly
+from xnnquant.report.layers import LayerReport
+from xnnquant.report.report import Report
 
 
 def quantized(model, inputs, quantizer):
@@ -49,6 +51,15 @@ def test_the_report_describes_the_program():
     assert "aten::native_layer_norm x1" in text
     assert "portable_ops_lib, xnnpack_backend" in text
     assert json.loads(result.report.to_json())["program"]["bytes"] == len(result.to_pte())
+
+
+def test_the_text_has_the_ten_worst_layers_and_the_json_all():
+    layers = [LayerReport(f"layer{n}", n, "linear", "int8", "global", "", 8, own_sqnr=20.0 + n) for n in range(12)]
+    report = Report(layers, None, {}, [], [], [])
+    assert re.findall(r"layer\d+", str(report)) == [layer.name for layer in layers[:10]]
+    assert "worst 10 of 12 layers" in str(report)
+    assert len(json.loads(report.to_json())["layers"]) == 12
+    assert "layer11" in report.to_html()
 
 
 def test_module_names_stay_text_in_the_page(tmp_path):

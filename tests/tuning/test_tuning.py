@@ -29,7 +29,7 @@ def test_spends_precision_where_it_matters(budget, major, minor):
     assert major in found["major"]
     assert minor in found["minor"]
     assert sqnr(model(unseen := samples()[0]), result(unseen)) > budget
-    assert "met the budget" in str(result.report)
+    assert "met the budget" in result.report.notes[-1]
 
 
 def test_the_choice_is_ordinary_selectors(tmp_path):
@@ -54,6 +54,8 @@ def test_a_users_metric_at_any_batch_size_within_a_limit_on_trials():
     assert len(scores) <= 1 + 3 + 2  # the float model, the trials, and confirmations on the runtime
     assert (result(test[:32]) - model(test[:32])).abs().mean() < 0.0025
     assert result.weights
+    assert result.report.score.float_model == scores[0]
+    assert result.report.score.program in scores[1:]
 
 
 def test_a_budget_that_cannot_be_met_is_an_error():

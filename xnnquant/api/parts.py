@@ -25,7 +25,7 @@ from xnnquant.program.program import Program
 from xnnquant.program.truth import ask_the_graphs, ask_the_model, require_faithful_export
 from xnnquant.qat.parts import TrainableParts
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.report.report import Report, build_report
+from xnnquant.report.report import ProgramReport, Report
 from xnnquant.report.review import warn_of_a_poor_result
 
 
@@ -55,8 +55,8 @@ class QuantizedParts(Deployable):
 
     @property
     def report(self) -> Report:
-        """One report for the whole program. The first use lowers it."""
-        return self._kept(build_report)
+        """One report for the whole program."""
+        return self._kept(ProgramReport.of)
 
     @takes_turns
     def _kept(self, make: Callable[[Program], Any]) -> Any:

@@ -19,6 +19,7 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.making import make_program
 from xnnquant.program.program import Program
 from xnnquant.program.truth import Truth, ask_the_model, require_faithful_export
+from xnnquant.report.evaluation import Evaluate, Evaluation
 from xnnquant.report.review import warn_of_a_poor_result
 
 
@@ -44,6 +45,10 @@ class Job:
         truth = ask_the_model(self.reference, {FORWARD: self.planned}, dataset, scored)
         require_faithful_export(truth, self.reference, {FORWARD: self.exported})
         return truth
+
+    def evaluation(self, evaluate: Evaluate | None) -> Evaluation | None:
+        exported = self.exported
+        return None if evaluate is None else Evaluation(evaluate, exported.signature, self.reference, exported.graph)
 
     def _validation(self, data: Iterable[Any]) -> list[Call]:
         try:

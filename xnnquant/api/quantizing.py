@@ -10,13 +10,15 @@ from xnnquant.api.prepared import Job, PreparedModel, quantized
 from xnnquant.api.results import QuantizedModel
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.capture.attribute_state import capture_with_state
-from xnnquant.capture.exporting import Model
+from xnnquant.capture.exporting import FORWARD, Model
 from xnnquant.capture.reference import reference_of
 from xnnquant.capture.variable_sizes import capture_with_data
 from xnnquant.config.recovery import Recovery
-from xnnquant.errors import CalibrationError, warn
+from xnnquant.errors import CalibrationError, ProgramError, warn
 from xnnquant.graph.tracing import takes_turns
+from xnnquant.program.program import Program
 from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.report.evaluation import Evaluate, Evaluation, ScoreReport, check_evaluate
 
 _NO_DATA = (
     "No calibration data was given, so only what needs none is quantized: weights, with dynamic activations. "
@@ -56,6 +58,7 @@ def quantize(
     dynamic_shapes: Any = None,
     recovery: Recovery | None = None,
     validation: Iterable[Any] | None = None,
+    evaluate: Evaluate | None = None,
 ) -> QuantizedModel:
     """Prepare, calibrate and convert, with every accuracy technique that the data shows to help.
 
@@ -63,9 +66,12 @@ def quantize(
         calibration: An iterable of input tuples, tensors or keyword dicts, which is read once.
         dynamic_shapes: As for `torch.export.export`. Without it, a size that varies among the samples is variable.
         validation: Samples in the same form, to measure the accuracy on. By default some of the others are held out.
+        evaluate: Scores a module that is called like the model. It gets the float model, and then the program on the
+            runtime. The report has both scores.
 
     The other arguments are those of `prepare`.
     """
+    check_evaluate(evaluate)
     settings = checked_settings(quantizer, recovery)
     if calibration is None and (settings.recovery.smooth or settings.recovery.correct_bias):
         raise CalibrationError("Smoothing and bias correction were forced, and need data. Pass calibration samples.")
@@ -77,7 +83,18 @@ def quantize(
         warn(_NO_DATA)
     dataset = Dataset() if data is None else job.read(data)
     truth, planned = job.truth(dataset, validation), job.planned
+    evaluation = job.evaluation(evaluate)
     del reference, exported, job  # each holds a copy of the weights
     program = quantized(planned, dataset, truth, settings)
     program.notes += notes
-    return QuantizedModel(program)
+    return QuantizedModel(program, _score(program, evaluation) if evaluation else None)
+
+
+def _score(program: Program, evaluation: Evaluation) -> ScoreReport | None:
+    """A program that runs only in the app is still a result."""
+    try:
+        run = program.load(FORWARD)
+    except ProgramError as error:
+        warn(f"evaluate did not score the program. {error}")
+        return None
+    return evaluation.report(run)

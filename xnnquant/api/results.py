@@ -1,6 +1,5 @@
 """What the own flow returns."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +21,8 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.program.program import Program
 from xnnquant.program.state_file import write_state
 from xnnquant.quantizer import quantizer_of
-from xnnquant.report.report import Report, build_report
+from xnnquant.report.evaluation import ScoreReport
+from xnnquant.report.report import ProgramReport, Report
 from xnnquant.report.review import check_min_sqnr, require_accuracy
 from xnnquant.tuning.advice import tried_advice
 
@@ -116,12 +116,13 @@ class QuantizedModel(Deployable):
         quantizer: A copy of the selectors that it was made with, to change for the next try.
     """
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._method = program, program.methods[FORWARD]
+    def __init__(self, program: Program, score: ScoreReport | None = None) -> None:
+        self._program, self._method, self._score = program, program.methods[FORWARD], score
         self.quantizer = quantizer_of(program.settings)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: item for name, item in vars(self).items() if name not in ("_runtime", "weights")}  # made on use
+        made_on_use = "_runtime", "report", "weights"
+        return {name: item for name, item in vars(self).items() if name not in made_on_use}
 
     @functools.cached_property
     def module(self) -> GraphModule:
@@ -155,9 +156,8 @@ class QuantizedModel(Deployable):
 
     @functools.cached_property
     def report(self) -> Report:
-        """The outputs' accuracy, each layer's error and cost, and advice. The first use lowers the program."""
-        report = build_report(self._program)
-        return dataclasses.replace(report, suggestions=tried_advice(self._program, report))
+        """Accuracy, size, speed and memory, each layer's error, and advice. Each is measured when it is first read."""
+        return ProgramReport.of(self._program, score=self._score, advise=tried_advice)
 
     @functools.cached_property
     def weights(self) -> Mapping[str, QuantizedWeight]:

@@ -1,10 +1,8 @@
 """`tune`: the smallest or fastest program within an accuracy budget, or the most accurate within a size."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
-
-from torch import nn
 
 from xnnquant import progress
 from xnnquant.api.options import checked_settings
@@ -17,6 +15,7 @@ from xnnquant.config.recovery import Recovery
 from xnnquant.errors import CalibrationError, ConfigError, warn
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.quantizer import XNNPACKQuantizer
+from xnnquant.report.evaluation import Evaluate, check_evaluate
 from xnnquant.tuning.budget import Budget
 from xnnquant.tuning.search import Search
 from xnnquant.tuning.size_budget import check_max_bytes
@@ -34,7 +33,7 @@ def tune(
     calibration: Iterable[Any],
     *,
     min_sqnr: float | None = None,
-    evaluate: Callable[[nn.Module], float] | None = None,
+    evaluate: Evaluate | None = None,
     max_drop: float | None = None,
     objective: Literal["size", "speed"] = "size",
     max_trials: int = 8,
@@ -48,7 +47,7 @@ def tune(
 
     Args:
         min_sqnr: The least SQNR of any output against the model, in dB. It holds on `validation`, if there is any.
-        evaluate: Scores a module that is called like the model. Higher is better.
+        evaluate: Scores a module that is called like the model. Higher is better. The report has the result's score.
         max_drop: How far that score may fall below the float model's.
         objective: "size" for the smallest program, or "speed" for the fastest on this machine.
         max_trials: How many candidates may be quantized and scored.
@@ -71,7 +70,8 @@ def tune(
     exported, data, notes = capture_with_data(reference, model, example_inputs, dynamic_shapes, calibration)
     job = Job(reference, exported, settings)
     truth = job.truth(dataset := job.read(data), validation)
-    search = Search(job.exported, settings, dataset, Budget(job.exported, truth, min_sqnr, evaluate, max_drop))
+    evaluation = job.evaluation(evaluate)
+    search = Search(job.exported, settings, dataset, Budget(job.exported, truth, min_sqnr, evaluation, max_drop))
     with progress.stage("Ranking the layers"):
         options = search.options(job.planned)
     del reference, job  # each holds a copy of the weights
@@ -87,7 +87,7 @@ def tune(
     if not best.program.is_quantized:
         best.program.notes.append(_ALL_FLOAT[objective])
         warn(_ALL_FLOAT[objective])
-    return QuantizedModel(best.program)
+    return QuantizedModel(best.program, best.score)
 
 
 def _check_arguments(
@@ -95,8 +95,7 @@ def _check_arguments(
 ) -> None:
     if calibration is None:
         raise CalibrationError("tune needs calibration data to rank the layers. Pass a few dozen real samples.")
-    if evaluate is not None and not callable(evaluate):
-        raise ConfigError(f"evaluate={evaluate!r} must be a function that takes a model and returns a score.")
+    check_evaluate(evaluate)
     for name, limit in (("min_sqnr", min_sqnr), ("max_drop", max_drop)):
         if limit is not None and not (isinstance(limit, int | float) and math.isfinite(limit) and limit >= 0):
             raise ConfigError(f"{name}={limit!r} must be a number that is not negative.")

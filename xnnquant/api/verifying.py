@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from xnnquant.backend.summary import MethodSpec, TensorSpec, method_specs, summarize
+from xnnquant.backend.runtime import LoadedMethod
+from xnnquant.backend.summary import MethodSpec, TensorSpec, method_specs
 from xnnquant.backend.targets import HOST, Call, Target, arm_targets
-from xnnquant.calibration.dataset import Collector
+from xnnquant.calibration.dataset import Collector, Sample
 from xnnquant.capture import samples as data
 from xnnquant.capture.exporting import FORWARD, Model, is_exported, require_eval_mode
 from xnnquant.capture.labels import screened
@@ -28,7 +29,10 @@ from xnnquant.graph.tracing import takes_turns
 from xnnquant.program import calls
 from xnnquant.program.accuracy import OutputError, measure
 from xnnquant.program.truth import Answered, Truth
-from xnnquant.report.outputs import OutputReport, output_reports
+from xnnquant.report.any_program import AnyProgramReport
+from xnnquant.report.costs import MOST_TIMED, Workload
+from xnnquant.report.evaluation import Evaluate, Evaluation, Run, check_evaluate
+from xnnquant.report.outputs import OutputReport, with_rankings
 from xnnquant.report.report import Report
 from xnnquant.report.review import check_min_sqnr, shortfall
 
@@ -44,6 +48,7 @@ def verify(
     *,
     min_sqnr: float | None = None,
     verify_on: Iterable[str] = (),
+    evaluate: Evaluate | None = None,
 ) -> Report:
     """Run the `forward` of any `.pte` as an app would, and compare it with the model. The model is not changed.
 
@@ -53,14 +58,16 @@ def verify(
         samples: Real inputs, in the forms that `quantize` takes. A model with state gets them in their order.
         min_sqnr: The least accuracy of any output, in dB. By default only a ruined program, under 12, is refused.
         verify_on: Arm processors to run it on as well, by qemu's names, such as "cortex-a76".
+        evaluate: Scores a module that is called like the model, as in `quantize`. The report has both scores.
 
     Returns:
-        A report with the `outputs` and the `program`, and no layers.
+        A report with the `outputs`, `score`, `costs` and `program`, and no layers.
 
     Raises:
         ProgramError: If the program does not load, fails on a sample, or is too far from the model.
     """
     check_min_sqnr(min_sqnr)
+    check_evaluate(evaluate)
     targets, (content, constants) = list(dict.fromkeys([HOST, *arm_targets(verify_on)])), _read(program)
     if FORWARD not in (specs := method_specs(content)):
         raise ProgramError(f"The program has the methods {', '.join(specs)}, and verify runs only {FORWARD!r}.")
@@ -74,12 +81,18 @@ def verify(
     streams = itertools.tee(map(data.snapshot, itertools.chain(first, stream)), len(signatures))
     for signature, own in zip(signatures, streams, strict=True):
         try:
-            outputs = _compare(targets, content, constants, reference, signature, own, min_sqnr)
+            outputs, workload = _compare(targets, content, constants, reference, signature, own, min_sqnr)
         except ProgramError as error:
             errors.append(error)
         else:
             notes = [f"The program takes its inputs in the order {', '.join(signature.names)}."] * (len(signatures) > 1)
-            return Report([], summarize(content), {}, [], notes, [], outputs)
+            signature, score = dataclasses.replace(signature, out_spec=reference.out_spec), None
+            if evaluate is not None:
+                score = Evaluation(evaluate, signature, reference).report(
+                    _loaded(program, content, constants, signature)
+                )
+            known = {"notes": notes, "outputs": outputs, "score": score}
+            return AnyProgramReport.of(content, constants, model, signature, workload, **known)
     raise errors[0]
 
 
@@ -91,13 +104,14 @@ def _compare(
     signature: Signature,
     samples: Iterable[Any],
     min_sqnr: float | None,
-) -> list[OutputReport]:
-    """The figures of the first target."""
+) -> tuple[list[OutputReport], Workload]:
+    """The figures of the first target, and calls to measure the costs on."""
     real = _calls(reference, signature, samples)
     names = _output_names(reference, signature, real[0])
     scored = _answered(reference, signature, real, are_real=True)
     truth = Truth([], scored=scored, unseen=len(real), basis="validation")
-    more = _answered(reference, signature, [*_grown(signature, real), *(real * _FEWEST_CALLS)[:_FEWEST_CALLS]])
+    again = (real * _FEWEST_CALLS)[:_FEWEST_CALLS]
+    more = _answered(reference, signature, [*_grown(signature, real), *again])
     found = []
     for target in targets:
         errors, later = (_errors(target, content, constants, names, each) for each in (scored, more))
@@ -106,8 +120,17 @@ def _compare(
             faults += [_wrong_call(errors, scored), _wrong_call(later, more)]
         if fault := next(filter(None, faults), None):
             raise ProgramError(f"On {target.name}, the program is not the model: {fault}.")
-        found.append(output_reports(errors, truth))
-    return found[0]
+        found.append(errors)
+    largest = [max(real, key=lambda call: Sample(*call).nbytes)] * any(map(is_variable, signature.inputs))
+    timed = max(scored.calls[:MOST_TIMED], again, key=len)  # in their order, since the program may have state
+    return with_rankings(found[0], truth), Workload(timed, [*largest, *more.calls])
+
+
+def _loaded(program: Any, content: bytes, constants: bytes | None, signature: Signature) -> Run:
+    """In this process, now that it has run in another. The inputs that it changes come before its outputs."""
+    options: dict[str, Any] = {} if constants is None else {"data_path": Path(program).with_suffix(".ptd")}
+    method, count = LoadedMethod(content, **options), signature.out_spec.num_leaves
+    return lambda inputs: (outputs := method(inputs))[len(outputs) - count :]
 
 
 def _read(program: object) -> tuple[bytes, bytes | None]:

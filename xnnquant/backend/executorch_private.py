@@ -3,7 +3,8 @@
 The process that runs programs reads this file too, so it imports nothing of xnnquant.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 
@@ -24,10 +25,23 @@ def default_module(program: bytes, data: bytes | None = None) -> Any:
     return _load_for_executorch_from_buffer(program, data)
 
 
-def default_module_of_file(path: str) -> Any:
+def default_module_of_file(path: str, data_path: str | None = None) -> Any:
     from executorch.extension.pybindings.portable_lib import _load_for_executorch
 
-    return _load_for_executorch(path)
+    return _load_for_executorch(path, data_path)
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    """For the whole process. A loaded program keeps its pool, so none may run across either end of this."""
+    from executorch.extension.pybindings.portable_lib import _threadpool_get_thread_count, _unsafe_reset_threadpool
+
+    count = _threadpool_get_thread_count()
+    _unsafe_reset_threadpool(1)
+    try:
+        yield
+    finally:
+        _unsafe_reset_threadpool(count)
 
 
 def edge_config() -> Any:

@@ -71,8 +71,10 @@ def _deliver(
     min_sqnr: float | None = None,
 ) -> str:
     result.save(arguments.output, verify_on=arguments.verify_on, min_sqnr=min_sqnr)
-    result.report.to_html(arguments.report)
-    result.report.to_json(arguments.json)
+    if arguments.report:
+        result.report.to_html(arguments.report)
+    if arguments.json:
+        result.report.to_json(arguments.json)
     return f"{result.report}\n\nWrote {arguments.output}"
 
 

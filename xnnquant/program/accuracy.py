@@ -21,6 +21,7 @@ class OutputError:
     calls: list[int]  # the positions of the scored calls that have this output
     powers: Tensor  # [calls, 2]: signal and noise, or for integers how many there are and how many differ
     sizes: Tensor  # how many values each has
+    vectors: Sequence[tuple[Tensor, Tensor]] = ()  # each call's, expected and found, if the output has that form
 
     def among(self, calls: Collection[int]) -> "OutputError | None":
         rows = [row for row, call in enumerate(self.calls) if call in calls]
@@ -69,10 +70,14 @@ def measure(
             if pairs := {index: pair for index, pair in tried.items() if pair and pair[0].numel()}:
                 label, expected = f"{method}: {name}" if len(names) > 1 else name, [each for each, _ in pairs.values()]
                 rows, sizes = [_powers(*pair) for pair in pairs.values()], [each.numel() for each in expected]
-                found.append(
-                    OutputError(label, is_inexact(expected[0]), list(pairs), torch.stack(rows), torch.tensor(sizes))
-                )
+                figures = is_inexact(expected[0]), list(pairs), torch.stack(rows), torch.tensor(sizes)
+                found.append(OutputError(label, *figures, list(pairs.values()) * all(map(_is_vectors, expected))))
     return found
+
+
+def _is_vectors(output: Tensor) -> bool:
+    """One vector, or one for each member of a batch. A pooled feature map keeps dimensions of size 1."""
+    return output.is_floating_point() and (output.dim() == 1 or sum(size > 1 for size in output.shape[1:]) == 1)
 
 
 def _powers(expected: Tensor, actual: Tensor) -> Tensor:

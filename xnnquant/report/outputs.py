@@ -1,10 +1,11 @@
 """How close each output is to the caller's model: the figure that a report leads with."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from xnnquant.program.accuracy import OutputError
 from xnnquant.program.truth import Truth
+from xnnquant.report.rankings import RankingReport, ranking_report
 
 _NARROW_DB = 1.0  # a range within this says no more than one figure
 
@@ -23,6 +24,7 @@ class OutputReport:
         unseen: How many of the samples nothing was fitted to.
         worst_sqnr: That of the worst sample.
         sqnr_range: Where the samples are too few for one figure: the low end, and what they themselves gave.
+        ranking: For class scores or embeddings: top-1 agreement, cosine and nearest-neighbour agreement.
     """
 
     name: str
@@ -33,6 +35,7 @@ class OutputReport:
     unseen: int = 0
     worst_sqnr: float | None = None
     sqnr_range: tuple[float, float] | None = None
+    ranking: RankingReport | None = None
 
     def __str__(self) -> str:
         figure = f"{self.sqnr:.1f} dB" if self.sqnr is not None else f"{self.agreement:.1%} agreement"
@@ -43,13 +46,19 @@ class OutputReport:
             text += f"; the worst has {self.worst_sqnr:.1f} dB"
         if self.sqnr_range:
             text += f"; they are too few to say more than {self.sqnr_range[0]:.0f} to {self.sqnr_range[1]:.0f} dB"
-        return text
+        return "\n  ".join([text, *(self.ranking.lines() if self.ranking else ())])
 
 
 def output_reports(errors: Sequence[OutputError], truth: Truth) -> list[OutputReport]:
     """The worst comes first."""
     found = [_report(each, truth) for each in errors]
     return sorted(found, key=lambda output: (output.sqnr is None, output.sqnr or output.agreement or 0))
+
+
+def with_rankings(errors: Sequence[OutputError], truth: Truth) -> list[OutputReport]:
+    """The same for a reader. No bar rests on the rankings, so saving does without them."""
+    rankings = {each.name: ranking_report(each, truth) for each in errors}
+    return [replace(each, ranking=rankings[each.name]) for each in output_reports(errors, truth)]
 
 
 def _report(error: OutputError, truth: Truth) -> OutputReport:

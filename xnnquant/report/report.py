@@ -1,36 +1,33 @@
-"""The report: what each layer became, what that cost, and what the program holds."""
+"""The report: how accurate the program is, what it costs, what each layer became, and what the program holds."""
 
 import dataclasses
-import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-from torch.fx import GraphModule, Node
+from typing import Any, NamedTuple
 
 from xnnquant import progress
-from xnnquant.algorithms.structure.shared_weights import digest
-from xnnquant.backend.lowering import kernel_kind
+from xnnquant.backend.lowering import Lowered
 from xnnquant.backend.runtime import profile
 from xnnquant.backend.summary import ProgramSummary, summarize
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.gains import Gain
-from xnnquant.capture.exporting import FORWARD
-from xnnquant.config.selectors import FLOAT
-from xnnquant.conversion.weights import weight_at
-from xnnquant.errors import ProgramError
+from xnnquant.capture.signature import Signature
+from xnnquant.errors import ModelError, ProgramError
 from xnnquant.files import PathLike, write_atomically
 from xnnquant.graph import attributes
-from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.tracing import takes_turns
-from xnnquant.planning.decisions import Decision, decided_nodes, format_table, is_notable, layers_off_plan
+from xnnquant.planning.decisions import format_table
 from xnnquant.program.program import Program
 from xnnquant.report import page
+from xnnquant.report.costs import Cost, CostReport, Workload, lower_in_float, measure_costs, repeated
+from xnnquant.report.evaluation import ScoreReport
 from xnnquant.report.language import LanguageReport
-from xnnquant.report.layer_error import LayerError, measure_layers
-from xnnquant.report.outputs import OutputReport, output_reports
+from xnnquant.report.layer_error import measure_layers
+from xnnquant.report.layers import LayerReport, cells, layer_rows
+from xnnquant.report.lazy import measured
+from xnnquant.report.outputs import OutputReport, with_rankings
 from xnnquant.report.speech import SpeechReport
 
 JSON_VERSION = 1
@@ -39,50 +36,31 @@ _SHARED_STATE = (
     "memory arenas: in C++, give the Module share_memory_arenas=true."
 )
 _ADVICE = "Each of these was tried on its own. Take quantizer = result.quantizer, and quantize again after:"
-
-
-@dataclass(frozen=True)
-class LayerReport:
-    """One row of the report. What could not be measured is None.
-
-    Attributes:
-        name, operator, precision, selector, reason: As in the plan that `explain` gives.
-        position: Its place in running order.
-        bytes, milliseconds: Its size, and its kernel's time.
-        own_sqnr, accumulated_sqnr: In dB, with exact inputs and with all the error before it.
-        low, high, clipped: Its output's range, and the share of values beyond it.
-        method: The method that it is in. A layer has a row for each, and its bytes count in the first.
-    """
-
-    name: str
-    position: int
-    operator: str
-    precision: str
-    selector: str
-    reason: str
-    bytes: int
-    milliseconds: float | None = None
-    own_sqnr: float | None = None
-    accumulated_sqnr: float | None = None
-    low: float | None = None
-    high: float | None = None
-    clipped: float | None = None
-    method: str = FORWARD
+_UNTRIED_ADVICE = (
+    "For advice, read report.suggestions, or write the page or the JSON. That quantizes again, so it is slow."
+)
+_NO_ACCURACY = "The accuracy was not measured, since there are no samples. xnnquant.verify measures it."
+_WORST_LAYERS = 10
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
     """Print it, show it in a notebook, or export it with `to_json` and `to_html`.
 
+    Each part is measured when it is first read, and then kept.
+
     Attributes:
         outputs: How close each output is to float, worst first.
+        score: What `evaluate` gave for the program and for the model; None without one.
+        costs: Size, latency, load time and peak memory, beside the float program's. Reading it lowers the float model.
         language, speech: For a language model or a speech model, the figures that stand in place of those.
         layers: The rows, worst first by each layer's own SQNR.
         program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
         milliseconds: The measured time inside and outside the delegates.
         recovery: Each `technique` that was applied, its `layer`, and the `decibels` that it gained.
         notes: Anything else to know.
-        suggestions: Lines of code that were tried and gained at least 1 dB, each with its gain and its cost.
+        suggestions: Lines of code that were tried and gained at least 1 dB, each with its gain and its cost. Reading
+            it quantizes again. The text has them only after that.
     """
 
     layers: list[LayerReport]
@@ -94,21 +72,42 @@ class Report:
     outputs: list[OutputReport] = dataclasses.field(default_factory=list)
     language: LanguageReport | None = None
     speech: SpeechReport | None = None
+    score: ScoreReport | None = None
+    costs: CostReport | None = None
 
     @property
     def headline(self) -> str:
-        """What the text and the page open with."""
-        return str(figures) if (figures := self.language or self.speech) else "\n".join(map(str, self.outputs))
+        """The accuracy, which the text and the page open with. It needs no more than the program and its answers."""
+        if figures := self.language or self.speech:
+            return str(figures)
+        return "\n".join(str(each) for each in (*self.outputs, self.score) if each)
+
+    @property
+    def summary(self) -> str:
+        """The headline, and then size, latency, load time and peak memory beside the float program's."""
+        return "\n\n".join(filter(None, [self.headline, str(self.costs or "")]))
 
     def __repr__(self) -> str:
-        headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
-        skip = int(len({layer.method for layer in self.layers}) < 2)
-        rows = [[layer.method, *_cells(layer)][skip:] for layer in self.layers]
-        parts = [self.headline, format_table(rows, ("method", *headers)[skip:]) if rows else "", self._recovery_text()]
-        parts += ["\n".join(self.notes), str(self.program or "")]
-        if self.suggestions:
+        parts = [self.summary, self._layers_text(), self._recovery_text(), "\n".join(self.notes)]
+        parts.append(str(self.program or ""))
+        if self._has_untried_advice():
+            parts.append(_UNTRIED_ADVICE)
+        elif self.suggestions:
             parts.append("\n".join([_ADVICE, *(f"  {s}" for s in self.suggestions)]))
         return "\n\n".join(filter(None, parts))
+
+    def _has_untried_advice(self) -> bool:
+        return False
+
+    def _layers_text(self) -> str:
+        headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
+        skip = int(len({layer.method for layer in self.layers}) < 2)
+        rows = [[layer.method, *cells(layer)][skip:] for layer in self.layers[:_WORST_LAYERS]]
+        text = format_table(rows, ("method", *headers)[skip:]) if rows else ""
+        if len(self.layers) > len(rows):
+            which = "first" if self.layers[0].own_sqnr is None else "worst"
+            text += f"\nThese are the {which} {len(rows)} of {len(self.layers)} layers. The page and the JSON have all."
+        return text
 
     def _recovery_text(self) -> str:
         by_technique = defaultdict(list)
@@ -121,18 +120,32 @@ class Report:
         return format_table(rows, ("recovery", "places", "mean gain", "best gain")) if rows else ""
 
     def to_json(self, path: PathLike | None = None) -> str:
-        """The report as JSON, which is also written to `path` if one is given."""
+        """The whole report as JSON, which is also written to `path` if one is given."""
         return _written(json.dumps(self._as_data(), indent=1), path)
 
     def to_html(self, path: PathLike | None = None) -> str:
-        """One self-contained page, which is also written to `path` if one is given."""
-        return _written(page.render(self._as_data() | {"headline": self.headline}), path)
+        """The whole report as one self-contained page, which is also written to `path` if one is given."""
+        return _written(self._page(), path)
 
-    def _as_data(self) -> dict[str, Any]:
-        return {"version": JSON_VERSION, "outputs": None, "language": None} | dataclasses.asdict(self)
+    def _page(self, **instead: Any) -> str:
+        texts = {"headline": self.headline, "cost_rows": self.costs.rows() if self.costs else []}
+        return page.render(self._as_data(**instead) | texts)
+
+    def _as_data(self, **instead: Any) -> dict[str, Any]:
+        first = {"version": JSON_VERSION} | dict.fromkeys(["outputs", "language", "score", "costs"])
+        return first | dataclasses.asdict(self._complete(**instead))
+
+    def _complete(self, **instead: Any) -> "Report":
+        """A report of plain data. The parts that are given are not measured."""
+        names = [each.name for each in dataclasses.fields(self) if each.name not in instead]
+        return Report(**{name: getattr(self, name) for name in names}, **instead)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy holds the figures, and not the graphs that they are measured on."""
+        return Report, tuple(getattr(self, each.name) for each in dataclasses.fields(self))
 
     def _repr_html_(self) -> str:
-        return page.framed(self.to_html())
+        return page.framed(self._page(suggestions=[]) if self._has_untried_advice() else self._page())
 
 
 def _written(text: str, path: PathLike | None) -> str:
@@ -141,88 +154,131 @@ def _written(text: str, path: PathLike | None) -> str:
     return text
 
 
-def _cells(layer: LayerReport) -> list[str]:
-    def number(value: float | None, form: str) -> str:
-        return "" if value is None else format(value, form)
+class _Outcome(NamedTuple):
+    verified: Lowered | None
+    failure: str | None
 
-    span = "" if layer.low is None else f"{layer.low:.3g}..{layer.high:.3g}"
-    errors = number(layer.own_sqnr, ".1f"), number(layer.accumulated_sqnr, ".1f"), span, number(layer.clipped, ".2%")
-    costs = number(layer.bytes or None, ","), number(layer.milliseconds, ".3f")
-    return [layer.name, layer.precision, *errors, *costs, layer.selector, layer.reason]
+
+class ProgramReport(Report):
+    """The report of a `Program`, with nothing measured yet."""
+
+    _program: Program
+    _advise: Callable[[Program, Report], list[str]] | None = None
+    _compares_outputs = True
+
+    @classmethod
+    def of(
+        cls,
+        program: Program,
+        *,
+        score: ScoreReport | None = None,
+        advise: Callable[[Program, Report], list[str]] | None = None,
+        compares_outputs: bool = True,
+    ) -> "ProgramReport":
+        report = object.__new__(cls)
+        vars(report).update(_program=program, _advise=advise, _compares_outputs=compares_outputs)
+        vars(report).update(score=score, recovery=list(program.gains))
+        return report
+
+    @measured
+    def _outcome(self) -> _Outcome:
+        try:
+            lowered = self._program.build()
+            if self._compares_outputs and self._program.truth.scored.calls:
+                self._program.errors_on_the_runtime(lowered)  # which it keeps
+        except ProgramError as error:
+            return _Outcome(None, str(error))
+        return _Outcome(lowered, None)
+
+    @property
+    def _lowered(self) -> Lowered | None:
+        """Also where it does not run."""
+        return self._outcome.verified or self._program.plain
+
+    @measured
+    def outputs(self) -> list[OutputReport]:
+        program, lowered = self._program, self._outcome.verified
+        if not (lowered and self._compares_outputs and program.truth.scored.calls):
+            return []
+        return with_rankings(program.errors_on_the_runtime(lowered), program.truth)
+
+    @measured
+    def notes(self) -> list[str]:
+        program = self._program
+        notes = [*program.notes, *[_SHARED_STATE] * program.shares_state, *[_NO_ACCURACY] * program.is_restored]
+        return [*notes, *filter(None, [program.fault, self._outcome.failure])]
+
+    @measured
+    def program(self) -> ProgramSummary | None:
+        return summarize(lowered.program) if (lowered := self._lowered) else None
+
+    @measured
+    def costs(self) -> CostReport | None:
+        if not (lowered := self._lowered):
+            return None
+        if not self._outcome.verified:
+            return CostReport(Cost(len(lowered.program)), None, ["The program failed its check, so it was not timed."])
+        return measure_costs(lowered.program, lambda: _in_float(self._program), _workload(self._program))
+
+    @measured
+    def _events(self) -> dict[str, list[tuple[str, float]]]:
+        if not (lowered := self._outcome.verified):
+            return {}
+        examples = {name: method.source.example for name, method in self._program.methods.items()}
+        try:
+            with progress.stage("Measuring"):
+                return {name: profile(lowered.program, inputs, method=name) for name, inputs in examples.items()}
+        except ProgramError as error:  # as when the calls fill a small cache
+            self.notes.append(str(error))
+            return {}
+
+    @measured
+    def milliseconds(self) -> dict[str, float]:
+        events = [event for timed in self._events.values() for event in timed]
+        total = sum(time for _, time in events)
+        outside = sum(time for name, time in events if name.startswith("native_call"))
+        return {"inside delegates": total - outside, "outside delegates": outside} if events else {}
+
+    @measured
+    def layers(self) -> list[LayerReport]:
+        program, events = self._program, self._events
+        calls = program.truth.first_calls[: None if self._compares_outputs else 1]
+        with progress.stage("Comparing the layers"):
+            errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
+        return sorted(layer_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
+
+    @measured
+    def suggestions(self) -> list[str]:
+        return self._advise(self._program, self) if self._advise else []
+
+    def _has_untried_advice(self) -> bool:
+        return bool(self._advise and self._program.dataset.fitted) and "suggestions" not in vars(self)
 
 
 @takes_turns
 def build_report(program: Program, *, compares_outputs: bool = True) -> Report:
-    """A caller that has its own figures for the outputs gets the layers' errors from the first call alone."""
-    notes = [*program.notes, *[_SHARED_STATE] * program.shares_state, *filter(None, [program.fault])]
-    examples = [Call(name, method.source.example) for name, method in program.methods.items()]
-    events, outputs = {}, []
-    try:
-        lowered = program.build()
-        with progress.stage("Measuring"):
-            events = {method: profile(lowered.program, inputs, method=method) for method, inputs in examples}
-            if compares_outputs and program.truth.scored.calls:
-                outputs = output_reports(program.errors_on_the_runtime(lowered), program.truth)
-    except ProgramError as error:
-        notes.append(str(error))
-    calls = program.truth.first_calls[: None if compares_outputs else 1]
-    with progress.stage("Comparing the layers"):
-        errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
-    rows = sorted(_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
-    summary = summarize(program.plain.program) if program.plain else None
-    times = _time_by_place([event for timed in events.values() for event in timed])
-    return Report(rows, summary, times, list(program.gains), notes, [], outputs)
+    """All parts at once but the costs, for a caller that has its own.
+
+    One that has its own figures for the outputs too gets the layers' errors from the first call alone.
+    """
+    return ProgramReport.of(program, compares_outputs=compares_outputs)._complete(costs=None)
 
 
-def _rows(
-    program: Program, events: Mapping[str, Sequence[tuple[str, float]]], errors: Mapping[tuple[str, str], LayerError]
-) -> Iterator[LayerReport]:
-    lowered, positions, counted = program.plain, itertools.count(), set[object]()
-    for method, graph in program.graphs.items():
-        times = layer_times(lowered.layer_order[method], events.get(method, [])) if lowered else {}
-        strays = layers_off_plan(graph, lowered.layers_outside[method]) if lowered else []
-        for node, decision in decided_nodes(graph):
-            if is_notable(decision):
-                size, error = _bytes(graph, node, decision, counted), errors.get((method, decision.name))
-                row = _row(next(positions), method, decision, size, times.get(decision.name), error)
-                yield _off_plan(row) if row.name in strays else row
+def _in_float(program: Program) -> bytes:
+    sources = {name: method.source for name, method in program.methods.items()}
+    has_fixed_a_size = (
+        each.signature.variables() and not Signature.of(each.graph).variables() for each in sources.values()
+    )
+    if program.is_restored and any(has_fixed_a_size):
+        raise ModelError("A saved state lacks the float graph for variable sizes. xnnquant.verify makes one.")
+    return lower_in_float(sources)
 
 
-def _time_by_place(events: Sequence[tuple[str, float]]) -> dict[str, float]:
-    total = sum(time for _, time in events)
-    outside = sum(time for name, time in events if name.startswith("native_call"))
-    return {"inside delegates": total - outside, "outside delegates": outside} if events else {}
-
-
-def layer_times(order: Sequence[str], events: Sequence[tuple[str, float]]) -> dict[str, float]:
-    """The delegate's events name only their kernels, so they are matched with the layers by their order."""
-    times = [time for name, time in events if kernel_kind(name)]
-    return dict(zip(order, times, strict=True)) if len(times) == len(order) else {}
-
-
-def _row(
-    position: int, method: str, decision: Decision, size: int, time: float | None, error: LayerError | None
-) -> LayerReport:
-    described = decision.name, position, decision.operator, decision.precision, decision.selector, decision.reason
-    return LayerReport(*described, size, time, **(dataclasses.asdict(error) if error else {}), method=method)
-
-
-def _off_plan(row: LayerReport) -> LayerReport:
-    reason = f"planned as {row.precision}, but the delegate refused it"
-    return dataclasses.replace(row, precision=f"{FLOAT}, outside the delegate", reason=reason)
-
-
-def _bytes(module: GraphModule, node: Node, decision: Decision, counted: set[object]) -> int:
-    """The size of a layer's weight, scales and bias. What several calls or methods share counts for the first."""
-    if decision.weight is None:
-        return 0
-    weight = weight_at(module, node) if decision.scheme else None
-    if weight and (key := digest(weight.data)) in counted:
-        return 0
-    if weight:
-        counted.add(key)
-    plain = [] if is_quantization(node.target) else [s.target for s in node.all_input_nodes if s.op == "get_attr"]
-    tensors = {digest(tensor): tensor for tensor in (attributes.fetch(module, path).detach() for path in plain)}
-    size = sum(tensor.nbytes for key, tensor in tensors.items() if key not in counted)
-    counted.update(tensors)
-    return size + (weight.nbytes if weight else 0)
+def _workload(program: Program) -> Workload:
+    """With state, only the calls that verification made are known to fit into a cache."""
+    truth = program.truth
+    if any(map(attributes.state_paths, program.graphs.values())):
+        return Workload(truth.checked[0].calls, truth.checked[-1].calls)
+    called = {call.method for call in truth.scored.calls}
+    examples = [Call(name, each.source.example) for name, each in program.methods.items() if name not in called]
+    return Workload(repeated([*truth.scored.calls, *examples]), truth.checked[-1].calls)

@@ -9,7 +9,7 @@ import torch
 from xnnquant.backend.lowering import Lowered
 from xnnquant.backend.runtime import profile
 from xnnquant.capture.exporting import FORWARD
-from xnnquant.report.report import layer_times
+from xnnquant.report.layers import layer_times
 from xnnquant.tasks import chat
 from xnnquant.tasks.experts import DenseExperts
 from xnnquant.tasks.graphs import inputs_at

@@ -18,9 +18,10 @@ from xnnquant.config.settings import Settings
 from xnnquant.errors import quietly, warn
 from xnnquant.program.making import make_program
 from xnnquant.program.program import Program
-from xnnquant.report.report import build_report
+from xnnquant.report.evaluation import ScoreReport, simulation
+from xnnquant.report.report import ProgramReport
 from xnnquant.tuning import size_budget, tradeoffs
-from xnnquant.tuning.budget import Budget, simulation
+from xnnquant.tuning.budget import Budget
 from xnnquant.tuning.tradeoffs import Config, Option
 
 _MISSED = "could not meet the budget"
@@ -31,6 +32,7 @@ class Trial:
     program: Program
     margin: float
     note: str = ""
+    score: ScoreReport | None = None
 
 
 @dataclass
@@ -64,10 +66,11 @@ class Search:
             return built(tuple(size_budget.spend(options, spare).items()))
 
         program = size_budget.within_size(max_bytes, max_bytes - size_budget.size_of(spending(0)), spending)
-        margin, accuracy = self.budget.judge(functools.partial(program.load, FORWARD))
+        margin, accuracy, score = self.budget.judge(functools.partial(program.load, FORWARD))
         size = f"{size_budget.size_of(program):,} bytes, for a budget of {max_bytes:,.0f}"
         note = f"{size}, and {accuracy}." if accuracy else f"{size}."
-        return Trial(program, margin, f"tune chose {note}" if margin >= 0 else f"tune {_MISSED}. The best has {note}")
+        note = f"tune chose {note}" if margin >= 0 else f"tune {_MISSED}. The best has {note}"
+        return Trial(program, margin, note, score)
 
     def timed(self, options: dict[str, list[Option]]) -> dict[str, list[Option]]:
         """The options costed in milliseconds, from one profiled program for each precision."""
@@ -75,8 +78,8 @@ class Search:
         for config in dict.fromkeys(option.config for listed in options.values() for option in listed):
             having = {name: config for name, listed in options.items() if any(o.config == config for o in listed)}
             times[config] = totals = Counter[str]()
-            for row in build_report(self.build(having, PLAIN_ROUNDING)).layers:
-                totals[row.name.partition("#")[0]] += row.milliseconds or 0  # type: ignore[assignment]
+            for row in ProgramReport.of(self.build(having, PLAIN_ROUNDING), compares_outputs=False).layers:
+                totals[row.name.partition("#")[0]] += row.milliseconds or 0
         if not any(time for totals in times.values() for time in totals.values()):
             warn("This runtime gave no times for the layers, so tune minimizes size instead.")
             return options
@@ -95,9 +98,9 @@ class Search:
         def attempt(count: int) -> None:
             configs = dict.fromkeys(options) | {step.layer: step.config for step in steps[:count]}
             program = self.build(configs)
-            margin, note = self.budget.judge(lambda: simulation(program.graphs[FORWARD], self.captured.signature))
-            trials[count] = Trial(program, margin, note)
-            progress.set_postfix_str(f"{count} of {len(steps)} steps gave {note}", refresh=False)
+            verdict = self.budget.judge(lambda: simulation(program.graphs[FORWARD], self.captured.signature))
+            trials[count] = Trial(program, *verdict)
+            progress.set_postfix_str(f"{count} of {len(steps)} steps gave {verdict.words}", refresh=False)
             progress.update()
 
         while True:
@@ -111,9 +114,8 @@ class Search:
             best = low if low >= 0 else max(trials, key=lambda count: trials[count].margin)
             if best not in confirmed:
                 confirmed.add(best)
-                trials[best].margin, trials[best].note = self.budget.judge(
-                    functools.partial(trials[best].program.load, FORWARD)
-                )
+                program = trials[best].program
+                trials[best] = Trial(program, *self.budget.judge(functools.partial(program.load, FORWARD)))
                 continue
             trial = trials[best]
             verdict = "met the budget with" if trial.margin >= 0 else f"{_MISSED}. The best result has"

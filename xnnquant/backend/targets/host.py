@@ -34,6 +34,11 @@ class Reply(NamedTuple):
     prompt_tokens: int  # 0 where the prompt was only stored
 
 
+class Seconds(NamedTuple):
+    loads: Sequence[float]  # each from the file until all methods are ready
+    calls: Sequence[float]  # of the first calls, as many as there was time for
+
+
 class _Worker:
     """One long-lived process, since starting it costs seconds. A fork is unsafe beside torch's threads."""
 
@@ -119,11 +124,21 @@ class Host:
         replies = self._ask("chat", program, request, len(program) / _BYTES_A_SECOND)
         return [[Reply(*reply) for reply in each] for each in replies]
 
-    def peak_bytes(self, program: bytes, calls: Sequence[Call], expected_seconds: float = 0) -> int | None:
-        """The most memory that a default `Module` takes, from the file through these calls. Only Linux tells."""
+    def seconds(self, programs: Sequence[bytes], calls: Sequence[Call], data: bytes | None = None) -> list[Seconds]:
+        """Of programs with the same methods, on one thread. `data` has the first one's external constants."""
+        first, *others = programs
+        request = data, needs_shared_arenas(first), [tuple(call) for call in calls], others
+        expected = len(calls) + sum(map(len, programs)) / _BYTES_A_SECOND
+        return [Seconds(*each) for each in self._ask("time_programs", first, request, expected)]
+
+    def peak_bytes(
+        self, program: bytes, calls: Sequence[Call], expected_seconds: float = 0, data: bytes | None = None
+    ) -> int | None:
+        """The most memory that an app's `Module` takes, from the file through these calls. Only Linux tells."""
         if not os.access("/proc/self/clear_refs", os.W_OK):
             return None
-        return self._ask("peak_memory", program, ([tuple(call) for call in calls],), expected_seconds)[0]
+        request = data, needs_shared_arenas(program), [tuple(call) for call in calls]
+        return self._ask("peak_memory", program, request, expected_seconds)[0]
 
     def _ask(self, job: str, program: bytes, arguments: tuple[Any, ...], expected_seconds: float) -> Any:
         request = job, program, phone_options(), [_LLM_KERNELS] * needs_llm_kernels(program), arguments

@@ -5,13 +5,17 @@ import importlib
 import os
 import pickle
 import runpy
+import sys
 import tempfile
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 _PRIVATE = runpy.run_path(str(Path(__file__).parents[1] / "executorch_private.py"))
 _LOADED = None  # what a job yields before its results
+_LOADS, _FEWEST_CALLS, _SECONDS_OF_CALLS = 3, 4, 2.0
 
 
 def call_methods(
@@ -52,23 +56,98 @@ def chat(content: bytes, folder: Path, tokenizer_json: str, chats: list[list[tup
         runner.reset()
 
 
-def peak_memory(content: bytes, folder: Path, calls: list[tuple[str, list[Any]]]) -> Iterator[Any]:
+class _File(NamedTuple):
+    """A program as an app has it."""
+
+    path: str
+    data_path: str | None
+    shares_arenas: bool
+
+    @staticmethod
+    def written(path: Path, content: bytes, data: bytes | None, shares_arenas: bool) -> "_File":
+        path.write_bytes(content)
+        if data is not None:
+            path.with_suffix(".ptd").write_bytes(data)
+        return _File(str(path), None if data is None else str(path.with_suffix(".ptd")), shares_arenas)
+
+    def load_methods(self) -> dict[str, Any]:
+        from executorch.runtime import Runtime, Verification
+
+        options = {} if self.data_path is None else {"data_path": self.data_path}
+        program = Runtime.get().load_program(self.path, verification=Verification.Minimal, **options)  # as in an app
+        return {name: program.load_method(name) for name in sorted(program.method_names)}
+
+    def caller(self) -> Callable[[str, list[Any]], Any]:
+        if not self.shares_arenas:
+            return _PRIVATE["default_module_of_file"](self.path, self.data_path).run_method
+        methods = self.load_methods()
+        return lambda name, inputs: methods[name].execute(inputs)
+
+
+def time_programs(
+    content: bytes, folder: Path, data: bytes | None, shares_arenas: bool, calls: list[Any], others: list[bytes]
+) -> Iterator[Any]:
+    """For each program, the seconds of its loads and of its first calls. They take turns, so noise hits all alike."""
+    files = [
+        _File.written(folder / f"{index}.pte", each, None if index else data, shares_arenas)
+        for index, each in enumerate([content, *others])
+    ]
+    with _PRIVATE["one_thread"]():
+        loads = [[_seconds_to_load(file) for file in files] for _ in range(_LOADS)]
+        yield _LOADED
+        times = list(_seconds_of_calls([file.caller() for file in files], calls))
+    yield from zip(zip(*loads, strict=True), zip(*times, strict=True), strict=True)
+
+
+def _seconds_to_load(file: _File) -> float:
+    _give_back_memory()
+    return _seconds(file.load_methods)
+
+
+def _seconds_of_calls(callers: list[Callable[..., Any]], calls: list[Any]) -> Iterator[list[float]]:
+    """Until the time is up, and each method has had a few calls."""
+    owed = Counter({name: min(count, _FEWEST_CALLS) for name, count in Counter(name for name, _ in calls).items()})
+    deadline = time.monotonic() + _SECONDS_OF_CALLS
+    for name, inputs in calls:
+        yield [_seconds(call, name, inputs) for call in callers]
+        owed[name] -= 1
+        if time.monotonic() > deadline and not +owed:
+            return
+
+
+def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
+    start = time.perf_counter()
+    _kept = function(*arguments)  # freeing it is no part of the time
+    return time.perf_counter() - start
+
+
+def peak_memory(
+    content: bytes, folder: Path, data: bytes | None, shares_arenas: bool, calls: list[tuple[str, list[Any]]]
+) -> Iterator[Any]:
     """What loading the file and making the calls adds to this process, at most."""
-    (path := folder / "model.pte").write_bytes(content)
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # or what earlier jobs have freed would not count
+    file = _File.written(folder / "model.pte", content, data, shares_arenas)
+    _give_back_memory()
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
-    before, module = _peak_bytes(), _PRIVATE["default_module_of_file"](str(path))
+    before, call = _peak_bytes(), file.caller()
     yield _LOADED
     for name, inputs in calls:
-        module.run_method(name, inputs)
+        call(name, inputs)
     yield _peak_bytes() - before
+
+
+def _give_back_memory() -> None:
+    """An app's first load gets new pages. Freed ones would be quicker to use, and would not count as added."""
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def _peak_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
 
-_JOBS: dict[str, Callable[..., Iterator[Any]]] = {job.__name__: job for job in (call_methods, chat, peak_memory)}
+_JOBS: dict[str, Callable[..., Iterator[Any]]] = {
+    job.__name__: job for job in (call_methods, chat, time_programs, peak_memory)
+}
 
 
 def answer(
