@@ -1,6 +1,7 @@
 """Rewrite the parts of the manual that come from the code: python docs/generate.py"""
 
 import inspect
+import itertools
 import re
 import runpy
 from collections.abc import Callable, Iterator
@@ -42,9 +43,10 @@ RESULTS = (
 
 def operator_table() -> str:
     lines = ["| Operator | Written as | Runs as | Notes |", "|---|---|---|---|"]
-    for row in ROWS:
-        spellings = ", ".join(dict.fromkeys(f"`{spelling.__name__}`" for spelling in row.spellings))
-        lines.append(f"| {row.name} | {spellings} | {row.kind.value} | {row.limits} |")
+    for kind, rows in itertools.groupby(ROWS, key=lambda row: row.kind):
+        for index, row in enumerate(rows):
+            spellings = ", ".join(dict.fromkeys(f"`{spelling.__name__}`" for spelling in row.spellings))
+            lines.append(f"| {row.name} | {spellings} | {'likewise' if index else kind.value} | {row.limits} |")
     return "\n".join(lines) + "\n"
 
 
@@ -58,7 +60,7 @@ def _prose(item: Any) -> str:
     """A docstring as Markdown, with its indented sections as lists."""
     text = re.sub(r"\n {8}", " ", inspect.cleandoc(item.__doc__ or ""))
     text = re.sub(r"(?m)^    ([\w, ]+): ", r"- `\1`: ", text)
-    return re.sub(r"(?m)^(Args|Attributes|Raises):$", r"\1:\n", text)
+    return re.sub(r"(?m)^(Attributes|Raises):$", r"\1:\n", text.replace("Args:\n", ""))
 
 
 def _entries() -> Iterator[str]:

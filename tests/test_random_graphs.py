@@ -1,4 +1,15 @@
-"""Never silently wrong, on random graphs. CONTRIBUTING.md has the command for a long run."""
+"""Never silently wrong, on random graphs. CONTRIBUTING.md has the command for a long run.
+
+Their features include branches, tied weights, in-place writes, state, variable sizes, random selectors and QAT. Even
+numbers take the plugin flow, and odd ones the own flow. Unless ExecuTorch cannot run it in float, each must show that:
+
+- the rewrites keep the float result;
+- the program agrees with the converted graph over several calls, whose sizes grow and shrink;
+- its error is at most a few times what rounding every tensor would cause;
+- no quantize or dequantize operator is left outside the delegate;
+- the runtime runs as many integer layers as the report lists;
+- the model is unchanged.
+"""
 
 import copy
 import re

@@ -50,7 +50,7 @@ def test_an_output_that_may_be_either_gets_both(shape):
     ],
 )
 def test_its_values_may_rule_one_out(last, kind):
-    (line,) = report_of(*noisy(40, 1, 16, last=last)).ranking.lines()
+    (line,) = str(report_of(*noisy(40, 1, 16, last=last)).ranking).splitlines()
     assert line.startswith(f"as {kind}: ") and line.endswith("on 40 unseen rows")
 
 

@@ -40,7 +40,7 @@ def prepare(
     Args:
         model: An `nn.Module` in eval mode, an `ExportedProgram`, or its `.module()`.
         example_inputs: A tuple of positional inputs, a dict of keyword inputs, or one tensor.
-        quantizer: Without one, xnnquant chooses each layer's precision.
+        quantizer: By default xnnquant chooses each layer's precision.
         dynamic_shapes: As for `torch.export.export`.
         recovery: Switches for the accuracy techniques. By default the quantizer's.
     """
@@ -66,8 +66,8 @@ def quantize(
         calibration: An iterable of input tuples, tensors or keyword dicts, which is read once.
         dynamic_shapes: As for `torch.export.export`. Without it, a size that varies among the samples is variable.
         validation: Samples in the same form, to measure the accuracy on. By default some of the others are held out.
-        evaluate: Scores a module that is called like the model. It gets the float model, and then the program on the
-            runtime. The report has both scores.
+        evaluate: Scores a module that is called like the model. The report has its result for the model and for the
+            program.
 
     The other arguments are those of `prepare`.
     """

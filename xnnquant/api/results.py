@@ -156,10 +156,10 @@ class QuantizedModel(Deployable):
 
     @functools.cached_property
     def report(self) -> Report:
-        """Accuracy, size, speed and memory, each layer's error, and advice. Each is measured when it is first read."""
+        """Its `Report`."""
         return ProgramReport.of(self._program, score=self._score, advise=tried_advice)
 
     @functools.cached_property
     def weights(self) -> Mapping[str, QuantizedWeight]:
-        """The integers and scales that the program holds, by parameter name."""
+        """A `QuantizedWeight` for each parameter's name, to check another implementation against."""
         return MappingProxyType(read_weights(self._method.graph))

@@ -47,7 +47,7 @@ def tune(
 
     Args:
         min_sqnr: The least SQNR of any output against the model, in dB. It holds on `validation`, if there is any.
-        evaluate: Scores a module that is called like the model. Higher is better. The report has the result's score.
+        evaluate: As in `quantize`. Higher is better.
         max_drop: How far that score may fall below the float model's.
         objective: "size" for the smallest program, or "speed" for the fastest on this machine.
         max_trials: How many candidates may be quantized and scored.

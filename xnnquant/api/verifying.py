@@ -56,12 +56,11 @@ def verify(
         program: Its path or its bytes, from any quantizer or none. A `.ptd` file beside it is loaded too.
         model: The float model in eval mode, or its export.
         samples: Real inputs, in the forms that `quantize` takes. A model with state gets them in their order.
-        min_sqnr: The least accuracy of any output, in dB. By default only a ruined program, under 12, is refused.
-        verify_on: Arm processors to run it on as well, by qemu's names, such as "cortex-a76".
-        evaluate: Scores a module that is called like the model, as in `quantize`. The report has both scores.
+        min_sqnr, verify_on: As in `QuantizedModel.to_pte`.
+        evaluate: As in `quantize`.
 
     Returns:
-        A report with the `outputs`, `score`, `costs` and `program`, and no layers.
+        A `Report` without layers.
 
     Raises:
         ProgramError: If the program does not load, fails on a sample, or is too far from the model.

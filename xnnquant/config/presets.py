@@ -59,14 +59,16 @@ def get_symmetric_quantization_config(
     Args:
         is_per_channel: One weight scale for each output channel, and not one in all.
         is_qat: Fake-quantize, for `prepare_qat_pt2e`.
-        is_dynamic: Let the runtime find each input's range, and keep outputs in float.
-        act_qmin, act_qmax: The activations' integer range. The runtime does not clamp to a narrower one.
+        is_dynamic: Let the runtime find each input's range. Only layers with weights are quantized, and return float.
+        act_qmin, act_qmax: The activations' integer range. A narrower one warns, as the runtime does not clamp to it.
         weight_qmin, weight_qmax: The weights' integer range. -8 and 7 give 4-bit weights.
-        group_size: One scale for each run of this many 4-bit weights; a multiple of 32.
+        group_size: One scale for each run of this many 4-bit weights; a multiple of 32. With the default weight
+            range it implies -8 and 7, and warns.
         observer: How static ranges are estimated: "minmax", "percentile", "mse", "histogram", or a
             torchao observer class. The default is "mse", and a moving average in QAT.
-        symmetric_activations: Give static activations the zero point 0.
-        power_of_two: Round scales to powers of two: up for True, which never clips, or "nearest" or "floor".
+        symmetric_activations: Give static activations the zero point 0, which keeps sparse tensors sparse.
+        power_of_two: Round the scales of weights and static activations to powers of two: up for True, which never
+            clips, or "nearest" or "floor".
         learn_ranges: In QAT, train the scales by gradient descent.
     """
     for name, low, high in (("act", act_qmin, act_qmax), ("weight", weight_qmin, weight_qmax)):

@@ -47,7 +47,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class CostReport:
-    """What the program costs, beside the same model in float32 on the same delegate.
+    """The program beside the same model in float32.
 
     Attributes:
         program, float_program: The `Cost` of each. The second is None if the float model does not lower.
@@ -59,7 +59,7 @@ class CostReport:
     notes: list[str]
 
     def rows(self) -> list[list[str]]:
-        """Each figure's name, its two values and their ratio, as text."""
+        """The table, as text."""
         ours, others = _figures(self.program), _figures(self.float_program) if self.float_program else {}
         return [
             [name, *(_amount(each, unit) for each in (value, other)), f"{value / other:.2f}" if other else ""]

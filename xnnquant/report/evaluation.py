@@ -25,12 +25,7 @@ Run = Callable[[Flat], list[Any]]  # its mutable buffers carry over from call to
 
 @dataclass(frozen=True)
 class ScoreReport:
-    """What your `evaluate` returned.
-
-    Attributes:
-        program: For the program on the runtime. None if that was NaN or infinite.
-        float_model: For your model.
-    """
+    """What `evaluate` returned for the `program` on the runtime, None if not finite, and for the `float_model`."""
 
     program: float | None
     float_model: float

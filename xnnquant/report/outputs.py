@@ -24,7 +24,7 @@ class OutputReport:
         unseen: How many of the samples nothing was fitted to.
         worst_sqnr: That of the worst sample.
         sqnr_range: Where the samples are too few for one figure: the low end, and what they themselves gave.
-        ranking: For class scores or embeddings: top-1 agreement, cosine and nearest-neighbour agreement.
+        ranking: A `RankingReport`, for class scores or embeddings.
     """
 
     name: str
@@ -46,7 +46,7 @@ class OutputReport:
             text += f"; the worst has {self.worst_sqnr:.1f} dB"
         if self.sqnr_range:
             text += f"; they are too few to say more than {self.sqnr_range[0]:.0f} to {self.sqnr_range[1]:.0f} dB"
-        return "\n  ".join([text, *(self.ranking.lines() if self.ranking else ())])
+        return "\n  ".join([text, *str(self.ranking or "").splitlines()])
 
 
 def output_reports(errors: Sequence[OutputError], truth: Truth) -> list[OutputReport]:

@@ -20,13 +20,13 @@ _ROUNDING = 1e-3
 
 @dataclass(frozen=True)
 class RankingReport:
-    """An output of one vector for each input, on samples that nothing was fitted to. What does not apply is None.
+    """An output's vectors, on unseen samples. What does not apply is None.
 
     Attributes:
         rows: How many different vectors the figures rest on. The two agreements need 30.
-        top1_agreement: If they are class scores: the share whose top class is the model's.
-        cosine, worst_cosine: If they are embeddings: the mean and the least cosine with the model's.
-        neighbour_agreement: If they are embeddings: the share whose nearest other row, by cosine, is the model's.
+        top1_agreement: The share whose top class is the model's.
+        cosine, worst_cosine: The mean and the least cosine with the model's.
+        neighbour_agreement: The share whose nearest other row, by cosine, is the model's.
     """
 
     rows: int
@@ -35,7 +35,7 @@ class RankingReport:
     worst_cosine: float | None = None
     neighbour_agreement: float | None = None
 
-    def lines(self) -> list[str]:
+    def __str__(self) -> str:
         found, rows = [], f"{self.rows} unseen row{'s' * (self.rows != 1)}"
         if self.top1_agreement is not None:
             found.append(f"as class scores: top-1 agreement {self.top1_agreement:.1%}, on {rows}")
@@ -46,7 +46,7 @@ class RankingReport:
             found.append(f"as embeddings: {figures}, on {rows}")
         if self.rows < FEWEST_ROWS:
             found.append(f"for top-1 and nearest-neighbour agreement, pass {FEWEST_ROWS} or more validation rows")
-        return found
+        return "\n".join(found)
 
 
 def ranking_report(error: OutputError, truth: Truth) -> RankingReport | None:

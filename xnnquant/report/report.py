@@ -47,20 +47,20 @@ _WORST_LAYERS = 10
 class Report:
     """Print it, show it in a notebook, or export it with `to_json` and `to_html`.
 
-    Each part is measured when it is first read, and then kept.
+    Each part is measured when it is first read.
 
     Attributes:
         outputs: How close each output is to float, worst first.
-        score: What `evaluate` gave for the program and for the model; None without one.
-        costs: Size, latency, load time and peak memory, beside the float program's. Reading it lowers the float model.
+        score: A `ScoreReport`, if `evaluate` was given.
+        costs: A `CostReport`; None for a language model or a speech model.
         language, speech: For a language model or a speech model, the figures that stand in place of those.
         layers: The rows, worst first by each layer's own SQNR.
         program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
         milliseconds: The measured time inside and outside the delegates.
         recovery: Each `technique` that was applied, its `layer`, and the `decibels` that it gained.
         notes: Anything else to know.
-        suggestions: Lines of code that were tried and gained at least 1 dB, each with its gain and its cost. Reading
-            it quantizes again. The text has them only after that.
+        suggestions: Lines of code that were tried and gained at least 1 dB, each with its gain and its cost. The
+            text has them only once they have been read.
     """
 
     layers: list[LayerReport]
@@ -77,14 +77,14 @@ class Report:
 
     @property
     def headline(self) -> str:
-        """The accuracy, which the text and the page open with. It needs no more than the program and its answers."""
+        """The accuracy, as text."""
         if figures := self.language or self.speech:
             return str(figures)
         return "\n".join(str(each) for each in (*self.outputs, self.score) if each)
 
     @property
     def summary(self) -> str:
-        """The headline, and then size, latency, load time and peak memory beside the float program's."""
+        """The headline and the costs, which the text and the page open with."""
         return "\n\n".join(filter(None, [self.headline, str(self.costs or "")]))
 
     def __repr__(self) -> str:
