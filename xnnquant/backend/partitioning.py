@@ -25,10 +25,10 @@ from torch.fx.passes.infra.partitioner import Partition
 
 from xnnquant.backend import executorch_private
 from xnnquant.backend.half_casts import CastConfig, name_casts
-from xnnquant.graph.nodes import is_tensor, rank, tensor_inputs, value
+from xnnquant.graph.nodes import aten, is_tensor, rank, tensor_inputs, value
 from xnnquant.graph.torch_private import size_range
 
-_NHWC = ("convolution", "upsample", "mean", "pool", "max.", "prelu", "_to_", "batch_norm")
+_NHWC = ("convolution", "upsample", "mean", "pool", ".max.", "prelu", "_to_", "batch_norm")
 # A pass runs if one of its words is in the name of an operator of the partition. One that is not listed always runs.
 _NEEDED_FOR = {
     "RewriteFp16SiluPass": ("float16",),
@@ -43,7 +43,7 @@ _NEEDED_FOR = {
     "DecomposeBatchNorm": ("batch_norm",),
     "FuseActivationPass": ("relu", "hardtanh"),
     "DecomposeConcatenate": (".cat.",),
-    "RemoveGetItemPass": ("max",),
+    "RemoveGetItemPass": (".max.", "max_pool"),
     "InsertPadQDQPass": ("pad",),
     "Conv1dUnsqueezePass": ("convolution 3",),
     "PReLUReshapePass": ("prelu",),
@@ -122,12 +122,16 @@ class LeanPartitioner(XnnpackPartitioner):
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         """Where the delegate takes all calls of an operator or none, the list alone says what to keep."""
         wanted, is_taken = super().ops_to_not_decompose(ep)
-        if self._kept is None:  # later calls see the same graph, further lowered
+        is_first = self._kept is None  # later calls see the same graph, further lowered
+        if self._kept is None:
             verdicts = {(node.target, is_taken(node)) for node in ep.graph.nodes if node.target in wanted}
             refused = [target for target, verdict in verdicts if not verdict]
             self._asks_each_call |= any((target, True) in verdicts for target in refused)
             self._kept = [target for target in wanted if self._asks_each_call or target not in refused]
-        return self._kept, is_taken if self._asks_each_call else None
+        if self._asks_each_call:
+            return self._kept, is_taken
+        # A size has nothing to decompose, but would cost the trace that does so. Afterwards it need not be delegated.
+        return [*self._kept, *[aten.sym_size.int] * is_first], None
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         """ExecuTorch merges greedily, and leaves partitions apart that have no other operator between them."""

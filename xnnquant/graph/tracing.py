@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import torch
+import torch.fx.config
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -66,6 +67,16 @@ def _collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(first, *others)
+
+
+@contextlib.contextmanager
+def stack_traces(are_wanted: bool) -> Iterator[None]:
+    """Each trace would walk Python's stack for each node that it makes."""
+    before, torch.fx.config.do_not_emit_stack_traces = torch.fx.config.do_not_emit_stack_traces, not are_wanted
+    try:
+        yield
+    finally:
+        torch.fx.config.do_not_emit_stack_traces = before
 
 
 @contextlib.contextmanager

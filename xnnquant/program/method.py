@@ -27,10 +27,10 @@ class Method:
     def export(self, *, with_history: bool = True, shares_state: bool = False) -> ExportedProgram:
         """A node's history sets its debug handle in the program, and a saved state has none."""
         graph = attributes.copy_graph(self.graph)  # the exported program is the user's to edit and run
-        for node in () if with_history else graph.graph.nodes:
-            node.meta = {key: item for key, item in node.meta.items() if key == "custom"}
         if not with_history:
             spell_in_core_operators(graph)
+            for node in graph.graph.nodes:
+                node.meta = {key: item for key, item in node.meta.items() if key == "custom"}
         if shares_state:
             hold_state(graph, attributes.state_paths(graph) - attributes.written_paths(graph))
         try:

@@ -19,7 +19,7 @@ from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, ProgramError, warn
 from xnnquant.files import PathLike, replacing
 from xnnquant.graph.attributes import state_paths
-from xnnquant.graph.tracing import takes_turns
+from xnnquant.graph.tracing import stack_traces, takes_turns
 from xnnquant.planning.decisions import decided_nodes, layers_off_plan
 from xnnquant.program import verification
 from xnnquant.program.accuracy import OutputError, measure
@@ -98,7 +98,7 @@ class Program:
         if HOST in targets:
             HOST.start()  # it imports torch while this process lowers
         known = self.plain if is_plain else None
-        with progress.stage("Lowering") if not known else contextlib.nullcontext():
+        with progress.stage("Lowering") if not known else contextlib.nullcontext(), stack_traces(etrecord is not None):
             lowered = known or lower(
                 {
                     name: method.export(with_history=etrecord is not None, shares_state=len(self.methods) > 1)
