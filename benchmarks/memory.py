@@ -6,6 +6,7 @@ The weights are random. Each case runs in a process of its own.
 """
 
 import argparse
+import math
 import re
 import subprocess
 import sys
@@ -15,9 +16,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import xnnquant
+from benchmarks.workloads import fit_batch_norm
 from xnnquant import get_symmetric_quantization_config as config
 
 Case = tuple[nn.Module, Callable[[], object]]
@@ -30,6 +33,24 @@ def linears(width: int, count: int, *, bits: int) -> Case:
     return model, lambda: xnnquant.quantize(
         model, samples[0], samples, quantizer=four_bits if bits == 4 else None
     ).to_pte()
+
+
+def pictures(model: nn.Module, side: int) -> Case:
+    """Here the activations outweigh the weights. The batch norms are fitted, or the signal would fade."""
+    samples = [F.interpolate(torch.randn(1, 3, 64, 64), side, mode="bilinear") for _ in range(16)]
+    fit_batch_norm(model, F.interpolate(torch.cat(samples[:4]), 128))
+    return model, lambda: xnnquant.quantize(model, samples[0], samples).to_pte(min_sqnr=-math.inf)
+
+
+def plain_convolutions() -> Case:
+    blocks = [(nn.Conv2d(inputs, 64, 3, padding=1), nn.ReLU()) for inputs in (3, 64, 64, 64, 64, 64)]
+    return pictures(nn.Sequential(*(part for block in blocks for part in block), nn.Conv2d(64, 3, 3, padding=1)), 304)
+
+
+def segmentation() -> Case:
+    from torchvision.models.segmentation import lraspp_mobilenet_v3_large
+
+    return pictures(lraspp_mobilenet_v3_large(weights_backbone=None), 1024)
 
 
 def language_model() -> Case:
@@ -54,6 +75,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "4-bit": lambda: linears(2048, 24, bits=4),
     "wide-int8": lambda: linears(8192, 1, bits=8),
     "wide-4-bit": lambda: linears(8192, 1, bits=4),
+    "convolutions": plain_convolutions,
+    "segmentation": segmentation,
     "language": language_model,
 }
 

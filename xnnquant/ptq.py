@@ -26,11 +26,11 @@ from xnnquant.algorithms import (
     weights,
 )
 from xnnquant.algorithms.structure import shared_weights, tied_tables
-from xnnquant.calibration import runner
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
 from xnnquant.calibration.judge import Graphs, Judge, Score, Trial
 from xnnquant.calibration.observing import observe
+from xnnquant.calibration.sample_counts import affordable
 from xnnquant.calibration.simulation import copy_observed
 from xnnquant.calibration.statistics import channel_statistics
 from xnnquant.config.recovery import Recovery
@@ -166,7 +166,7 @@ class _Engine:
         for name, graph in self.graphs.items():
             requests = [*outliers.requests(graph), *(smoothquant.requests(graph) if smooth is not False else ())]
             requests += hadamard.requests(graph) if rotate is not False else ()
-            samples = runner.affordable(graph, self.dataset.only(name).fitted, count)
+            samples = affordable(graph, self.dataset.only(name).fitted, count)
             found[name] = channel_statistics(graph, samples, requests)
             outliers.apply(graph, found[name])
         shared_weights.pool_statistics(self.graphs, found)
@@ -225,11 +225,8 @@ class _Engine:
                 self.gains.append(Gain("ranges by their effect", f"{changed} tensors", gain))
 
     def round_weights(self) -> None:
-        """Without data all candidates score alike, and the first is taken."""
         with progress.stage("Rounding weights", weights.steps(self.graphs, self.recovery)) as bar:
-            candidates, self.notes = weights.candidates(self.graphs, self.dataset, self.recovery, bar.update)
-            plain = self.score
-            scores = [self.judge.score(each.graphs) if each.gains else plain for each in candidates]
-        best, self._score = max(zip(candidates, scores, strict=True), key=lambda pair: pair[1].gain_over(plain))
-        self.graphs = best.graphs
+            plain = weights.Candidate(self.graphs, [], self.score)
+            best, self.notes = weights.best_rounding(plain, self.judge, self.recovery, bar.update)
+        self.graphs, self._score = best.graphs, best.score
         self.gains += dict.fromkeys(best.gains)

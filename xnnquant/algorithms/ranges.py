@@ -49,7 +49,7 @@ def _weighed_histograms(
     for count, found in enumerate(gradients(module, samples if tensors else (), tensors), 1):
         for tensor, (values, gradient) in found.items():
             values = values.clamp(*clip) if (clip := tensors[tensor].clip) else values
-            weights = gradient.square_().mul_(values != 0)  # no grid rounds a zero
+            weights = gradient.square().mul_(values != 0)  # no grid rounds a zero
             low, high = spans[tensor]
             sums[tensor] += torch.histogram(values.clamp(low, high), _BINS, range=(low, high), weight=weights).hist
         if count >= _FEWEST_SAMPLES and count * min(values.numel() for values, _ in found.values()) >= _AMPLE_VALUES:

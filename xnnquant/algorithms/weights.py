@@ -1,6 +1,6 @@
 """The ways to round a model's weights: with GPTQ, with bias correction, with both, or plainly.
 
-Each layer can gain on its own result while the whole model loses, so the engine scores them all.
+Each layer can gain on its own result while the whole model loses, so each way is scored.
 """
 
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from xnnquant.algorithms.structure.shared_weights import sharing_layers
 from xnnquant.calibration import blockwise, runner
 from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.gains import Gain
-from xnnquant.calibration.judge import Graphs
+from xnnquant.calibration.judge import Graphs, Judge, Score
 from xnnquant.calibration.moments import InputMoments
 from xnnquant.calibration.quantized_layers import QuantizedLayer, quantized_layers
 from xnnquant.calibration.simulation import copy_observed
@@ -25,19 +25,24 @@ from xnnquant.graph.attributes import copy_graph
 class Candidate(NamedTuple):
     graphs: Graphs
     gains: list[Gain]
+    score: Score
 
 
 def steps(observed: Graphs, recovery: Recovery) -> int:
-    """How often `candidates` reports a layer, at most."""
+    """How often `best_rounding` reports a layer, at most."""
     passes = 1 + (recovery.optimize_rounding is None and recovery.correct_bias is not False)
     return passes * sum(len(quantized_layers(graph)) for graph in observed.values())
 
 
-def candidates(
-    observed: Graphs, dataset: Dataset, recovery: Recovery, on_layer: Callable[[], object]
-) -> tuple[list[Candidate], list[str]]:
-    """Those that the switches allow, starting with the one that has most techniques, and notes for the report."""
+def best_rounding(
+    plain: Candidate, judge: Judge, recovery: Recovery, on_layer: Callable[[], object]
+) -> tuple[Candidate, list[str]]:
+    """Of the ways that the switches allow, with notes for the report. Without data, the one with most techniques."""
     rounds, corrects, notes = recovery.optimize_rounding, recovery.correct_bias, dict[str, None]()
+    observed, dataset = plain.graphs, judge.dataset
+
+    def scored(graphs: Graphs, gains: list[Gain]) -> Candidate:
+        return Candidate(graphs, gains, judge.score(graphs) if gains else plain.score)
 
     def one_pass(rounds: bool | None) -> tuple[Graphs, list[Gain], list[Gain]]:
         def needs(layer: QuantizedLayer) -> bool | None:
@@ -56,15 +61,16 @@ def candidates(
         return graphs, rounded, corrected
 
     both, rounded, corrected = one_pass(rounds)
-    found = [Candidate(both, rounded + corrected)]
+    found = [scored(both, rounded + corrected)]
     if rounded and corrected and not corrects:
-        found.append(Candidate(_with_integers_of(both, observed), rounded))
-    if rounded and not rounds and corrects is not False:
+        found.append(scored(_with_integers_of(both, observed), rounded))
+    # Bias correction alone takes another pass through the model, so it is tried only if GPTQ has shown no gain.
+    if rounded and not rounds and corrects is not False and not found[-1].score.gain_over(plain.score) > 0:
         graphs, _, corrected = one_pass(False)
-        found += [Candidate(graphs, corrected)] * bool(corrected)
+        found += [scored(graphs, corrected)] * bool(corrected)
     if found[0].gains and not (rounds and rounded) and not (corrects and corrected):
-        found.append(Candidate(observed, []))
-    return found, list(notes)
+        found.append(plain)
+    return max(found, key=lambda each: each.score.gain_over(plain.score)), list(notes)
 
 
 def _with_integers_of(rounded: Graphs, plain: Graphs) -> Graphs:

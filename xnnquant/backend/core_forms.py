@@ -40,7 +40,7 @@ def spell_in_core_operators(module: GraphModule) -> None:
 
 
 def _use_operators_per_token(module: GraphModule) -> None:
-    """The delegate reads both forms alike. Each trace runs the whole formula of torchao's, and only the sizes of these."""
+    """The delegate reads both forms alike. A trace runs all the formula of torchao's, and only the sizes of these."""
     ours = torch.ops.quantized_decomposed
     for chosen in calls_to(module, CHOOSE_PER_TOKEN):
         chosen.target, chosen.args = ours.choose_qparams_per_token_asymmetric.default, (chosen.args[0], torch.int8)

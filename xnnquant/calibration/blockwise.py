@@ -16,6 +16,7 @@ from xnnquant.calibration.dataset import Dataset
 from xnnquant.calibration.moments import InputMoments
 from xnnquant.calibration.quantized_layers import QuantizedLayer, quantized_layers
 from xnnquant.calibration.runner import Runner, Values, peak_bytes
+from xnnquant.calibration.sample_counts import affordable, enough
 from xnnquant.calibration.simulation import rounding_of
 from xnnquant.calibration.windows import Window
 from xnnquant.graph import attributes, marks
@@ -27,6 +28,7 @@ from xnnquant.planning.planner import runs_static
 
 _LEAST_BYTES = 256 << 20  # for each graph's values; a large model gets a quarter of its weights' size
 _MOST_SAMPLES, _MOST_WITH_STATE, _FEWEST_SAMPLES = 128, 512, 3  # a call with state often has a single row
+_AMPLE_SAMPLES = 16  # where samples are large; their worth is 8,192 rows
 _HELD_OUT_ONE_IN = 6
 _HELD_OUT_ROWS, _HELD_OUT_VALUES = 1024, 1 << 23
 _WIDEST_PREDICTED = 4096  # a wider layer has too few rows for its width to learn its inherited error from
@@ -74,6 +76,8 @@ def layer_inputs(
     if not groups:
         return
     fitted = dataset.fitted[: _MOST_WITH_STATE if attributes.state_paths(graph) else _MOST_SAMPLES]
+    if enough(graph, _AMPLE_SAMPLES) < _AMPLE_SAMPLES:
+        fitted = affordable(graph, fitted, _AMPLE_SAMPLES)
     held_out = [each for each in dataset.judging if each not in fitted][: -(-len(fitted) // (_HELD_OUT_ONE_IN - 1))]
     room = max(_LEAST_BYTES, sum(each.weight.nbytes for each in layers) // 4)
     stops = [members[0].node.name for members in groups.values()]

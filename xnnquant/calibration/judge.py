@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.calibration import runner
-from xnnquant.calibration.dataset import Dataset
+from xnnquant.calibration.dataset import Dataset, Sample
 from xnnquant.calibration.observing import observe
+from xnnquant.calibration.sample_counts import affordable, answers_that_fit
 from xnnquant.calibration.sensitivity import answers
 from xnnquant.calibration.simulation import rounding_of, with_fake_quants
 from xnnquant.graph import scratch
@@ -42,10 +43,12 @@ class Judge:
 
     def __init__(self, graphs: Graphs, dataset: Dataset) -> None:
         self.dataset = dataset
-        self.samples = {
-            name: runner.affordable(graph, dataset.only(name).judging, _LEAST_JUDGING) for name, graph in graphs.items()
-        }
+        self.samples = {name: self._samples(graph, dataset.only(name).judging) for name, graph in graphs.items()}
         self._expected = {name: self._answers(name, graph, runner.in_float) for name, graph in graphs.items()}
+
+    def _samples(self, graph: GraphModule, judging: Sequence[Sample]) -> Sequence[Sample]:
+        """A language model's logits are kept on disk."""
+        return affordable(graph, judging, _LEAST_JUDGING)[: None if scratch.is_in_use() else answers_that_fit(graph)]
 
     def _answers(self, method: str, graph: GraphModule, through: runner.Through) -> list[list[Tensor]]:
         found: dict[Node, list[Tensor]] = {node: [] for node in answers(graph)}
@@ -91,7 +94,7 @@ class Trial:
         self._ranges = defaultdict[str, dict[str, Tensor]](dict)  # by method and tensor
         for name, graph in graphs.items():
             placement, data = place_fake_quants(graph, train_all=False), judge.dataset.only(name)
-            observe(with_fake_quants(graph, placement), data, runner.affordable(graph, data.fitted, _LEAST_FOR_RANGES))
+            observe(with_fake_quants(graph, placement), data, affordable(graph, data.fitted, _LEAST_FOR_RANGES))
             for source, fake_quant in _static(placement):
                 if fake_quant.has_range:
                     self._ranges[name][source.name] = fake_quant.own_range()

@@ -36,7 +36,8 @@ def observe(
             on_sample()
 
     samples = list(dict.fromkeys([*fitted, *dataset.covered]))
-    runner.run(graph, samples, count, lambda module: module, end=observers[-1].next.name)
+    later = (node.name for node in graph.graph.nodes if node > observers[-1] and node.op == "call_function")
+    runner.run(graph, samples, count, lambda module: module, end=next(later, None))
     for tensor, fake_quant in open_ranges(graph).items() if dataset.unseen else ():
         if sizes[tensor] < FEW_VALUES:
             _add_headroom(fake_quant, tensor, sizes[tensor])

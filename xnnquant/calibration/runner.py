@@ -19,7 +19,6 @@ from xnnquant.observers.fake_quant import WeightFakeQuant, fake_quant_at
 
 _BLOCK_WEIGHTS = 1 << 24  # a block's weights are rounded once for all samples, and are in memory together
 _SAMPLES_AT_ONCE = 8
-_AFFORDABLE_VALUES, _MOST_AFFORDABLE = 1 << 27, 128
 
 Values = dict[str, Any]  # of one sample, by node name
 Visit = Callable[[Node, Any], Any]  # sees each value, and may return another to go on with
@@ -144,12 +143,6 @@ def peak_bytes(graph: GraphModule, sample: Sample, stops: Sequence[str]) -> int:
         runner.run_up_to(name)
         most = max(most, sum(leaf.nbytes for leaf in pytree.tree_leaves(runner.values) if isinstance(leaf, Tensor)))
     return most
-
-
-def affordable(graph: GraphModule, samples: Sequence[Sample], least: int) -> Sequence[Sample]:
-    """The first `least` samples, or more of them where running the graph costs little."""
-    count = _AFFORDABLE_VALUES // max(sum(map(elements, graph.graph.nodes)), 1)
-    return samples[: max(least, min(count, _MOST_AFFORDABLE))]
 
 
 def elements(node: Node) -> int:

@@ -6,6 +6,7 @@ the sum of (g e)^2 estimates the noise that e causes, and one backward pass weig
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,13 +16,14 @@ from xnnquant.calibration.dataset import Sample
 from xnnquant.calibration.runner import Runner
 from xnnquant.config.schemes import Scheme
 from xnnquant.errors import summary, warn
-from xnnquant.graph import attributes, marks
+from xnnquant.graph import attributes, marks, scratch
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, is_float32, is_tensor, operand
 from xnnquant.observers.grids import simulate_dynamic
 
 _PASSES = 8
+_ROOM = 256 << 20  # bytes
 
 Projection = Callable[[Tensor, torch.Generator], Tensor]
 Gradients = dict[Node, tuple[Tensor, Tensor]]  # each tensor's value and gradient
@@ -64,40 +66,58 @@ def gradients(
 ) -> Iterator[Gradients]:
     """One backward pass for each sample, in float. A constant is left out."""
     generator = torch.Generator().manual_seed(0)
-    for sample in samples:
-        yield (found := _backward(graph, sample, set(wanted), lambda output: projection(output, generator)))
-        found.clear()  # before the next pass makes as much again
+    with scratch.few_pages():
+        for sample in samples:
+            yield (found := _backward(graph, sample, set(wanted), lambda output: projection(output, generator)))
+            found.clear()  # before the next pass makes as much again
+
+
+class _Keeper:
+    """A backward pass needs all of a sample's activations. Those that do not fit in the room for them go to disk."""
+
+    def __init__(self) -> None:
+        self._room, self._kept = _ROOM, WeakKeyDictionary[torch.UntypedStorage, Tensor | None]()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32:  # another view of the storage may have another dtype
+            return tensor.detach()
+        if (storage := tensor.untyped_storage()) not in self._kept:
+            self._room, self._kept[storage] = self._room - storage.nbytes(), None
+            if self._room < 0 and (whole := tensor.new_empty(0).set_(storage)) is not (copy := scratch.on_disk(whole)):
+                self._kept[storage] = copy
+        if (found := self._kept[storage]) is None:
+            return tensor.detach()
+        return found.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def unless_weight(self, tensor: Tensor) -> Tensor:
+        return self(tensor) if tensor.requires_grad else tensor
 
 
 def _backward(graph: GraphModule, sample: Sample, wanted: set[Node], project: Callable[[Tensor], Tensor]) -> Gradients:
-    ends, values = set(answers(graph)), dict[Node, Tensor]()
+    ends, outputs, keep = set(answers(graph)), list[Tensor](), _Keeper()
+    values, found, zero = dict[Node, Tensor](), dict[Node, Tensor](), torch.zeros((), requires_grad=True)
 
     def track(node: Node, result: Any) -> Any:
-        if node in wanted and not result.requires_grad:
-            result = result.clone().requires_grad_().clone()  # no leaf, since the graph may write to it
-        if node in wanted or node in ends:
-            values[node] = result
+        if node in wanted:
+            result = result if result.requires_grad else result + zero  # no leaf, since the graph may write to it
+            values[node] = keep(result)
+            result.register_hook(lambda gradient: found.update({node: keep(gradient.nan_to_num(0, 0, 0))}))
+        if node in ends and result.requires_grad:
+            outputs.append(result)
         return result
 
-    with torch.enable_grad():
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep.unless_weight, lambda kept: kept):
         Runner(graph, [sample]).run_up_to(None, track)
-        outputs = [tensor for node, tensor in values.items() if node in ends and tensor.requires_grad]
-        tensors = {node: tensor for node, tensor in values.items() if node in wanted}
-        found: Sequence[Tensor | None] = [None] * len(tensors)
-        try:
-            if outputs and tensors:
-                directions = [project(output.detach()) for output in outputs]
-                found = torch.autograd.grad(outputs, list(tensors.values()), directions, allow_unused=True)
-        except RuntimeError as error:
-            warn(
-                "An operator of the model has no gradient, so each layer's error is weighed by its own size, and not "
-                f"by its effect on the output. {summary(error, 200)}"
-            )
-            found = [project(tensor.detach()) for tensor in tensors.values()]
-    return {
-        node: (tensor.detach(), torch.zeros_like(tensor) if each is None else each.nan_to_num(0, 0, 0))
-        for (node, tensor), each in zip(tensors.items(), found, strict=True)
-    }
+    try:
+        if outputs and values:
+            torch.autograd.backward(outputs, [project(output.detach()) for output in outputs], inputs=[zero])
+    except RuntimeError as error:
+        warn(
+            "An operator of the model has no gradient, so each layer's error is weighed by its own size, and not "
+            f"by its effect on the output. {summary(error, 200)}"
+        )
+        found.update({node: keep(project(tensor)) for node, tensor in values.items()})
+    return {node: (each, found.pop(node) if node in found else torch.zeros_like(each)) for node, each in values.items()}
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ EXACT_DB = 120.0  # about what float32 itself can tell apart
 RUINED_DB = 12.0  # the error is a quarter of the signal
 NEGLIGIBLE = 1e-6  # an error of this size is float32's own, even where the result is zero
 _FAR = 1e4  # the divergence of logits that are not finite
+VALUES_AT_ONCE = 1 << 18  # the sums take several copies in float64
 _FEW_VALUES = 0.03  # of the integers: they may be ties
 
 
@@ -31,6 +32,9 @@ def powers(expected: Tensor, actual: Tensor) -> Tensor:
     """Signal and noise power where a finite answer is expected. For integers, their count and how many differ."""
     if not is_inexact(expected):
         return torch.tensor([expected.numel(), int((expected != actual).sum())], dtype=torch.float64)
+    if expected.numel() > VALUES_AT_ONCE and expected.shape == actual.shape:
+        parts = (each.flatten().split(VALUES_AT_ONCE) for each in (expected, actual))
+        return torch.stack(list(map(powers, *parts))).sum(0)
     finite = expected.isfinite()
     expected, error = expected.where(finite, 0).abs().double(), (actual - expected).where(finite, 0).abs().double()
     return torch.stack([expected.square().sum(), error.nan_to_num(1e30, 1e30, 1e30).square().sum()])

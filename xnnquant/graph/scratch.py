@@ -56,9 +56,18 @@ class _File:
 _open: list[_File] = []  # the one that has room
 
 
+def is_in_use() -> bool:
+    return _is_on.get()
+
+
 def stored(tensor: Tensor) -> Tensor:
     """While `in_use`, a large tensor's copy on disk. Otherwise the tensor."""
-    if not _is_on.get() or tensor.nbytes < _LEAST_BYTES or not tensor.is_cpu or _is_stored(tensor):
+    return on_disk(tensor) if is_in_use() else tensor
+
+
+def on_disk(tensor: Tensor) -> Tensor:
+    """A large tensor's copy on disk. Its pages leave the memory only within `few_pages`."""
+    if tensor.nbytes < _LEAST_BYTES or not tensor.is_cpu or _is_stored(tensor):
         return tensor
     try:
         if not _open or _open[0].used + tensor.nbytes > len(_open[0].mapping):
@@ -67,8 +76,8 @@ def stored(tensor: Tensor) -> Tensor:
         copy = _open[0].append(tensor.detach())
     except OSError as error:
         raise FileFormatError(
-            f"Cannot keep the weights on disk: {error.strerror}. The work needs about three times their size in "
-            "float32. Set TMPDIR to a folder with that much room."
+            f"Cannot keep large tensors on disk: {error.strerror}. Set TMPDIR to a folder with room. A language model "
+            "needs about three times its size in float32."
         ) from error
     return nn.Parameter(copy, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
@@ -91,18 +100,27 @@ def _close() -> None:
 @contextlib.contextmanager
 def in_use() -> Iterator[None]:
     """Graphs keep their new weights on disk in here."""
-    if _is_on.get():
+    with few_pages():
+        token = _is_on.set(True)
+        try:
+            yield
+        finally:
+            _is_on.reset(token)
+
+
+@contextlib.contextmanager
+def few_pages() -> Iterator[None]:
+    """Little of what is on disk stays in memory in here."""
+    if is_in_use():
         yield
         return
-    token, done = _is_on.set(True), threading.Event()
-    watcher = threading.Thread(target=_keep_few_pages, args=[done], daemon=True)
+    watcher = threading.Thread(target=_keep_few_pages, args=[done := threading.Event()], daemon=True)
     watcher.start()
     try:
         yield
     finally:
         done.set()
         watcher.join()
-        _is_on.reset(token)
         _close()
 
 

@@ -20,6 +20,7 @@ from torch.fx import GraphModule
 from xnnquant.backend.targets import Call
 from xnnquant.capture.reference import Outputs
 from xnnquant.errors import ProgramError
+from xnnquant.graph.closeness import VALUES_AT_ONCE
 from xnnquant.program.calls import describe
 from xnnquant.program.simulation import simulate
 
@@ -163,8 +164,9 @@ def _distance(first: Tensor | None, second: Tensor | None) -> float:
     if first is None or second is None or first.shape != second.shape or not first.numel():
         return 0.0
     precise = torch.complex128 if second.is_complex() else torch.float64
-    difference = (first.to(precise) - second.to(precise)).abs().nan_to_num(0, 0, 0)
-    return float(difference.norm()) / math.sqrt(first.numel())
+    parts = zip(*(each.flatten().split(VALUES_AT_ONCE) for each in (first, second)), strict=True)
+    norms = [float((a.to(precise) - b.to(precise)).abs().nan_to_num(0, 0, 0).norm()) for a, b in parts]
+    return math.hypot(*norms) / math.sqrt(first.numel())
 
 
 def _size(tensor: Tensor | None) -> float:

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from xnnquant.backend.targets import Call
 from xnnquant.calibration.dataset import Dataset, Sample
 from xnnquant.calibration.runner import elements
+from xnnquant.calibration.sample_counts import answers_that_fit, enough
 from xnnquant.capture.attribute_state import lost_state
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.reference import SAME_DB, Outputs, Reference
@@ -74,7 +75,7 @@ def ask_the_model(
 ) -> Truth:
     signatures = {name: method.signature for name, method in methods.items()}
     has_state = any(state_paths(method.graph) for method in methods.values())
-    samples = _scored_samples(dataset)
+    samples = _scored_samples(dataset, [method.graph for method in methods.values()])
     recorded = list(dataset.opening) or [sample.call for sample in samples]
     real = calls.sample_calls(recorded, {name: each.example for name, each in methods.items()}, has_state=has_state)
     sized, below = calls.size_calls(methods, real, [*(sample.call for sample in dataset.everything), *validation])
@@ -120,11 +121,12 @@ def ask_the_graphs(methods: Mapping[str, Captured], recorded: Sequence[Call] = (
     return dataclasses.replace(ask_the_model(reference, methods, Dataset(opening=recorded)), basis="example")
 
 
-def _scored_samples(dataset: Dataset) -> list[Sample]:
+def _scored_samples(dataset: Dataset, graphs: Sequence[GraphModule]) -> list[Sample]:
     """The unseen ones first. Where those are few, the others show the rare errors that they may have missed."""
+    fewest = max(enough(graph, _FEWEST_SCORED) for graph in graphs)
     unseen = dataset.unseen[:_MOST_SCORED]
     others = list(dict.fromkeys([*dataset.covered, *reversed(dataset.fitted)]))
-    return unseen + others[: max(_FEWEST_SCORED - len(unseen), 0)]
+    return (unseen + others[: max(fewest - len(unseen), 0)])[: max(map(answers_that_fit, graphs))]
 
 
 def _outliers(
