@@ -54,9 +54,8 @@ def test_gradients_are_the_same_from_disk(monkeypatch, tmp_path):
 
 
 def test_ranges_are_observed_without_running_what_follows_them():
-    model = Net(lambda m, x: m.b(m.a(x).flatten(1))[:, m.index], a=conv(), b=nn.Linear(144, 2))
-    model.register_buffer("index", torch.tensor([1]))
+    model = chain(conv(), nn.LayerNorm(8), nn.Linear(8, 2))
     graph, settings = planned(model, 1, 4, 8, 8)
     observed, too_large = observe(settings, graph).eval(), Sample("forward", [torch.randn(1, 4, 9, 9)])
-    observing.observe(observed, Dataset(), [too_large])  # the linear would fail on it
+    observing.observe(observed, Dataset(), [too_large])  # what follows would fail on it
     assert observing.open_ranges(observed)
