@@ -1,6 +1,7 @@
 """From exported programs to the bytes of a `.pte`."""
 
 import dataclasses
+import gc
 import math
 import tempfile
 import warnings
@@ -27,6 +28,7 @@ from xnnquant.graph.tracing import any_batch_size
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
 _XNNPACK = "XnnpackBackend"
+_WORTH_COLLECTING = 1 << 26  # bytes
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,11 @@ def lower(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer")  # it loses no first value that matters
             manager = edge.to_executorch(config)
-        content = share_segments(bytes(manager.buffer))
-        return Lowered(content, order, outside, _data_files(manager), manager.get_etrecord() if etrecord else None)
+        content, files, record = manager.buffer, _data_files(manager), manager.get_etrecord() if etrecord else None
+        del edge, manager, programs, program  # they hold the weights once more, and sharing makes another copy
+        if len(content) > _WORTH_COLLECTING:
+            gc.collect()
+        return Lowered(share_segments(bytes(content)), order, outside, files, record)
     except ConfigError:
         raise
     except Exception as error:

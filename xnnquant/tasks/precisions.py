@@ -15,7 +15,7 @@ from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer, weight_of
-from xnnquant.graph.nodes import aten, calls, is_tensor, operand, shape
+from xnnquant.graph.nodes import aten, calls, is_tensor, operand
 from xnnquant.observers.fake_quant import WeightFakeQuant, fake_quant_at
 from xnnquant.planning.decisions import decided_nodes
 from xnnquant.tuning import size_budget
@@ -33,7 +33,8 @@ from xnnquant.tuning.tradeoffs import (
 
 _WIDE_GROUPS = preset(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=64)
 _CONFIGS = DYNAMIC, FOUR_BIT_GROUPS, _WIDE_GROUPS, FOUR_BIT
-_BYTES_PER_NODE, _BYTES_PER_PROGRAM = 260, 8000  # of the program's own description, at most
+# Of the program's own description. A small program has more operators outside the delegate, which take more.
+_BYTES_PER_NODE, _BYTES_PER_FIRST_NODE, _FIRST_NODES, _BYTES_PER_PROGRAM = 130, 260, 500, 9000
 _RANKING_SAMPLES, _RANKING_TOKENS = 16, 64
 _STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
 
@@ -76,7 +77,7 @@ def smallest_size(graph: GraphModule, *, may_gain_biases: bool = True) -> tuple[
     for node, decision in decided_nodes(graph):
         if decision.scheme and decision.weight and (weight := weight_of(node)):
             key = node.meta.get(marks.TIED_TABLE, weight)
-            weights += 4 * shape(weight)[0] if key in tied else weight_bytes(node, decision.scheme)
+            weights += 0 if key in tied else weight_bytes(node, decision.scheme)
             quantized.add(weight)
             tied.add(key)
     state = attributes.state_nodes(graph)
@@ -85,7 +86,9 @@ def smallest_size(graph: GraphModule, *, may_gain_biases: bool = True) -> tuple[
     biases = sum(
         4 * layer.out_channels for node in quantized for layer in map(Layer.of, node.users) if layer and not layer.bias
     )
-    rest = floats + biases * may_gain_biases + _BYTES_PER_NODE * len(graph.graph.nodes) + _BYTES_PER_PROGRAM
+    first = min(len(graph.graph.nodes), _FIRST_NODES)
+    description = _BYTES_PER_FIRST_NODE * first + _BYTES_PER_NODE * (len(graph.graph.nodes) - first)
+    rest = floats + biases * may_gain_biases + description + _BYTES_PER_PROGRAM
     return int(weights), math.ceil(weights + rest)
 
 
