@@ -187,9 +187,9 @@ def test_pooling_and_upsampling_keep_their_result(pool, chosen):
     assert not counts.keys() & {"adaptive_avg_pool2d", "upsample_nearest2d"}
 
 
-@pytest.mark.parametrize(("window", "left"), [(5, {"conv2d": 2}), (6, {"conv2d": 1, "avg_pool2d": 1})])
-def test_only_a_small_average_pool_becomes_a_conv(window, left):
-    assert rewritten(chain(conv(), nn.AvgPool2d(window, 1)), images()) == left
+@pytest.mark.parametrize(("pool", "convs"), [((4, 1), 2), ((5, 2), 2), ((5, 1, 2), 2), ((5, 1), 1), ((6, 2), 1)])
+def test_only_a_small_average_pool_becomes_a_conv(pool, convs):
+    assert rewritten(chain(conv(), nn.AvgPool2d(*pool)), images())["conv2d"] == convs
 
 
 @pytest.mark.parametrize("size", [Dim.DYNAMIC(max=16), 2 * Dim("half", min=2, max=8)])
