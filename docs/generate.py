@@ -14,7 +14,7 @@ from xnnquant.conversion.weights import QuantizedWeight
 from xnnquant.planning.operators import ROWS
 from xnnquant.report.costs import Cost, CostReport
 from xnnquant.report.evaluation import ScoreReport
-from xnnquant.report.language import LanguageReport
+from xnnquant.report.language import LanguageReport, PictureReport
 from xnnquant.report.layers import LayerReport
 from xnnquant.report.outputs import OutputReport
 from xnnquant.report.rankings import RankingReport
@@ -34,6 +34,7 @@ RESULTS = (
     CostReport,
     Cost,
     LanguageReport,
+    PictureReport,
     SpeechReport,
     LayerReport,
     QuantizedWeight,

@@ -24,7 +24,8 @@ PIECES = (0, 9), (9, 17), (17, 18), (18, 19)  # longer than any sliding window
 def tiny_model(family="llama", **changes):
     """With factors and biases that are not their neutral first values, and attention that is not flat."""
     settings = families.settings(family) | {"bos_token_id": None, "eos_token_id": END_OF_TEXT, "pad_token_id": None}
-    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    settings = changes if "text_config" in changes else settings | changes
+    config = transformers.AutoConfig.for_model(family, **settings)
     loader = (
         transformers.AutoModelForImageTextToText if "text_config" in settings else transformers.AutoModelForCausalLM
     )

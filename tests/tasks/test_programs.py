@@ -122,7 +122,7 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
 def test_a_chat_has_a_system_prompt_turns_and_a_switch_for_thinking(built, monkeypatch):
     generator, fed = Generator.of_folder(built[1]), []
     generator.tokenizer.chat_template = TEMPLATE + "{% if enable_thinking is false %}plain{% endif %}"
-    monkeypatch.setattr(Generator, "of_folder", lambda _: generator)
+    monkeypatch.setattr(Generator, "of_folder", lambda *_: generator)
     monkeypatch.setattr(generator, "greedy", lambda tokens: fed.append(generator.tokenizer.decode(tokens)) or [])
     assert main(["generate", "any", "Why?", "--after", "Hi", "Hello", "--system", "Be brief", "--no-thinking"]) == 0
     assert main(["generate", "any", "Hi"]) == 0
@@ -140,6 +140,11 @@ def test_a_runner_that_reads_other_tokens_is_caught(built):
     other = json.dumps(json.loads(content) | {"normalizer": {"type": "Prepend", "prepend": "x"}})
     with pytest.raises(ProgramError, match="TextLLMRunner reads"):
         verify_in_the_runner(program, other, Generator(program, content))
+
+
+def test_a_program_for_text_refuses_a_picture(built, capsys):
+    assert main(["generate", str(built[1]), "Hi", "--image", "cat.jpg"]) == 1
+    assert "takes no pictures" in capsys.readouterr().err
 
 
 def test_the_runner_composes_accents_where_the_tokenizer_does(built):

@@ -1,5 +1,6 @@
 """Running and profiling a program in this process, with a phone's settings."""
 
+import copy
 import statistics
 import tempfile
 from pathlib import Path
@@ -37,6 +38,12 @@ class LoadedMethod:
         for other in sorted(self.program.method_names) if needs_shared_arenas(program) else ():
             self.program.load_method(other)  # it may hold the first values of this method's state
         self._method = self.program.load_method(name)
+
+    def sibling(self, name: str) -> "LoadedMethod":
+        """Another method of the same loaded program."""
+        other = copy.copy(self)
+        other._method = self.program.load_method(name)
+        return other
 
     def constant(self, name: str) -> list[Any]:
         """What another method of its program returns, one that takes nothing. Empty if there is no such method."""

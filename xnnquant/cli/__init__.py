@@ -66,9 +66,10 @@ def _parser() -> argparse.ArgumentParser:
     llm.add_argument(
         "--calibration",
         type=Path,
-        metavar="TEXT",
-        help="a text or JSON Lines file; by default the model writes its own",
+        metavar="PATH",
+        help="a text or JSON Lines file, or with --images a folder of pictures; by default xnnquant makes its own",
     )
+    llm.add_argument("--images", action="store_true", help="keep a vision-language model's encoder, to take pictures")
     llm.add_argument("--max-kl", type=float, metavar="KL", help="the smallest program this accurate; by default 0.05")
     llm.add_argument("--device", metavar="D", help="where to calibrate and round, such as cuda; by default the CPU")
     llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
@@ -98,6 +99,9 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar=("TURN", "REPLY"),
         help="an earlier turn of the user's, and the model's reply; may be repeated",
+    )
+    generate.add_argument(
+        "--image", type=Path, action="append", metavar="FILE", help="a picture for the first turn; may be repeated"
     )
     generate.add_argument("--system", metavar="TEXT", help="a system prompt")
     generate.add_argument(

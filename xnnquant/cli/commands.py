@@ -31,6 +31,7 @@ from xnnquant.tasks.generation import Generator
 from xnnquant.tasks.loading import DEFAULT_CONTEXT, has_the_delta_rule, import_transformers
 from xnnquant.tasks.result import QuantizedLanguageModel
 from xnnquant.tasks.speech import quantize_speech_model
+from xnnquant.tasks.vlm.runner import PictureGenerator
 
 
 def _load_model(path: Path) -> ExportedProgram:
@@ -130,6 +131,7 @@ def llm(arguments: Namespace) -> str:
         max_bytes=arguments.max_size,
         quantizer=_quantizer(arguments.recipe),
         device=arguments.device,
+        images=arguments.images,
     )
     with progress.every_stage():
         return _deliver(result, arguments)
@@ -138,8 +140,8 @@ def llm(arguments: Namespace) -> str:
 def generate(arguments: Namespace) -> str:
     show = functools.partial(print, end="", flush=True)
     prompt = turns(*arguments.after, arguments.prompt) if arguments.after else arguments.prompt
-    generator = Generator.of_folder(arguments.folder)
-    generator.generate(prompt, arguments.max_new_tokens, show, arguments.system, arguments.thinking)
+    generator = Generator.of_folder(arguments.folder, PictureGenerator)
+    generator.generate(prompt, arguments.max_new_tokens, show, arguments.system, arguments.thinking, arguments.image)
     return ""
 
 

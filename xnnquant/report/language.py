@@ -4,6 +4,31 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
+class PictureReport:
+    """What a model that takes pictures adds to its `LanguageReport`, whose text is then its answers about them.
+
+    Attributes:
+        count, are_drawn: How many pictures were scored, and whether xnnquant drew them for want of yours.
+        same_first_token: For how many of them the answer starts as the float model's does.
+        tokens: How many a picture takes in the context.
+        seconds_to_first_token: From a picture and its prompt, on this machine, with the program loaded.
+    """
+
+    count: int
+    are_drawn: bool
+    same_first_token: int
+    tokens: int
+    seconds_to_first_token: float
+
+    def __str__(self) -> str:
+        return (
+            f"Pictures: the float model's first token for {self.same_first_token} of {self.count}"
+            f"{' drawn ones' * self.are_drawn}, after {self.seconds_to_first_token:.2f} s here; "
+            f"each takes {self.tokens} tokens"
+        )
+
+
+@dataclass(frozen=True)
 class LanguageReport:
     """A language model on the runtime, against the float model, on text that nothing was fitted to.
 
@@ -15,6 +40,7 @@ class LanguageReport:
         bytes, cache_bytes: The file's size, and the memory of the keys and values of a full `context`.
         prefill_speed, decoding_speed: Tokens per second on this machine, near the start of the context.
         peak_bytes: All the memory that the program takes at a full context, as measured on Linux. None elsewhere.
+        pictures: More figures, if the program takes pictures.
     """
 
     kl: float
@@ -28,6 +54,7 @@ class LanguageReport:
     prefill_speed: float
     decoding_speed: float
     peak_bytes: int | None
+    pictures: PictureReport | None = None
 
     def __str__(self) -> str:
         peak = "" if self.peak_bytes is None else f"{self.peak_bytes / 1e6:.0f} MB at a full context, with "
@@ -37,4 +64,4 @@ class LanguageReport:
             f"Size: {self.bytes / 1e6:.2f} MB\n"
             f"Memory: {peak}{self.cache_bytes / 1e6:.2f} MB for the cache of {self.context} tokens\n"
             f"Speed here: {self.prefill_speed:.0f} tokens/s in prefill, {self.decoding_speed:.0f} in decoding"
-        )
+        ) + (f"\n{self.pictures}" if self.pictures else "")

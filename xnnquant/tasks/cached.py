@@ -35,27 +35,32 @@ class CachedModel(nn.Module):
         self.eval()
 
     def forward(self, tokens: Tensor, position: Tensor) -> Tensor:
+        return self.answer(tokens, position, input_ids=tokens)
+
+    def answer(self, tokens: Tensor, position: Tensor, together: Tensor | None = None, **inputs: Any) -> Tensor:
+        """The model gets `inputs` for these tokens. `together` is as in a `Step`."""
         if self.end_token is None:
-            return self._logits(tokens, position)
+            return self._logits(tokens, position, together, inputs)
         excess = (position + (tokens.shape[1] - self.context)).clamp(min=0)
-        logits, boost = self._logits(tokens, position - excess), (excess > 0).float() * _CERTAIN
+        logits, boost = self._logits(tokens, position - excess, together, inputs), (excess > 0).float() * _CERTAIN
         return logits + nn.functional.pad(boost.view(1, 1, 1), (self.end_token, logits.shape[-1] - self.end_token - 1))
 
-    def _logits(self, tokens: Tensor, position: Tensor) -> Tensor:
-        step = state.Step(self.kv_cache, self.context, self.chunk, position, tokens.shape[1])
+    def _logits(self, tokens: Tensor, position: Tensor, together: Tensor | None, inputs: dict[str, Any]) -> Tensor:
+        step = state.Step(self.kv_cache, self.context, self.chunk, position, tokens.shape[1], together)
         # Without a mask, the model would search the positions for packed sequences.
-        options = {"attention_mask": torch.ones_like(tokens), "position_ids": step.positions[None], "use_cache": False}
+        mask = position.new_ones(tokens.shape)
+        options = {"attention_mask": mask, "position_ids": step.positions[None], "use_cache": False}
         with state.stepping(step), recurrence.CausalConvolutions():
-            return self._model[0].forward(input_ids=tokens, return_dict=True, **options).logits
+            return self._model[0].forward(**inputs, return_dict=True, **options).logits
 
 
 @torch.no_grad()
-def own_logits(model: Any, tokens: Tensor) -> Tensor:
+def own_logits(model: Any, input_ids: Tensor, **others: Any) -> Tensor:
     """From the model's own `forward`, with its own attention and no cache."""
     used = model.config.get_text_config()._attn_implementation
     model.set_attn_implementation("eager")  # the others leave out what they have no argument for
     try:
-        return model(input_ids=tokens, use_cache=False, return_dict=True).logits
+        return model(input_ids=input_ids, **others, use_cache=False, return_dict=True).logits
     finally:
         model.set_attn_implementation(used)
 

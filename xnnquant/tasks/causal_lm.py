@@ -1,37 +1,32 @@
 """`quantize_language_model`: from a Hugging Face model to a program that generates."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xnnquant import pipeline, progress
+from xnnquant import progress
 from xnnquant.api.options import checked_device, task_settings
 from xnnquant.calibration.dataset import Dataset, Sample
-from xnnquant.capture.exporting import FORWARD, copy_model
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.config.recovery import Recovery
+from xnnquant.errors import ConfigError
 from xnnquant.files import PathLike
 from xnnquant.graph import scratch
 from xnnquant.graph.tracing import takes_turns
 from xnnquant.quantizer import XNNPACKQuantizer
-from xnnquant.tasks import cached, chat, graphs, loading, notes, precisions, text
-from xnnquant.tasks.experts import make_experts_dense
+from xnnquant.tasks import chat, graphs, loading, notes, preparation, text
 from xnnquant.tasks.generation import runner_constants
 from xnnquant.tasks.memory import give_back_memory
+from xnnquant.tasks.preparation import JUDGING, SCORED
 from xnnquant.tasks.result import QuantizedLanguageModel
 from xnnquant.tasks.scoring import Scorer
 from xnnquant.tasks.search import Search, check_max_kl
 from xnnquant.tasks.text_files import Document, read_documents
 from xnnquant.tasks.tokenizer import files_for_the_runner
+from xnnquant.tasks.vision_language import quantize_with_pictures
 from xnnquant.tuning import size_budget
-
-# Rounding learns how the channels go together, and gains from more text up to about this much. Its time grows with the
-# number of weights, so a large model gets less.
-_TOKENS_PER_CHANNEL, _WINDOWS_TIMES_WEIGHTS = 28, 3e10
-_FEWEST_WINDOWS, _FEWEST_FOR_A_LARGE_MODEL, _MOST_WINDOWS = 16, 32, 64
-_JUDGING, _SCORED = 3, 6  # further windows, which nothing is fitted to
 
 
 @takes_turns
@@ -46,6 +41,7 @@ def quantize_language_model(
     quantizer: XNNPACKQuantizer | None = None,
     recovery: Recovery | None = None,
     device: str | torch.device | None = None,
+    images: bool = False,
 ) -> QuantizedLanguageModel:
     """Quantize a causal language model of transformers, with a cache, to 4 and 8 bits. The model is not changed.
 
@@ -59,6 +55,8 @@ def quantize_language_model(
         quantizer: Selectors to keep. Unless it has a global config, xnnquant chooses for all other layers.
         recovery: Switches for the accuracy techniques.
         device: Where to write the text and round the weights, such as "cuda". By default the CPU.
+        images: Keep a vision-language model's encoder, for `MultimodalRunner`. `tokenizer` is then its processor, and
+            `calibration` a folder of pictures, JSON Lines, or a list of pictures or of pairs of a picture and a prompt.
     """
     settings = task_settings(quantizer, recovery)
     # Bias correction would take a second pass, and a bias for each layer, for an error that GPTQ has cancelled.
@@ -66,6 +64,12 @@ def quantize_language_model(
     size_budget.check_max_bytes(max_bytes)
     check_max_kl(max_kl)
     device = checked_device(device)
+    if not isinstance(images, bool):
+        raise ConfigError(
+            f"images= must be True or False, and is a {type(images).__name__}. Pass pictures as calibration=."
+        )
+    if images:
+        return quantize_with_pictures(model, tokenizer, calibration, context, max_kl, max_bytes, settings, device)
     documents = None if calibration is None else read_documents(calibration)
     with progress.every_stage(), scratch.in_use():
         with progress.stage("Loading"):
@@ -74,21 +78,15 @@ def quantize_language_model(
             files = files_for_the_runner(tokenizer)
             limits = graphs.Limits.of(context, chat.end_tokens(loaded, tokenizer))
             constants = runner_constants(loaded, tokenizer, limits)
-            rewired, experts = _rewired(loaded)
+            rewired, experts = preparation.rewired(loaded)
         with progress.stage("Exporting"):
             captured = graphs.capture_cached(rewired, limits)
-            pipeline.plan(settings, [captured.graph])
-            graphs.require_kernels(loaded, captured.graph)
-            precisions.start_from_four_bits(captured.graph)
-            pipeline.decide(settings, captured.graph)
-            weights, smallest = precisions.smallest_size(captured.graph)
-            if max_bytes is not None and max_bytes < weights:
-                raise size_budget.too_small(max_bytes, smallest, "at most ")
+            preparation.plan(loaded, captured.graph, settings, max_bytes)
         give_back_memory()
         windows = _windows(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
         dataset, scored = _split(windows, device)
         with progress.stage("Asking the model"):
-            truth, scorer = graphs.truth_of(loaded, captured, scored[0], limits), Scorer(loaded, scored)
+            truth, scorer = graphs.truth_of(loaded, captured, scored[0], limits), Scorer.of_text(loaded, scored)
         del loaded, rewired
         give_back_memory()
         search = Search(captured, settings, dataset, truth, constants, scorer)
@@ -98,23 +96,10 @@ def quantize_language_model(
     return QuantizedLanguageModel(program, files, scorer, experts)
 
 
-def _rewired(model: Any) -> tuple[Any, notes.Experts | None]:
-    """Give the model its state. Returns a copy whose experts are plain linears, which must say what the model did."""
-    expected = cached.own_logits(model, loading.probe_tokens(model))
-    cached.use_state(model)
-    rewired = copy_model(model, {id(each): each for each in model.parameters()})
-    experts = make_experts_dense(rewired)
-    cached.require_same_in_pieces(rewired, expected)
-    return rewired, notes.Experts.of(experts)
-
-
 def _windows(
     model: Any, tokenizer: Any, documents: list[Document] | None, length: int, device: torch.device
 ) -> list[Tensor]:
-    wanted = math.ceil(_TOKENS_PER_CHANNEL * model.get_input_embeddings().embedding_dim / graphs.LONGEST_CHUNK)
-    affordable = int(_WINDOWS_TIMES_WEIGHTS / sum(each.numel() for each in model.parameters()))
-    count = min(max(wanted, _FEWEST_WINDOWS), max(affordable, _FEWEST_FOR_A_LARGE_MODEL), _MOST_WINDOWS)
-    count += _JUDGING + _SCORED
+    count = preparation.window_count(model) + JUDGING + SCORED
     if documents is None:
         return text.write_windows(model, tokenizer, count=count, length=length, device=device)
     return text.cut_into_windows(documents, tokenizer, model, count=count, length=length)
@@ -123,6 +108,6 @@ def _windows(
 def _split(windows: Sequence[Tensor], device: torch.device) -> tuple[Dataset, list[Tensor]]:
     """Into the engine's part and the scored one. Each spans the whole text, and so do the first few that are fitted."""
     shuffled = [windows[index] for index in torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
-    scored, judging = (min(most, max(len(windows) // 6, 1)) for most in (_SCORED, _JUDGING))
+    scored, judging = (min(most, max(len(windows) // 6, 1)) for most in (SCORED, JUDGING))
     samples = [Sample(FORWARD, graphs.inputs_at(each)) for each in shuffled[scored:]]
     return Dataset(samples[judging:], samples[:judging], gives_logits=True, device=device), shuffled[:scored]

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,17 +35,27 @@ def runner_constants(model: Any, tokenizer: Any, limits: Limits) -> dict[str, An
     return {name: value for name, value in constants.items() if value is not None}
 
 
+class Prompt(NamedTuple):
+    tokens: list[int]
+    pictures: Sequence[Tensor] = ()  # each stands for a run of those tokens
+
+
 class Stepper:
     """A loaded program, with its cache."""
 
+    METHODS: tuple[str, ...] = ("forward",)  # those that it needs, of which the first is loaded at once
+
     def __init__(self, program: bytes) -> None:
-        self._forward = LoadedMethod(program)
-        (self.chunk,), (self.context,) = map(self._forward.constant, ("get_max_seq_len", "get_max_context_len"))
+        self._loaded = LoadedMethod(program, self.METHODS[0])
+        (self.chunk,), (self.context,) = map(self._loaded.constant, ("get_max_seq_len", "get_max_context_len"))
+
+    def _step(self, tokens: Tensor, position: int) -> Tensor:
+        return self._loaded(inputs_at(tokens, position))[0]
 
     def logits(self, tokens: Sequence[int] | Tensor, position: int) -> Tensor:
         """Feed tokens that start at this position. Returns the logits of the one after them."""
         for chunk in torch.as_tensor(tokens).split(self.chunk):
-            logits, position = self._forward(inputs_at(chunk, position))[0], position + len(chunk)
+            logits, position = self._step(chunk, position), position + len(chunk)
         return logits.reshape(-1, logits.shape[-1])[-1]
 
     def greedy(self, tokens: list[int], position: int = 0) -> Iterator[int]:
@@ -55,23 +66,27 @@ class Stepper:
 
 
 class Generator(Stepper):
-    def __init__(self, program: bytes, tokenizer_json: str) -> None:
+    def __init__(self, program: bytes, tokenizer_json: str, file: Path | None = None) -> None:
         super().__init__(program)
-        self.ends = set(self._forward.constant("get_eos_ids"))
-        self.tokenizer = chat.restore_tokenizer(tokenizer_json, next(iter(self._forward.constant(_CHAT)), None))
+        self._source = file or program
+        self.ends = set(self._loaded.constant("get_eos_ids"))
+        self.tokenizer = chat.restore_tokenizer(tokenizer_json, next(iter(self._loaded.constant(_CHAT)), None))
         # Such a tokenizer puts a space before a reply's first word too, which the runner's file cannot strip.
         self._marks_spaces = bool(self.tokenizer.chat_template) and "Prepend" in str(
             self.tokenizer.backend_tokenizer.normalizer
         )
 
     @staticmethod
-    def of_folder(folder: PathLike) -> "Generator":
-        advice = "Name a folder that `xnnquant llm` wrote."
+    def of_folder(folder: PathLike, *others: type["Generator"]) -> "Generator":
+        """A `Generator`, or the first of the `others` whose methods the program has."""
+        advice, file = "Name a folder that `xnnquant llm` wrote.", Path(folder, PROGRAM_FILE)
+        kinds: list[type[Generator]] = [Generator, *others]
         with reading(folder, advice):
-            program = Path(folder, PROGRAM_FILE).read_bytes()
-            if not {"forward", "get_max_seq_len", "get_max_context_len"} <= set(method_names(program)):
-                raise FileFormatError(f"{Path(folder, PROGRAM_FILE)} is not a language model's program. {advice}")
-            return Generator(program, Path(folder, TOKENIZER_FILE).read_text(encoding="utf-8-sig"))
+            names = set(method_names(program := file.read_bytes()))
+            for kind in kinds:
+                if {*kind.METHODS, "get_max_seq_len", "get_max_context_len"} <= names:
+                    return kind(program, Path(folder, TOKENIZER_FILE).read_text(encoding="utf-8-sig"), file)
+        raise FileFormatError(f"{file} is not a language model's program. {advice}")
 
     def generate(
         self,
@@ -80,6 +95,7 @@ class Generator(Stepper):
         on_text: Callable[[str], object] | None,
         system: object = None,
         thinking: object = None,
+        image: object = None,
     ) -> str:
         from tokenizers.decoders import DecodeStream
 
@@ -89,25 +105,39 @@ class Generator(Stepper):
         if thinking is not None and not isinstance(thinking, bool):
             raise ConfigError(f"thinking={thinking!r} must be True, False or None.")
         switches = {} if thinking is None else {"enable_thinking": thinking, "thinking": thinking}
-        tokens = chat.encode_prompt(self.tokenizer, self._conversation(prompt, system), **switches)
-        if not 0 < len(tokens) <= self.context:
+        asked = self._encode(self._conversation(prompt, system), image, switches)
+        if not 0 < len(asked.tokens) <= self.context:
             raise ConfigError(
-                f"The prompt has {len(tokens)} tokens, and must have from 1 to {self.context}, the program's context."
+                f"The prompt has {len(asked.tokens)} tokens, and must have from 1 to {self.context}, the program's "
+                "context."
             )
         # A base model goes on within the prompt's last word, which the decoder must have seen.
-        stream, pieces = (
-            DecodeStream([] if self.tokenizer.chat_template else tokens, skip_special_tokens=True),
-            list[str](),
-        )
-        for _, token in zip(range(most), self.greedy(tokens), strict=False):
-            if token in self.ends:
-                break
+        stream = DecodeStream([] if self.tokenizer.chat_template else asked.tokens, skip_special_tokens=True)
+        pieces = list[str]()
+
+        def show(token: int) -> None:
             piece = stream.step(self.tokenizer.backend_tokenizer, token) or ""
             if piece := piece if pieces or not self._marks_spaces else piece.removeprefix(" "):
                 pieces.append(piece)
                 if on_text:
                     on_text(piece)
+
+        self._reply(asked, most, show)
         return "".join(pieces)
+
+    def _encode(self, conversation: str | chat.Messages, image: object, switches: Mapping[str, bool]) -> Prompt:
+        if image is not None:
+            raise ConfigError(
+                "This program takes no pictures. Make one that does from a vision-language model, with --images or "
+                "images=True."
+            )
+        return Prompt(chat.encode_prompt(self.tokenizer, conversation, **switches))
+
+    def _reply(self, prompt: Prompt, most: int, on_token: Callable[[int], object]) -> None:
+        for token in islice(self.greedy(prompt.tokens), most):
+            if token in self.ends:
+                break
+            on_token(token)
 
     def _conversation(self, prompt: object, system: object) -> str | chat.Messages:
         if not isinstance(system, str | None):

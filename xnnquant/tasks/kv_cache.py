@@ -64,7 +64,11 @@ def make_mask(mask_function: Callable[..., Tensor], local_size: int | None = Non
         last = step.position + (step.count - 1)
         held, written = last - (last - held) % slots, written % slots
     first = written.new_zeros(1, 1)
-    mask = mask_function(first, first, step.positions[:, None], held[None])[None, None]
+    mask = mask_function(first, first, step.positions[:, None], held[None])
+    if step.together is not None:
+        is_ahead = step.together[(held - step.position).clamp(min=0)][None] & (held[None] > step.positions[:, None])
+        mask = mask | (step.together[:, None] & is_ahead)
+    mask = mask[None, None]
     step.shared.setdefault(_View, []).append(_View(slots, written, length, mask))
     return mask
 

@@ -7,8 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from xnnquant import progress
 from xnnquant.backend.lowering import Lowered
+from xnnquant.backend.targets import HOST, Call
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.errors import ProgramError
 from xnnquant.files import PathLike
@@ -20,17 +23,23 @@ from xnnquant.report.report import Report, build_report
 from xnnquant.tasks.deployable import TaskResult
 from xnnquant.tasks.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder, write_folder
 from xnnquant.tasks.generation import Generator
+from xnnquant.tasks.graphs import inputs_at
 from xnnquant.tasks.memory import give_back_memory
 from xnnquant.tasks.notes import Experts, on_experts
 from xnnquant.tasks.runner_check import verify_in_the_runner
-from xnnquant.tasks.scoring import Scorer, peak_bytes
+from xnnquant.tasks.scoring import Scorer
 from xnnquant.tasks.tokenizer import TokenizerFiles
 
 _RUINED_KL = math.log(4)  # its perplexity on the model's own text is four times as high
 
 
 class QuantizedLanguageModel(TaskResult):
-    """A language model as a program for ExecuTorch's `TextLLMRunner`. `quantize_language_model` makes one."""
+    """A language model as a program for ExecuTorch's `TextLLMRunner`, or with pictures for its `MultimodalRunner`.
+
+    `quantize_language_model` makes one.
+    """
+
+    _GENERATOR = Generator
 
     def __init__(self, program: Program, tokenizer: TokenizerFiles, scorer: Scorer, experts: Experts | None) -> None:
         self._program, self._tokenizer = program, tokenizer
@@ -42,6 +51,7 @@ class QuantizedLanguageModel(TaskResult):
         prompt: str | Sequence[Mapping[str, Any]],
         max_new_tokens: int | None = 256,
         *,
+        image: Any = None,
         system: str | None = None,
         thinking: bool | None = None,
         on_text: Callable[[str], object] | None = None,
@@ -53,16 +63,18 @@ class QuantizedLanguageModel(TaskResult):
         Args:
             prompt: A user's turn, or the chat so far as messages with a `role` and `content`. For a model without a
                 chat template, text to continue.
+            image: For a model that was quantized with `images=True`: a path, a Pillow image or a uint8 array, or a list
+                of them. They go before the user's first turn.
             system: A system prompt.
             thinking: False asks a model that thinks before it answers not to. By default its template decides.
             on_text: Gets each piece of the reply as soon as it is made.
         """
-        return self._runner.generate(prompt, max_new_tokens, on_text, system, thinking)
+        return self._runner.generate(prompt, max_new_tokens, on_text, system, thinking, image)
 
     @functools.cached_property
     def _runner(self) -> Generator:
         with scratch.in_use():
-            return Generator(self._program.build().program, self._tokenizer.json)
+            return self._GENERATOR(self._program.build().program, self._tokenizer.json)
 
     @functools.cached_property
     @takes_turns
@@ -74,12 +86,18 @@ class QuantizedLanguageModel(TaskResult):
             with progress.stage("Measuring"):
                 vars(self).pop("_runner", None)  # the profile loads the program again
                 give_back_memory()
-                cache = sum(each.nbytes for each in state_of(self._program.graphs[FORWARD]).values())
-                peak = peak_bytes(lowered.program, self._program.constants["get_max_seq_len"], figures)
+                cache = sum(each.nbytes for graph in self._program.graphs.values() for each in state_of(graph).values())
+                chunk = self._program.constants["get_max_seq_len"]
+                largest = self._calls_at(chunk, figures.context - chunk)
+                peak = HOST.peak_bytes(lowered.program, largest, len(largest) * chunk / figures.prefill_speed)
                 report = build_report(self._program, compares_outputs=False)
                 notes = [on_experts(self._experts, lowered)] if self._experts else []
         figures = dataclasses.replace(figures, cache_bytes=cache, peak_bytes=peak)
         return dataclasses.replace(report, language=figures, notes=[*report.notes, *notes])
+
+    def _calls_at(self, count: int, position: int) -> list[Call]:
+        """A runner's calls for so many tokens, with each method among them."""
+        return [Call(FORWARD, inputs_at(torch.zeros(count, dtype=torch.int64), position))]
 
     def _require_the_default_accuracy(self, lowered: Lowered) -> None:
         """The SQNR of logits says little, so this goes by KL. `Generator` loads no external constants."""
@@ -94,18 +112,21 @@ class QuantizedLanguageModel(TaskResult):
     def save(self, folder: PathLike, **options: Any) -> None:  # type: ignore[override]
         """Write `model.pte`, `tokenizer.json` and `tokenizer_config.json` into this folder, all or none.
 
-        They are first tried in ExecuTorch's `TextLLMRunner`. The options are `to_pte`'s.
+        They are first tried in ExecuTorch's runner. The options are `to_pte`'s.
         """
         check_folder(folder)
         files = self._files(path := Path(folder, PROGRAM_FILE), options)
         if options.get("verify", True):
             program = files[path] if len(files) == 1 else self._program.build().program
             with progress.stage("Trying the runner"):
-                verify_in_the_runner(program, self._tokenizer.json, self._generator_of(program))
+                self._try_the_runner(program, self._generator_of(program))
         files[Path(folder, TOKENIZER_FILE)] = self._tokenizer.json.encode()
         files[Path(folder, TOKENIZER_CONFIG_FILE)] = self._tokenizer.config.encode()
         write_folder(folder, files)
 
+    def _try_the_runner(self, program: bytes, generator: Any) -> None:
+        verify_in_the_runner(program, self._tokenizer.json, generator)
+
     def _generator_of(self, program: bytes) -> Generator:
         is_plain = self._program.plain and program is self._program.plain.program
-        return self._runner if is_plain else Generator(program, self._tokenizer.json)
+        return self._runner if is_plain else self._GENERATOR(program, self._tokenizer.json)

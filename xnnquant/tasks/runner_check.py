@@ -1,6 +1,6 @@
 """The last check of a language model's folder: ExecuTorch's own runner must say what `generate` would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 from xnnquant.backend.targets import HOST
@@ -23,17 +23,22 @@ def verify_in_the_runner(program: bytes, tokenizer_json: str, generator: Generat
         raise ProgramError("The program does not end its text at the end of its context. Nothing was written.")
     scripts = [list(_play(generator, texts)) for texts in (PROBES, *([probe] for probe in (*PROBES[1:], _DECOMPOSED)))]
     replies = HOST.chat(program, tokenizer_json, [[turn for turn, _ in script] for script in scripts])
-    for (turn, expected), found in zip(chain(*scripts), chain(*replies), strict=True):
+    require_same_replies("TextLLMRunner", chain(*scripts), chain(*replies))
+
+
+def require_same_replies(runner: str, script: Iterable[tuple[Turn, Reply]], replies: Iterable[Reply]) -> None:
+    for (turn, expected), found in zip(script, replies, strict=True):
         if found != expected:
+            text = "".join(part if isinstance(part, str) else "[picture]" for part in turn.prompt)
             raise ProgramError(
-                f"ExecuTorch's TextLLMRunner reads {turn.prompt!r} as {found.prompt_tokens} tokens, and says "
+                f"ExecuTorch's {runner} reads {text!r} as {found.prompt_tokens} tokens, and says "
                 f"{found.text!r}. With transformers' {expected.prompt_tokens} tokens, the program says "
                 f"{expected.text!r}. Nothing was written."
             )
 
 
 def _play(generator: Generator, texts: Sequence[str]) -> Iterator[tuple[Turn, Reply]]:
-    """As many turns as fit. A reply is cut before a part of a character, which Python's runner cannot pass on."""
+    """As many turns as fit."""
     tokenizer, position = generator.tokenizer, 0
     for text in texts:
         while True:
@@ -42,13 +47,19 @@ def _play(generator: Generator, texts: Sequence[str]) -> Iterator[tuple[Turn, Re
                 break
             if not (text := text[: len(text) // 2]):
                 return
-        pieces = []
-        for token in islice(generator.greedy(tokens, position), min(room, _REPLY_TOKENS)):
-            piece = tokenizer.backend_tokenizer.decode([token], False)
-            if not piece or "\ufffd" in piece:
-                break
-            pieces.append(piece)
-            if token in generator.ends:
-                break
+        pieces = whole_pieces(generator, generator.greedy(tokens, position), room)
         yield Turn(prompt, len(pieces)), Reply("".join(pieces), len(tokens) if pieces else 0)
         position += len(tokens) + max(len(pieces) - 1, 0)
+
+
+def whole_pieces(generator: Generator, tokens: Iterator[int], room: int) -> list[str]:
+    """The start of a reply. It is cut before a part of a character, which Python's runner cannot pass on."""
+    pieces = []
+    for token in islice(tokens, min(room, _REPLY_TOKENS)):
+        piece = generator.tokenizer.backend_tokenizer.decode([token], False)
+        if not piece or "\ufffd" in piece:
+            break
+        pieces.append(piece)
+        if token in generator.ends:
+            break
+    return pieces

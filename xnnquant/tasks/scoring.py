@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant import progress
-from xnnquant.backend.targets import HOST, Call
 from xnnquant.calibration import runner
 from xnnquant.calibration.dataset import Sample
 from xnnquant.calibration.sensitivity import answers
@@ -28,26 +27,31 @@ _PREFILLED, _PREFILLS = 128, 3
 
 
 class Scorer:
-    def __init__(self, model: Any, windows: Sequence[Tensor]) -> None:
-        self._windows = list(windows)
-        # Of the token after each but the last. 16 bits keep KL to 1e-5.
-        self._log_probabilities = [
-            scratch.stored(own_logits(model, each[None])[0, :-1].log_softmax(-1).half()) for each in windows
+    def __init__(self, samples: Sequence[Sample], logits: Iterable[Tensor], counted: Sequence[Tensor | slice]) -> None:
+        """For each sample, the model's logits of every token, and the rows of those that count."""
+        self._samples, self._counted = list(samples), counted
+        self._log_probabilities = [  # 16 bits keep KL to 1e-5
+            scratch.stored(each[rows].log_softmax(-1).half()) for each, rows in zip(logits, counted, strict=True)
         ]
         self._last: tuple[bytes, LanguageReport] | None = None
+
+    @staticmethod
+    def of_text(model: Any, windows: Sequence[Tensor]) -> "Scorer":
+        logits = (own_logits(model, each[None])[0] for each in windows)
+        return Scorer([Sample(FORWARD, inputs_at(each)) for each in windows], logits, [slice(-1)] * len(windows))
 
     @torch.no_grad()
     def simulated_kl(self, observed: GraphModule, device: torch.device) -> float:
         """Of a graph that gives the logits of every token."""
-        (output,), wanted, found = answers(observed), iter(self._log_probabilities), list[Tensor]()
+        (output,), found = answers(observed), list[Tensor]()
 
         def compare(node: Node, logits: Any) -> None:
             if node is output:
-                found.append(divergences(next(wanted).to(device), logits[0, :-1]))
+                wanted, rows = self._log_probabilities[len(found)], self._counted[len(found)]
+                found.append(divergences(wanted.to(device), logits[0, rows]))
 
-        samples = [Sample(FORWARD, inputs_at(each)) for each in self._windows]
         with progress.stage("Measuring the KL"):
-            runner.Runner(observed, samples, rounding_of, device).run_up_to(None, compare)
+            runner.Runner(observed, self._samples, rounding_of, device).run_up_to(None, compare)
         return float(torch.cat(found).double().mean())
 
     def on_the_runtime(self, program: bytes) -> LanguageReport:
@@ -61,30 +65,35 @@ class Scorer:
     def _score(self, program: bytes) -> LanguageReport:
         """The program gives one token's logits for each call, so this also times decoding."""
         stepper, rows, decoding = Stepper(program), [], []
+        windows = [each.inputs[0][0] for each in self._samples]
         with progress.stage("Scoring", sum(map(len, self._log_probabilities))) as bar:
-            for tokens, wanted in zip(self._windows, self._log_probabilities, strict=True):
-                for position, following in enumerate(tokens[1:]):
+            for tokens, wanted in zip(windows, self._log_probabilities, strict=True):
+                for position, following in enumerate(tokens[1:].tolist()):
                     start = time.perf_counter()
                     logits = stepper.logits(tokens[position : position + 1], position)
                     decoding.append(time.perf_counter() - start)
-                    exact = wanted[position].float()
-                    losses = -logits.log_softmax(-1)[following], -exact[following]
-                    rows.append(
-                        torch.stack([divergences(exact, logits)[0], exact[logits.argmax()] == exact.max(), *losses])
-                    )
+                    rows.append(compared(wanted[position], logits, following))
                     bar.update()
-        kl, agreement, loss, float_loss = torch.stack(rows).double().mean(0)
-        prompt, prefill = self._windows[0].repeat(_PREFILLED)[: min(_PREFILLED, stepper.context)], []
-        for _ in range(_PREFILLS):
-            start = time.perf_counter()
-            stepper.logits(prompt, 0)
-            prefill.append(time.perf_counter() - start)
-        figures = max(float(kl), 0.0), float(agreement), float(loss.exp()), float(float_loss.exp()), len(rows)
-        speeds = len(prompt) / statistics.median(prefill), 1 / statistics.median(decoding)
-        return LanguageReport(*figures, len(program), 0, stepper.context, *speeds, None)
+        return language_report(rows, len(program), stepper, windows[0], decoding)
 
 
-def peak_bytes(program: bytes, chunk: int, figures: LanguageReport) -> int | None:
-    """A whole chunk at the end of the context is the largest call."""
-    largest = Call(FORWARD, inputs_at(torch.zeros(chunk, dtype=torch.int64), figures.context - chunk))
-    return HOST.peak_bytes(program, [largest], chunk / figures.prefill_speed)
+def compared(log_probabilities: Tensor, logits: Tensor, following: int) -> Tensor:
+    """One token's KL, whether both rank the same one first, and the program's and the model's loss."""
+    exact = log_probabilities.float()
+    losses = -logits.log_softmax(-1)[following], -exact[following]
+    return torch.stack([divergences(exact, logits)[0], exact[logits.argmax()] == exact.max(), *losses])
+
+
+def language_report(
+    rows: list[Tensor], size: int, stepper: Stepper, text: Tensor, decoding: list[float]
+) -> LanguageReport:
+    """From what `compared` gave, and the seconds of each decoding step. It times a prefill of the text."""
+    kl, agreement, loss, float_loss = torch.stack(rows).double().mean(0)
+    prompt, prefill = text.repeat(_PREFILLED)[: min(_PREFILLED, stepper.context)], []
+    for _ in range(_PREFILLS):
+        start = time.perf_counter()
+        stepper.logits(prompt, 0)
+        prefill.append(time.perf_counter() - start)
+    figures = max(float(kl), 0.0), float(agreement), float(loss.exp()), float(float_loss.exp()), len(rows)
+    speeds = len(prompt) / statistics.median(prefill), 1 / statistics.median(decoding)
+    return LanguageReport(*figures, size, 0, stepper.context, *speeds, None)

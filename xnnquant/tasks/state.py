@@ -26,6 +26,7 @@ class Step:
     chunk: int  # and in one call
     position: Tensor  # [1], of the first token
     count: int
+    together: Tensor | None = None  # [count]: the tokens that see later ones among them, as a picture's may
     shared: dict[object, Any] = field(default_factory=dict)  # what the layers of one call compute only once
     _requests: Counter[str] = field(default_factory=Counter)
 

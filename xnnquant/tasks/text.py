@@ -106,9 +106,9 @@ def write_windows(model: Any, tokenizer: Any, *, count: int, length: int, device
             prompt = chat.first_tokens(tokenizer) + chat.encode(tokenizer, _OPENINGS[place % len(_OPENINGS)])
         given = _checked(prompt or [0], model)[: length // 2]
         row[: len(given)] = given
-    writer, tokens = _in_bfloat16(model, device), tokens.to(device)
+    writer, tokens = in_bfloat16(model, device), tokens.to(device)
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(0)).to(device)
-    batches = _batches(model, count, length, room=sum(each.nbytes for each in model.parameters()) // 4)
+    batches = batches_for(model, count, length)
     with progress.stage("Writing calibration text", batches * (length - 1)) as bar:
         for batch, own_draws in zip(tokens.tensor_split(batches), draws.tensor_split(batches), strict=True):
             cached = CachedModel(writer, length, chunk=1)
@@ -121,13 +121,12 @@ def write_windows(model: Any, tokenizer: Any, *, count: int, length: int, device
     return list(tokens.cpu())
 
 
-def _batches(model: Any, count: int, length: int, room: int) -> int:
-    """How many it takes for the caches of one to fit into so many bytes."""
-    cached = CachedModel(model, length, chunk=1)
+def batches_for(model: Any, count: int, length: int) -> int:
+    """How many it takes for the caches of one to stay small beside the weights."""
+    cached, room = CachedModel(model, length, chunk=1), sum(each.nbytes for each in model.parameters()) // 4
     cached(torch.zeros(1, 1, dtype=torch.int64), torch.tensor([0]))
-    return min(
-        math.ceil(count * sum(each.nbytes for each in cached.kv_cache.buffers()) / max(room, _LEAST_ROOM)), count
-    )
+    needed = count * sum(each.nbytes for each in cached.kv_cache.buffers())
+    return min(math.ceil(needed / max(room, _LEAST_ROOM)), count)
 
 
 class _SmallLinear(nn.Module):
@@ -145,7 +144,7 @@ class _SmallLinear(nn.Module):
         return result if self.bias is None else result + self.bias
 
 
-def _in_bfloat16(model: Any, device: torch.device) -> Any:
+def in_bfloat16(model: Any, device: torch.device) -> Any:
     """Each token reads all the weights, so they must be in memory. Text that is drawn at random needs no more bits."""
     writer = copy_model(model, {id(each): nn.Parameter(each.data, False) for each in model.parameters()})
     for path, module in list(writer.named_modules()):

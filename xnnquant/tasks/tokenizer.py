@@ -7,7 +7,7 @@ again in the steps that they do right, and then tried in their own code.
 import itertools
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,12 +44,16 @@ class TokenizerFiles:
     notes: tuple[str, ...]
 
 
-def files_for_the_runner(tokenizer: Any) -> TokenizerFiles:
-    """Raises a ConfigError that names the step, where the runner has none that is equal."""
+def files_for_the_runner(tokenizer: Any, formats: Sequence[Callable[[str], str]] = ()) -> TokenizerFiles:
+    """Raises a ConfigError that names the step, where the runner has none that is equal.
+
+    Args:
+        formats: Further ways in which an app makes a prompt of a user's text.
+    """
     original = json.loads(tokenizer.backend_tokenizer.to_str())
-    chats = _chats(tokenizer)
+    chats = _chats(tokenizer) + [each(probe) for each in formats for probe in PROBES]
     faults, usable = [], []
-    for form in _equal_forms(tokenizer, original):
+    for form in _equal_forms(tokenizer, original, [each(_MARKER) for each in formats]):
         try:
             runner = RunnerTokenizer(json.dumps(form))
             in_chats, in_texts = (_difference(tokenizer, runner, texts) for texts in (chats, PROBES))
@@ -101,7 +105,7 @@ def _difference(tokenizer: Any, runner: RunnerTokenizer, texts: Sequence[str]) -
     return None
 
 
-def _equal_forms(tokenizer: Any, original: Step) -> Iterator[Step]:
+def _equal_forms(tokenizer: Any, original: Step, prompts: list[str]) -> Iterator[Step]:
     """There are several where transformers treats a piece of text by what comes before it, which the runner cannot."""
     if (model := original["model"]["type"]) != "BPE":
         raise _refusal(f"knows only BPE, and this is a {model} tokenizer.")
@@ -112,7 +116,7 @@ def _equal_forms(tokenizer: Any, original: Step) -> Iterator[Step]:
     shared |= _part("pre_tokenizer", [each for step in splits for each in _pre_tokenizers(step)])
     shared |= _part("decoder", [each for step in _steps(original, "decoder") for each in _decoders(step)])
     for stripping in _strippings(original["added_tokens"]):
-        for spacing in _spacings(tokenizer, metaspace) if metaspace else [[]]:
+        for spacing in _spacings(tokenizer, metaspace, prompts) if metaspace else [[]]:
             yield original | shared | _part("normalizer", [*stripping, *normalizers, *spacing])
 
 
@@ -146,25 +150,25 @@ def _strippings(added_tokens: list[Step]) -> Iterator[list[Step]]:
         yield from ([_replace(pattern, "") for pattern in chosen] for chosen in itertools.combinations(sides, count))
 
 
-def _spacings(tokenizer: Any, metaspace: Step) -> Iterator[list[Step]]:
+def _spacings(tokenizer: Any, metaspace: Step, prompts: list[str]) -> Iterator[list[Step]]:
     """Metaspace writes a mark for each space, and puts one before each piece of text, or only before the first."""
     mark, scheme = metaspace["replacement"], metaspace["prepend_scheme"]
     never = [_replace(" ", mark, "String")]
     always = [*never, {"type": "Prepend", "prepend": mark}, _replace(rf"\A{mark}{mark}", mark)]
     if scheme != "never":
         yield always
-    if scheme == "first" and tokenizer.chat_template and all(openings := _openings(tokenizer)):
+    if scheme == "first" and tokenizer.chat_template and all(openings := _openings(tokenizer, prompts)):
         later = "|".join(re.sub(r"[][\\^$.|?*+(){}]", r"\\\g<0>", each.replace(" ", mark)) for each in openings)
         yield [*always, _replace(rf"\A{mark}(?={later})", "")]
     if scheme != "always":
         yield never
 
 
-def _openings(tokenizer: Any) -> list[str]:
+def _openings(tokenizer: Any, prompts: list[str]) -> list[str]:
     """What the template itself writes after an added token. One is empty if the user's text comes straight after."""
-    text = chat.render(tokenizer, chat.turns(*[_MARKER] * 3), add_generation_prompt=True)
+    texts = chat.render(tokenizer, chat.turns(*[_MARKER] * 3), add_generation_prompt=True), *prompts
     added = "|".join(re.escape(str(token)) for token in tokenizer.added_tokens_decoder.values())
-    pieces = (piece for piece in re.split(added, text)[1:] if piece and not piece.startswith(" "))
+    pieces = (piece for text in texts for piece in re.split(added, text)[1:] if piece and not piece.startswith(" "))
     return sorted(
         {piece.partition(_MARKER)[0].rstrip(" ").partition("\n")[0] or piece[:1].strip(_MARKER) for piece in pieces}
     )

@@ -25,7 +25,7 @@ _SLOWDOWN = 100  # against PyTorch, at worst: some portable kernels are that slo
 class Turn(NamedTuple):
     """What an app gives a runner."""
 
-    prompt: str
+    prompt: str | list[Any]  # a list of texts and pictures goes to `MultimodalRunner`
     max_new_tokens: int  # with none, the prompt is only stored
 
 
@@ -119,7 +119,7 @@ class Host:
         return self._ask("call_methods", program, request, expected_seconds)
 
     def chat(self, program: bytes, tokenizer_json: str, chats: Sequence[Sequence[Turn]]) -> list[list[Reply]]:
-        """The likeliest replies of ExecuTorch's `TextLLMRunner`, which is reset between the chats."""
+        """The likeliest replies of ExecuTorch's runner, which is reset between the chats."""
         request = tokenizer_json, [[tuple(turn) for turn in turns] for turns in chats]
         replies = self._ask("chat", program, request, len(program) / _BYTES_A_SECOND)
         return [[Reply(*reply) for reply in each] for each in replies]

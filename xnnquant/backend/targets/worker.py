@@ -35,19 +35,23 @@ def call_methods(
         yield methods[name].execute(inputs) if shares_arenas else module.run_method(name, inputs)
 
 
-def chat(content: bytes, folder: Path, tokenizer_json: str, chats: list[list[tuple[str, int]]]) -> Iterator[Any]:
-    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+def chat(content: bytes, folder: Path, tokenizer_json: str, chats: list[list[tuple[Any, int]]]) -> Iterator[Any]:
+    from executorch.extension.llm import runner as llm
 
     (folder / "model.pte").write_bytes(content)
     (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
-    runner = TextLLMRunner(str(folder / "model.pte"), str(folder / "tokenizer.json"))
+    takes_parts = any(isinstance(prompt, list) for turns in chats for prompt, _ in turns)
+    kind = llm.MultimodalRunner if takes_parts else llm.TextLLMRunner
+    runner = kind(str(folder / "model.pte"), str(folder / "tokenizer.json"))
 
-    def reply(prompt: str, count: int) -> tuple[str, int]:
-        config, pieces, counts = GenerationConfig(echo=False, max_new_tokens=count, temperature=0), list[str](), [0]
+    def reply(prompt: Any, count: int) -> tuple[str, int]:
+        config, pieces, counts = llm.GenerationConfig(echo=False, max_new_tokens=count, temperature=0), list[str](), [0]
+        if takes_parts:
+            prompt = [(llm.make_text_input if isinstance(each, str) else llm.make_image_input)(each) for each in prompt]
         if count:
             runner.generate(prompt, config, pieces.append, lambda stats: counts.append(stats.num_prompt_tokens))
         else:
-            runner.prefill(prompt, config)
+            runner.prefill(prompt) if takes_parts else runner.prefill(prompt, config)
         return "".join(pieces), counts[-1]
 
     yield _LOADED

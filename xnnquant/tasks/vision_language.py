@@ -1,0 +1,127 @@
+"""`quantize_language_model(images=True)`: from a vision-language model to a program for `MultimodalRunner`."""
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+
+from xnnquant import progress
+from xnnquant.backend.multimodal import require_the_runner
+from xnnquant.calibration.dataset import Dataset, Sample
+from xnnquant.capture.exporting import FORWARD
+from xnnquant.config.settings import Settings
+from xnnquant.graph import scratch
+from xnnquant.program.truth import Truth
+from xnnquant.tasks import chat, graphs, loading, precisions, preparation, text
+from xnnquant.tasks.generation import runner_constants
+from xnnquant.tasks.memory import give_back_memory
+from xnnquant.tasks.preparation import JUDGING
+from xnnquant.tasks.search import Search, Surroundings
+from xnnquant.tasks.tokenizer import files_for_the_runner
+from xnnquant.tasks.vlm import chats, decoder, examples, methods
+from xnnquant.tasks.vlm.encoder import ENCODER, Encoder, quantize_encoder, require_an_encoder
+from xnnquant.tasks.vlm.processor import OneTile, load_processor
+from xnnquant.tasks.vlm.result import QuantizedPictureModel
+from xnnquant.tasks.vlm.runner import picture_constants
+from xnnquant.tasks.vlm.scoring import PictureScorer
+
+_TEXT_ONE_IN = 3  # of the fitted windows. Answers about a few pictures use few of the model's words.
+
+
+def quantize_with_pictures(
+    model: Any,
+    processor: Any,
+    calibration: Any,
+    context: int,
+    max_kl: float | None,
+    max_bytes: int | None,
+    settings: Settings,
+    device: torch.device,
+) -> QuantizedPictureModel:
+    require_the_runner()
+    given = [] if calibration is None else examples.read_drawn(examples.examples_in(calibration))
+    with progress.every_stage(), scratch.in_use():
+        with progress.stage("Loading"):
+            require_an_encoder(loaded := loading.load_language_model(model))
+            tile = OneTile(load_processor(processor, loaded, model), loaded)
+            tokenizer, layout = tile.tokenizer, tile.layout
+            files = files_for_the_runner(
+                tokenizer, [lambda text: layout.written(tokenizer, layout.asking(tokenizer, text))]
+            )
+            limits = chats.limits_for(tile, loading.fit_context(loaded, context), chat.end_tokens(loaded, tokenizer))
+            constants = runner_constants(loaded, tokenizer, limits)
+            constants |= picture_constants(tile.frame, layout, len(loaded.get_output_embeddings().weight))
+            chosen, encoder = examples.choose_examples(given, tile.frame, layout.placeholder), Encoder(loaded, tile)
+            features = functools.cache(encoder.own_answer)  # a tensor's hash is its identity
+            first = chosen.fitted[0].picture
+            probe = chats.opened(tile, first, features(first), chosen.prompts[0], limits.chunk)
+            rewired, _ = preparation.rewired(loaded)
+            inputs = decoder.Inputs.of(probe.tokens, layout.token, probe.features)
+            looks_ahead = decoder.find_attention(loaded, rewired, tile.inputs(first, probe.question), inputs)
+        with progress.stage("Exporting"):
+            seeing, joined = encoder.capture(first), decoder.capture_joined(rewired, limits, looks_ahead)
+            preparation.plan(loaded, joined.graph, settings, max_bytes, beside=[seeing.graph])
+        give_back_memory()
+        dataset, scored = _data(loaded, tile, chosen, features, limits, looks_ahead, device)
+        with progress.stage("Asking the model"):
+            logits = [scratch.stored(chats.logits_of(loaded, tile, each)) for each in scored]
+            truth = methods.truth_of(loaded, scored[0], logits[0], layout, limits, looks_ahead)
+            scorer = PictureScorer(scored, logits, layout.token, chosen.is_made_up)
+        remarks = [_note_for_an_app(tile, limits.chunk), *files.notes]
+        del loaded, rewired, encoder, features, tile, logits
+        give_back_memory()
+        with progress.stage("Quantizing the vision encoder"):
+            vision = quantize_encoder(seeing, [each.picture for each in chosen.fitted], settings, device)
+            scorer.see_through(vision.graphs[ENCODER])
+        complete = functools.partial(methods.assemble, vision, truth=truth, looks_ahead=looks_ahead)
+        around = Surroundings(
+            precisions.smallest_size(vision.float_graphs[ENCODER])[1], complete, decoder.first_answers
+        )
+        search = Search(joined, settings, dataset, Truth([]), constants, scorer, around)
+        del seeing, joined
+        program = search.best(max_kl, max_bytes)
+    program.notes += remarks
+    return QuantizedPictureModel(program, files, scorer, None)
+
+
+def _note_for_an_app(tile: OneTile, chunk: int) -> str:
+    before, after = tile.layout.texts(tile.layout.asking(tile.tokenizer, "{text}"))
+    return (
+        f"A runner applies no chat template, and does not resize. Send {before!r}, then the picture, {tile.frame}, "
+        f"and then {after!r}. Send a later prompt as {chat.prompt_formats(tile.tokenizer, '{text}')[1]!r}. "
+        f"Each text may have {chunk} tokens."
+    )
+
+
+def _data(
+    model: Any,
+    tile: OneTile,
+    chosen: examples.Examples,
+    features: Any,
+    limits: graphs.Limits,
+    looks_ahead: bool,
+    device: torch.device,
+) -> tuple[Dataset, list[chats.Chat]]:
+    """For the decoder, and to be scored. The encoder runs once for a picture, however many chats are about it."""
+    count, prompts = preparation.window_count(model), itertools.cycle(chosen.prompts)
+    texts = count // _TEXT_ONE_IN
+    fitted = itertools.islice(itertools.cycle(chosen.fitted[:-JUDGING]), count - texts)
+    shown = [*chosen.scored, *chosen.fitted[-JUDGING:], *fitted]
+    openings = []
+    with progress.stage("Looking at the pictures", len(shown)) as bar:
+        for picture, prompt in shown:
+            openings.append(chats.opened(tile, picture, features(picture), prompt or next(prompts), limits.chunk))
+            bar.update()
+    written = chats.continued(
+        model, tile, openings, chosen.prompts, longest=limits.chunk, looks_ahead=looks_ahead, device=device
+    )
+    windows = text.write_windows(
+        model, tile.tokenizer, count=texts, length=min(len(written[0].tokens), graphs.LONGEST_CHUNK), device=device
+    )
+    scored, others = written[: len(chosen.scored)], written[len(chosen.scored) :]
+    samples = [each.sample(tile.layout.token) for each in others]
+    for number, window in enumerate(windows, 1):
+        inputs = decoder.Inputs.of_text(window, written[0].features.shape[-1])
+        samples.insert(JUDGING + number * _TEXT_ONE_IN - 1, Sample(FORWARD, list(inputs)))
+    return Dataset(samples[JUDGING:], samples[:JUDGING], gives_logits=True, device=device), scored
