@@ -37,8 +37,10 @@ def test_only_a_few_large_answers_are_kept(monkeypatch):
     assert least_sqnr(model, result.to_pte(), samples[:4]) > 30
 
 
-def test_gradients_are_the_same_from_disk(monkeypatch, tmp_path):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+@pytest.mark.parametrize("has_a_disk", [True, False])
+def test_gradients_are_the_same_from_disk(has_a_disk, monkeypatch, tmp_path):
+    (tmp_path / "a file").touch()
+    monkeypatch.setenv("TMPDIR", str(tmp_path if has_a_disk else tmp_path / "a file/no folder"))
     model = Net(lambda m, x: m.b((y := m.a(x).relu()).mT) * y, a=conv(padding=1), b=conv(padding=1))
     graph, _ = planned(model, 1, 4, 160, 160)
     wanted = [node for layer in layers(graph) for node in (layer.input, layer.node)]
@@ -47,7 +49,7 @@ def test_gradients_are_the_same_from_disk(monkeypatch, tmp_path):
     monkeypatch.setattr(sensitivity, "_ROOM", 0)
     (on_disk,) = map(dict, sensitivity.gradients(graph, samples, wanted))
     for node in wanted:
-        assert all(map(scratch._is_stored, on_disk[node]))
+        assert set(map(scratch._is_stored, on_disk[node])) == {has_a_disk}
         assert not any(map(scratch._is_stored, in_memory[node]))
         assert all(map(torch.equal, on_disk[node], in_memory[node]))
         assert in_memory[node][1].any()

@@ -4,6 +4,7 @@ A small error e changes the output by J e. The gradient g of a random projection
 the sum of (g e)^2 estimates the noise that e causes, and one backward pass weighs the errors of all tensors at once.
 """
 
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,7 +16,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.calibration.dataset import Sample
 from xnnquant.calibration.runner import Runner
 from xnnquant.config.schemes import Scheme
-from xnnquant.errors import summary, warn
+from xnnquant.errors import FileFormatError, summary, warn
 from xnnquant.graph import attributes, marks, scratch
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
@@ -83,14 +84,22 @@ class _Keeper:
             return tensor.detach()
         if (storage := tensor.untyped_storage()) not in self._kept:
             self._room, self._kept[storage] = self._room - storage.nbytes(), None
-            if self._room < 0 and (whole := tensor.new_empty(0).set_(storage)) is not (copy := scratch.on_disk(whole)):
-                self._kept[storage] = copy
+            if self._room < 0:
+                self._kept[storage] = _on_disk(tensor.new_empty(0).set_(storage))
         if (found := self._kept[storage]) is None:
             return tensor.detach()
         return found.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def unless_weight(self, tensor: Tensor) -> Tensor:
         return self(tensor) if tensor.requires_grad else tensor
+
+
+def _on_disk(tensor: Tensor) -> Tensor | None:
+    """None if it is small. Where no folder takes it, as in a read-only container, the memory may still do."""
+    with contextlib.suppress(FileFormatError):
+        if (copy := scratch.on_disk(tensor)) is not tensor:
+            return copy
+    return None
 
 
 def _backward(graph: GraphModule, sample: Sample, wanted: set[Node], project: Callable[[Tensor], Tensor]) -> Gradients:
