@@ -24,7 +24,7 @@ from xnnquant.backend.targets import Call
 CHANNELS = 64
 IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
 FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
-ROWS = ".pipeline.keep_rows_in_the_delegate"
+NORMS = ".pipeline.keep_norms_in_the_delegate"
 
 
 class Between(nn.Module):
@@ -100,8 +100,7 @@ CASES = {
     "Matmul of activations": Case("attention.use_batched_matmul", lambda m, x: m.a(x) @ x, TOKENS),
     "Cube": Case("operands.unify_arithmetic", lambda _, x: x**3, TOKENS),
     "GRU": Case("recurrent.unroll_recurrent_layers", lambda m, x: m.rnn(x)[0], (2, 16, CHANNELS)),
-    "RMS norm": Case(ROWS, lambda _, x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), SEQUENCE, True),
-    "Rotary embedding": Case(ROWS, lambda _, x: x + torch.cat([-x[..., 32:], x[..., :32]], -1), SEQUENCE, True),
+    "RMS norm": Case(NORMS, lambda _, x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), SEQUENCE, True),
     "Camera frame": StemCase(
         "frames.read_frames_in_place", lambda m, x: m.conv((x.permute(2, 0, 1)[None] / 255 - 0.45) / 0.22), FRAME
     ),

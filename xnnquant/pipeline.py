@@ -33,7 +33,7 @@ from xnnquant.planning.prequantized import keep_given_grids
 from xnnquant.rewrites import rewrite
 from xnnquant.rewrites.movement import copy_permutes
 from xnnquant.rewrites.regions import inline_regions
-from xnnquant.rewrites.rows import keep_rows_in_the_delegate
+from xnnquant.rewrites.rms_norm import keep_norms_in_the_delegate
 from xnnquant.training import modes
 from xnnquant.training.norm_factor import weight_edge
 
@@ -201,7 +201,7 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
 @torch.no_grad()
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
-    keep_rows_in_the_delegate(observed)
+    keep_norms_in_the_delegate(observed)
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     store_quantized_constants(converted)

@@ -22,7 +22,7 @@ from xnnquant.planning.decisions import format_table
 from xnnquant.program.calls import describe
 from xnnquant.program.method import Method
 from xnnquant.rewrites.movement import copy_permutes
-from xnnquant.rewrites.rows import keep_rows_in_the_delegate
+from xnnquant.rewrites.rms_norm import keep_norms_in_the_delegate
 
 MOST_TIMED = 32  # calls of each method
 _LONGEST_CAUSE = 300
@@ -110,7 +110,7 @@ def _finished(method: Captured) -> GraphModule:
     """A copy of a float graph, after the last steps that conversion would have given it."""
     graph = attributes.copy_graph(method.graph)
     fold_constants(graph)  # QAT's graph keeps the arithmetic on its weights
-    keep_rows_in_the_delegate(graph)
+    keep_norms_in_the_delegate(graph)
     copy_permutes(graph)
     for path in {node.target for node in graph.graph.find_nodes(op="get_attr")}:
         if isinstance(weight := attributes.fetch(graph, path), nn.Parameter):

@@ -13,7 +13,7 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, is_float32, is_size, operand, rank, shape
 from xnnquant.planning.annotation import connected
-from xnnquant.rewrites.rows import squared
+from xnnquant.rewrites.rms_norm import squared
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _MOST_CROSSINGS = 4  # each is work at run time
