@@ -71,7 +71,7 @@ def built(tmp_path_factory):
     torch.manual_seed(0)
     root, (model, processor) = tmp_path_factory.mktemp("pictures"), families.smolvlm("idefics3")
     source, options = saved(root / "model", model, processor), ["--context", CONTEXT, "--json", root / "report.json"]
-    status, printed, log = run("llm", source, "--images", "--max-kl", 1e-4, "-o", root / "out", *options)
+    status, printed, log = run("llm", source, "--images", "-o", root / "out", *options)
     assert status == 0, log
     return model, processor, root / "out", printed
 
@@ -79,7 +79,10 @@ def built(tmp_path_factory):
 def test_the_command_writes_a_folder_that_answers_as_the_model_does(built):
     model, processor, folder, printed = built
     assert sorted(path.name for path in folder.iterdir()) == ["model.pte", "tokenizer.json", "tokenizer_config.json"]
-    figures = json.loads((folder.parent / "report.json").read_text())["language"]
+    report = json.loads((folder.parent / "report.json").read_text())
+    precisions, figures = {each["precision"] for each in report["layers"]}, report["language"]
+    assert any("int8" in each for each in precisions)
+    assert not any("int4" in each for each in precisions)
     assert 0 < figures["kl"] <= 1e-4
     assert 0 < figures["cache_bytes"] < figures["peak_bytes"]
     assert (figures["pictures"]["tokens"], figures["pictures"]["are_drawn"]) == (16, True)
@@ -134,7 +137,7 @@ def test_each_family_answers_on_the_runner(family, tmp_path):
     model, processor = family()
     before, settings = copy.deepcopy(model.state_dict()), model.config.to_dict()
     calibration = [(photo(number), "What is it?") for number in range(18)]
-    options = {"context": CONTEXT} if family is families.gemma3 else {"context": 96, "max_bytes": 10**6}
+    options = {"context": CONTEXT, "max_kl": 0.05} if family is families.gemma3 else {"context": 96, "max_bytes": 10**6}
     result = quantize_language_model(model, processor, images=True, calibration=calibration, **options)
     result.save(tmp_path)
     assert_same_state(model, before)

@@ -57,6 +57,7 @@ def quantize_language_model(
         device: Where to write the text and round the weights, such as "cuda". By default the CPU.
         images: Keep a vision-language model's encoder, for `MultimodalRunner`. `tokenizer` is then its processor, and
             `calibration` a folder of pictures, JSON Lines, or a list of pictures or of pairs of a picture and a prompt.
+            The decoder is int8, unless you pass `max_kl` or `max_bytes`.
     """
     settings = task_settings(quantizer, recovery)
     # Bias correction would take a second pass, and a bias for each layer, for an error that GPTQ has cancelled.

@@ -92,6 +92,10 @@ def smallest_size(graph: GraphModule, *, may_gain_biases: bool = True) -> tuple[
     return int(weights), math.ceil(weights + rest)
 
 
+def all_in_int8(graph: GraphModule) -> Chosen:
+    return {node.name: DYNAMIC for node in _open_layers(graph)}
+
+
 def choose(graph: GraphModule, chosen: Chosen) -> None:
     for node in graph.graph.nodes:
         if node.name in chosen:

@@ -16,7 +16,7 @@ from xnnquant.tuning import size_budget
 # Rounding learns how the channels go together, and gains from more text up to about this much. Its time grows with the
 # number of weights, so a large model gets less.
 _TOKENS_PER_CHANNEL, _WINDOWS_TIMES_WEIGHTS = 28, 3e10
-_FEWEST_WINDOWS, _FEWEST_FOR_A_LARGE_MODEL, _MOST_WINDOWS = 16, 32, 64
+FEWEST_WINDOWS, _FEWEST_FOR_A_LARGE_MODEL, _MOST_WINDOWS = 16, 32, 64
 JUDGING, SCORED = 3, 6  # further windows, which nothing is fitted to
 
 
@@ -48,4 +48,4 @@ def window_count(model: Any) -> int:
     """How many to fit to."""
     wanted = math.ceil(_TOKENS_PER_CHANNEL * model.get_input_embeddings().embedding_dim / graphs.LONGEST_CHUNK)
     affordable = int(_WINDOWS_TIMES_WEIGHTS / sum(each.numel() for each in model.parameters()))
-    return min(max(wanted, _FEWEST_WINDOWS), max(affordable, _FEWEST_FOR_A_LARGE_MODEL), _MOST_WINDOWS)
+    return min(max(wanted, FEWEST_WINDOWS), max(affordable, _FEWEST_FOR_A_LARGE_MODEL), _MOST_WINDOWS)

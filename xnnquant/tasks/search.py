@@ -85,6 +85,9 @@ class Search:
             program.notes.append(f"The KL is over {DEFAULT_KL}, though all layers that xnnquant chooses for are int8.")
         return program
 
+    def in_int8(self) -> Program:
+        return self._program(self._rounded(precisions.all_in_int8(self._in_float.graph)))
+
     def _within_size(self, max_bytes: float) -> Program:
         def build(spare: float) -> Program:
             return self._program(self._rounded(self._ranking.for_bytes(spare)))

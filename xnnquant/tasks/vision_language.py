@@ -27,6 +27,7 @@ from xnnquant.tasks.vlm.runner import picture_constants
 from xnnquant.tasks.vlm.scoring import PictureScorer
 
 _TEXT_ONE_IN = 3  # of the fitted windows. Answers about a few pictures use few of the model's words.
+_ON_DRAWN_PICTURES = "The KL is of drawn pictures, and that of photos is higher. Pass your own as calibration."
 
 
 def quantize_with_pictures(
@@ -39,7 +40,13 @@ def quantize_with_pictures(
     settings: Settings,
     device: torch.device,
 ) -> QuantizedPictureModel:
+    """Without a limit the decoder is int8, and is not searched for the smallest one within a KL as for text.
+
+    An answer about a picture turns on its first word, which 4 bits harm more than the later ones. And rounding that
+    was fitted to drawn pictures does worse on photos than its KL on other drawn ones says.
+    """
     require_the_runner()
+    has_a_limit = max_kl is not None or max_bytes is not None
     given = [] if calibration is None else examples.read_drawn(examples.examples_in(calibration))
     with progress.every_stage(), scratch.in_use():
         with progress.stage("Loading"):
@@ -63,12 +70,14 @@ def quantize_with_pictures(
             seeing, joined = encoder.capture(first), decoder.capture_joined(rewired, limits, looks_ahead)
             preparation.plan(loaded, joined.graph, settings, max_bytes, beside=[seeing.graph])
         give_back_memory()
-        dataset, scored = _data(loaded, tile, chosen, features, limits, looks_ahead, device)
+        count = preparation.window_count(loaded) if has_a_limit else preparation.FEWEST_WINDOWS
+        dataset, scored = _data(loaded, tile, chosen, features, count, limits, looks_ahead, device)
         with progress.stage("Asking the model"):
             logits = [scratch.stored(chats.logits_of(loaded, tile, each)) for each in scored]
             truth = methods.truth_of(loaded, scored[0], logits[0], layout, limits, looks_ahead)
             scorer = PictureScorer(scored, logits, layout.token, chosen.is_made_up)
         remarks = [_note_for_an_app(tile, limits.chunk), *files.notes]
+        remarks += [_ON_DRAWN_PICTURES] * (has_a_limit and chosen.is_made_up)
         del loaded, rewired, encoder, features, tile, logits
         give_back_memory()
         with progress.stage("Quantizing the vision encoder"):
@@ -80,7 +89,7 @@ def quantize_with_pictures(
         )
         search = Search(joined, settings, dataset, Truth([]), constants, scorer, around)
         del seeing, joined
-        program = search.best(max_kl, max_bytes)
+        program = search.best(max_kl, max_bytes) if has_a_limit else search.in_int8()
     program.notes += remarks
     return QuantizedPictureModel(program, files, scorer, None)
 
@@ -99,13 +108,13 @@ def _data(
     tile: OneTile,
     chosen: examples.Examples,
     features: Any,
+    count: int,
     limits: graphs.Limits,
     looks_ahead: bool,
     device: torch.device,
 ) -> tuple[Dataset, list[chats.Chat]]:
     """For the decoder, and to be scored. The encoder runs once for a picture, however many chats are about it."""
-    count, prompts = preparation.window_count(model), itertools.cycle(chosen.prompts)
-    texts = count // _TEXT_ONE_IN
+    prompts, texts = itertools.cycle(chosen.prompts), count // _TEXT_ONE_IN
     fitted = itertools.islice(itertools.cycle(chosen.fitted[:-JUDGING]), count - texts)
     shown = [*chosen.scored, *chosen.fitted[-JUDGING:], *fitted]
     openings = []
