@@ -89,7 +89,6 @@ CASES = {
     "Average pool, 2 x 2": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 2)),
     "Average pool, 3 x 3, padded": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 3, 1, 1)),
     "Average pool, 4 x 4": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 4)),
-    "Average pool, 5 x 5, stride 2": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 5, 2)),
     "Average pool, 5 x 5, padded": Case("pooling.unify_pooling", lambda _, x: F.avg_pool2d(x, 5, 1, 2)),
     "Mean over the width": Case("pooling.unify_pooling", lambda _, x: x.mean(3, keepdim=True)),
     "Nearest upsampling, 2x": Case("upsampling.expand_nearest_upsampling", lambda _, x: F.interpolate(x, None, 2)),

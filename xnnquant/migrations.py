@@ -3,7 +3,7 @@
 A saved state holds its graph as that release converted it, and gets the guards that came later. A QAT checkpoint of
 version 1 is planned as it was trained, so that it deploys the same program: its patch convs are static, and its
 constant scales and shifts are operators with ranges of their own. One of version 2 had steps and ranges that
-never moved. It deploys what it did, and they follow the weights from there on.
+never moved. It deploys what it did, and they follow the weights from there on. Up to version 4, more pools were convs.
 """
 
 import contextlib
@@ -39,6 +39,11 @@ def keep_patch_convs_static(graph: GraphModule) -> None:
     for conv in calls_to(graph, *CONVOLUTIONS):
         if choice_of(conv).selector == AUTOMATIC:
             conv.meta[marks.CHOICE] = static
+
+
+def keep_pools_as_convs(graph: GraphModule) -> None:
+    """Before the rewrites: a checkpoint up to version 4 has trained ranges for every average pool of up to 25 taps."""
+    graph.meta[marks.POOL_TAPS] = 25
 
 
 def round_tables_too(saved: dict[str, Tensor], prefix: str, state: nn.Module) -> None:

@@ -62,3 +62,20 @@ def test_a_checkpoint_deploys_what_it_did_when_it_was_saved(name, patch):
     assert sqnr(deployed, result.module(*inputs)) > 80
     prepared.load_state_dict(fresh)
     assert prepared.state_dict().keys() == fresh.keys()
+
+
+def pools():
+    layers = conv(2, 4, 1), nn.ReLU(), nn.AvgPool2d(5, 1), conv(kernel=1), nn.AvgPool2d(5, 2), conv(kernel=1)
+    return nn.Sequential(*layers)
+
+
+@pytest.mark.parametrize(("name", "convs"), [("v3-with-pools", 5), ("v4-with-pools", 5), ("v5", 3), ("v6", 3)])
+def test_a_checkpoint_keeps_its_pools_as_it_trained_them(name, convs):
+    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
+    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    prepared = xnnquant.prepare_qat(pools(), inputs)
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    result = xnnquant.convert(prepared)
+    assert len(result.module.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)) == convs
+    assert sqnr(deployed, result.module(*inputs)) > 80

@@ -187,7 +187,7 @@ def test_pooling_and_upsampling_keep_their_result(pool, chosen):
     assert not counts.keys() & {"adaptive_avg_pool2d", "upsample_nearest2d"}
 
 
-@pytest.mark.parametrize(("pool", "convs"), [((4, 1), 2), ((5, 2), 2), ((5, 1, 2), 2), ((5, 1), 1), ((6, 2), 1)])
+@pytest.mark.parametrize(("pool", "convs"), [((4, 1), 2), ((5, 1, 2), 2), ((5, 2), 1), ((5, 1), 1), ((6, 2, 1), 1)])
 def test_only_a_small_average_pool_becomes_a_conv(pool, convs):
     assert rewritten(chain(conv(), nn.AvgPool2d(*pool)), images())["conv2d"] == convs
 

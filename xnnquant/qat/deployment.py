@@ -68,6 +68,8 @@ class Deployment:
                 switch_to_eval(graph)
                 if is_version_1:
                     migrations.keep_patch_convs_static(graph)
+                if self.version <= 4:
+                    migrations.keep_pools_as_convs(graph)
                 exported.append(attributes.copy_graph(graph))
 
             pipeline.plan(self.settings, [graph], trainable=True, reviews=reviews, before_rewrites=remember_and_deploy)

@@ -177,13 +177,13 @@ class Training:
         self._reduce = StepReducer([each for each in fake_quants.values() if isinstance(each, ActivationFakeQuant)])
         return session
 
-    def restart(self, start: Start | None, version: int) -> None:
+    def restart(self, start: Start | None, form: int, *, has_clipped_weights: bool = False) -> None:
         """Before a checkpoint's tensors are loaded, take on its form."""
-        deployment = dataclasses.replace(self.deployment, version=1 if version == 1 else PLAIN_VERSION)
+        deployment = dataclasses.replace(self.deployment, version=form)
         is_same = start.equals(self.start) if start else self.start is None
-        if not is_same or version == 2 or deployment.version != self.deployment.version or self._has_other_modules():
+        if not is_same or has_clipped_weights or form != self.deployment.version or self._has_other_modules():
             deployed = deployment.plan(self._float_copy(), start)
-            if version == 2:
+            if has_clipped_weights:
                 migrations.pull_in_clipped_weights(deployed.captured.graph, deployed.placement)
             self.deployment, self.start = deployment, start
             self._follow(deployed)
@@ -223,7 +223,7 @@ class Training:
         if ddp and not may_be_joining(ddp):
             self._has_met_the_ranks, starts = True, [self.start]
             dist.broadcast_object_list(starts, dist.get_global_rank(ddp.process_group, 0), ddp.process_group)
-            self.restart(starts[0], PLAIN_VERSION)
+            self.restart(starts[0], self.deployment.version)
 
     def run(self, method: scoping.ScopedMethod, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """A call of one of the model's modules, from anywhere."""

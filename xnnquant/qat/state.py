@@ -14,7 +14,10 @@ from xnnquant.planning.annotation import Placement
 from xnnquant.qat.scoping import own_modules
 from xnnquant.qat.start import Start
 
-PLAIN_VERSION, _VERSION_WITH_A_START = 3, 4  # before them, 1 and 2
+PLAIN_VERSION = 5
+# A checkpoint's version gives the form of its graph. An even one has a start, and the form of an odd one.
+_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5}
+_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6}  # for each form
 _START = "start."
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _ELEMENTS = 64
@@ -65,7 +68,8 @@ class QuantizationState(nn.Module):
                     fake_quant.enable_observer(bool(old.observer_enabled))
                     fake_quant.enable_fake_quant(bool(old.fake_quant_enabled))
                 self.add_module(fake_quant.name.replace(".", "-"), fake_quant)
-        self.version.fill_(_VERSION_WITH_A_START if self.owner.start else self.owner.deployment.version)
+        form = self.owner.deployment.version
+        self.version.fill_(_VERSION_WITH_A_START[form] if self.owner.start else form)
         if (self.steps is None) == bool(self.owner.start):
             self.steps = torch.zeros((), device=device) if self.owner.start else None
         self._follow_norms()
@@ -102,7 +106,7 @@ class QuantizationState(nn.Module):
         saved = {key.removeprefix(begin): tensor for key, tensor in state_dict.items() if key.startswith(begin)}
         if f"{prefix}version" in state_dict:
             version = round(float(state_dict[f"{prefix}version"]))
-            self.owner.restart(_start_of(version, saved), version)
+            self.owner.restart(_start_of(version, saved), _FORM_OF[version], has_clipped_weights=version == 2)
             if version == 1:
                 migrations.round_tables_too(state_dict, prefix, self)
             if version == 2:
@@ -124,13 +128,13 @@ def _has_same_form(new: FakeQuant, old: FakeQuant | None) -> bool:
 
 
 def _start_of(version: int, saved: Mapping[str, Tensor]) -> Start | None:
-    if version > _VERSION_WITH_A_START:
+    if version not in _FORM_OF:
         raise FileFormatError(
-            f"This QAT checkpoint has version {version}, and this xnnquant reads up to {_VERSION_WITH_A_START}. "
+            f"This QAT checkpoint has version {version}, and this xnnquant reads up to {max(_FORM_OF)}. "
             "Upgrade xnnquant."
         )
     try:
-        return Start.from_state_dict(saved) if version in (2, _VERSION_WITH_A_START) else None
+        return Start.from_state_dict(saved) if version % 2 == 0 else None
     except (KeyError, ValueError) as error:
         raise FileFormatError(
             f"This QAT checkpoint has version {version}, and its keys under 'xnnquant.{_START}' are missing or "

@@ -22,8 +22,8 @@ _AS_2D = {
     aten.avg_pool1d.default: aten.avg_pool2d.default,
     aten.adaptive_avg_pool1d.default: aten.adaptive_avg_pool2d.default,
 }
-# A larger depthwise kernel is slower than the float pool. So is one that reads each input more often, unless it pads.
-_MOST_TAPS, _MOST_READS = 25, 16
+# A larger depthwise kernel is slower than the float pool, which is itself slow where it pads.
+_MOST_TAPS, _MOST_PADDED_TAPS = 16, 25
 _ADAPTIVE = (aten.adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.default, aten.adaptive_max_pool2d.default)
 
 
@@ -95,11 +95,11 @@ def _expand_average(emit: Builder, node: Node, source: Node) -> None:
         overhang = [max(0, (out - 1) * step + extent - size - 2 * pad) for out, step, extent, size, pad in spans]
     is_uncounted = any(padding) and not given["count_include_pad"]
     is_uniform = not any(overhang) and not is_uncounted
-    is_small = math.prod(window) <= (_MOST_TAPS if any(padding) else min(_MOST_TAPS, _MOST_READS * math.prod(stride)))
+    most_taps = _MOST_PADDED_TAPS if any(padding) else emit.module.meta.get(marks.POOL_TAPS, _MOST_TAPS)
     taps = 1 / (given["divisor_override"] or math.prod(window))
     if window == stride == [1, 1] and taps == 1:
         emit.replace(emit(aten.alias.default, source) if source.op == "placeholder" else source)
-    elif is_uniform and choice_of(node).asks_for_static and is_small:
+    elif is_uniform and choice_of(node).asks_for_static and math.prod(window) <= most_taps:
         weight = emit.constant(torch.full([channels, 1, *window], taps))
         conv = emit(aten.conv2d.default, source, weight, None, stride, padding, [1, 1], channels)
         conv.meta[marks.HELPER] = True
