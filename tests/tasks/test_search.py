@@ -10,11 +10,13 @@ from tests.kit import precisions
 from tests.tasks.kit import quantized, sqnr_in_pieces, tiny_model
 from xnnquant import ConfigError
 from xnnquant.graph.attributes import state_of
+from xnnquant.tasks.precisions import FOUR_BIT, Ranking
+from xnnquant.tasks.search import Search
 
 
-def confident():
+def confident(**changes):
     torch.manual_seed(0)
-    model = tiny_model()
+    model = tiny_model(**changes)
     model.model.norm.weight.data *= 3
     return model
 
@@ -47,6 +49,23 @@ def test_estimates_that_are_far_off_are_corrected(error, by_default, monkeypatch
     result = quantized(confident(), calibration=None)
     assert result.report.language.kl <= 0.05
     assert abs(four_bit_layers(result) - four_bit_layers(by_default)) <= 1
+
+
+@pytest.mark.slow
+def test_where_int8_layers_gain_too_little_all_are_rounded_again(monkeypatch):
+    in_four_bits, rounded, next_in_int8 = [], Search._rounded, Ranking.next_in_int8
+
+    def counted(search, chosen):
+        in_four_bits.append(sum(config is FOUR_BIT for config in chosen.values()))
+        return rounded(search, chosen)
+
+    monkeypatch.setattr(Search, "_rounded", counted)
+    monkeypatch.setattr(xnnquant.tasks.search, "_NEAR", (0.75, math.inf))  # the estimates stay as they are
+    monkeypatch.setattr(Ranking, "next_in_int8", lambda ranking, chosen, share: next_in_int8(ranking, chosen, 0))
+    result = quantized(confident(num_hidden_layers=4), calibration=None)
+    first, second = in_four_bits
+    assert 0 < four_bit_layers(result) <= second == first - 2
+    assert result.report.language.kl <= 0.05
 
 
 def test_a_kl_out_of_reach_is_named():

@@ -1,8 +1,9 @@
 """The smallest program of a language model that reaches a KL, or the most accurate one that fits into a size.
 
 Rounding makes up for the errors of the layers before, so it is done once the precisions are chosen, from estimates.
-The KL is then measured. If it is a little too high, a few more layers become int8. If the estimates were far off, they
-are corrected, and the layers are rounded once more.
+The KL is then measured. If the estimates were far off, they are corrected, and the layers are rounded once more. If it
+is a little too high, a few more layers become int8. The layers after those still make up for errors that are now gone,
+which can undo the gain. So where that has not been enough, the layers are rounded again before more bytes are spent.
 """
 
 import dataclasses
@@ -29,6 +30,7 @@ from xnnquant.tuning import size_budget
 DEFAULT_KL = 0.05
 _MARGIN = 0.98  # the runtime rounds some activations the other way
 _NEAR = 0.75, 1.35  # of the aim. Within these, rounding once more would gain a few hundredths of the size.
+_QUICK_TRIES = 2  # at making more layers int8, before all are rounded again
 _WINDOWS_FOR_THE_CACHE = 2
 
 
@@ -107,12 +109,16 @@ class Search:
             if (better := choose(aim / correction)) != chosen:
                 del result
                 kl = self._measured(result := self._rounded(chosen := better))
+        tries = 0
         while True:
             while kl > aim and (more := self._ranking.next_in_int8(chosen, share=1 - aim / kl)):
                 for graph in (result.observed[FORWARD], result.in_float[FORWARD]):
                     precisions.make_int8(graph, more)
                 chosen |= dict.fromkeys(more, precisions.DYNAMIC)
                 kl = self._measured(result)
+                if (tries := tries + 1) == _QUICK_TRIES and kl > aim:
+                    del result
+                    kl = self._measured(result := self._rounded(chosen))
             program = self._program(result)
             if not _NEAR[0] * max_kl <= kl <= max_kl:  # too far for the runtime to matter
                 return program, kl
@@ -120,6 +126,7 @@ class Search:
             if found <= max_kl or not self._ranking.next_in_int8(chosen, share=0):
                 return program, found
             aim = _MARGIN * kl * max_kl / found
+            del program
 
     def _rounded(self, chosen: precisions.Chosen) -> ptq.Result:
         give_back_memory()
