@@ -32,6 +32,7 @@ class Choice:
     scheme: Scheme | None = None
     selector: str = ""
     is_direct: bool = False  # the selector names this very layer, and not something around it
+    is_half: bool = False  # without a scheme: float16, where the delegate has that
 
     @property
     def is_veto(self) -> bool:

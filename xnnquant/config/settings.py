@@ -7,6 +7,7 @@ from typing import Any
 
 from torchao.quantization.pt2e.quantizer import QuantizationConfig, Quantizer
 
+from xnnquant.config.precisions import PHONE, Processor
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.selectors import Selectors
 
@@ -18,10 +19,11 @@ class Settings:
     recovery: Recovery = field(default_factory=Recovery)
     # A private copy of the user's quantizer, whose hooks the own flow calls.
     quantizer: Quantizer | None = field(default=None, compare=False)
+    target: Processor = PHONE
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has other fields, and keeps the quantizer as `subclass`."""
-        state = {"quantizer": state.get("subclass"), **state}
+        state = {"quantizer": state.get("subclass"), "target": PHONE, **state}
         vars(self).update({each.name: state[each.name] for each in dataclasses.fields(self)})
 
     def with_selectors(self, **changes: object) -> "Settings":
