@@ -63,10 +63,26 @@ class Result(NamedTuple):
 
 @torch.no_grad()
 def run(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
-    """`methods` are planned float graphs, and are used up.
+    """`methods` are planned float graphs, and are used up."""
+    results = [_run_alike(alike, dataset.only(*alike), settings) for alike in _judged_alike(methods, dataset)]
+    return Result(
+        in_float={name: graph for each in results for name, graph in each.in_float.items()},
+        observed={name: graph for each in results for name, graph in each.observed.items()},
+        gains=[gain for each in results for gain in each.gains],
+        notes=[note for each in results for note in each.notes],
+        sqnr=min(each.sqnr for each in results),
+    )
 
-    Where static convolutions were xnnquant's own choice, and no technique saves them, it tries dynamic ones.
-    """
+
+def _judged_alike(methods: Graphs, dataset: Dataset) -> list[Graphs]:
+    """An SQNR and a KL do not add up, so each technique is judged for an encoder apart from its decoder."""
+    by_sqnr = {name: graph for name, graph in methods.items() if name not in dataset.judged_by_kl}
+    by_kl = {name: graph for name, graph in methods.items() if name in dataset.judged_by_kl}
+    return [graphs for graphs in (by_sqnr, by_kl) if graphs]
+
+
+def _run_alike(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
+    """Where static convolutions were xnnquant's own choice, and no technique saves them, it tries dynamic ones."""
     recovery = settings.recovery
     if recovery.mix_precisions is False or not any(map(mixed_precision.has_chosen_static, methods.values())):
         return _run_steps(methods, dataset, settings)
@@ -108,9 +124,14 @@ def _run_steps(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
 @progress.stage("Rescaling channels")
 def rescale(methods: Graphs, dataset: Dataset, settings: Settings) -> tuple[Graphs, list[Gain]]:
     """Only the first step, for a search that ranks the layers afterwards."""
-    engine = _Engine(methods, dataset, settings)
-    engine.rescale_channels()
-    return engine.graphs, engine.gains
+    rescaled: dict[str, GraphModule] = {}
+    gains = []
+    for alike in _judged_alike(methods, dataset):
+        engine = _Engine(alike, dataset.only(*alike), settings)
+        engine.rescale_channels()
+        rescaled |= engine.graphs
+        gains += engine.gains
+    return rescaled, gains
 
 
 @torch.no_grad()
@@ -175,7 +196,6 @@ class _Engine:
         # Rotation pays through GPTQ. Where plain rounding is ruined without that, a trial cannot show its gain.
         self._try(rotate, lambda _, graph: rotation.apply(graph, is_forced=bool(rotate)), judged_above=RUINED_DB)
         self._try(equalize, lambda _, graph: equalization.apply(graph, is_forced=bool(equalize)))
-        count = _WINDOWS_FOR_STATISTICS if self.dataset.gives_logits else _SAMPLES_FOR_STATISTICS
         found = {}
         for name, graph in self.graphs.items():
             requests = list(outliers.requests(graph))
@@ -183,6 +203,7 @@ class _Engine:
                 requests += smoothquant.requests(graph)
             if rotate is not False:
                 requests += hadamard.requests(graph)
+            count = _WINDOWS_FOR_STATISTICS if name in self.dataset.judged_by_kl else _SAMPLES_FOR_STATISTICS
             samples = affordable(graph, self.dataset.only(name).fitted, count)
             found[name] = channel_statistics(graph, samples, requests)
             outliers.apply(graph, found[name])
@@ -237,7 +258,7 @@ class _Engine:
 
     def choose_precisions(self) -> None:
         for name, graph in self.graphs.items():
-            is_wanted = self.recovery.mix_precisions is not False and not self.dataset.gives_logits
+            is_wanted = self.recovery.mix_precisions is not False and name not in self.dataset.judged_by_kl
             if is_wanted and self.dataset.only(name).judging and mixed_precision.is_open(graph):
                 self.gains += mixed_precision.apply(self.trial, name)
 

@@ -60,4 +60,4 @@ def test_a_graph_gets_the_same_copies_with_its_fake_quantizers_as_without(chosen
 def test_text_has_no_copies():
     encoder = Net(lambda m, ids, mask: m.table(ids) * mask, table=nn.Embedding(8, 4))
     assert faint_copies(encoder, torch.tensor([3, 5]), torch.ones(2, 1)) == []
-    assert faint_copies(nn.Linear(4, 4).eval(), torch.randn(2, 4), gives_logits=True) == []
+    assert faint_copies(nn.Linear(4, 4).eval(), torch.randn(2, 4), judged_by_kl=frozenset({"forward"})) == []

@@ -63,7 +63,7 @@ class Dataset:
         covered: The judging samples that the ranges cover too, because there are so few others.
         opening: For a model with state, its first calls in their order.
         unvaried: For each method, the positions of the inputs that have one value in all fitted samples.
-        gives_logits: Whether the answer is a distribution over tokens, so that its error is a KL divergence.
+        judged_by_kl: The methods whose answer is a distribution over tokens. The others are judged by SQNR.
         device: Where the weights are rounded and the result is judged.
     """
 
@@ -73,7 +73,7 @@ class Dataset:
     covered: Sequence[Sample] = ()
     opening: Sequence[Call] = ()
     unvaried: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    gives_logits: bool = False
+    judged_by_kl: frozenset[str] = frozenset()
     device: torch.device = CPU
 
     @property
@@ -89,10 +89,19 @@ class Dataset:
         """For a result to keep."""
         return replace(self, fitted=self.fitted[:_KEPT], judging=self.judging[:_KEPT], scored=(), opening=())
 
-    def only(self, method: str) -> "Dataset":
-        parts = self.fitted, self.judging, self.scored, self.covered
-        fitted, judging, scored, covered = ([each for each in part if each.method == method] for part in parts)
-        return replace(self, fitted=fitted, judging=judging, scored=scored, covered=covered, opening=())
+    def only(self, *methods: str) -> "Dataset":
+        def own(part: Sequence[Sample]) -> list[Sample]:
+            return [sample for sample in part if sample.method in methods]
+
+        return replace(
+            self,
+            fitted=own(self.fitted),
+            judging=own(self.judging),
+            scored=own(self.scored),
+            covered=own(self.covered),
+            opening=(),
+            judged_by_kl=self.judged_by_kl.intersection(methods),
+        )
 
 
 class Collector:

@@ -57,30 +57,30 @@ class Judge:
 
     def __init__(self, graphs: Graphs, dataset: Dataset) -> None:
         self.dataset = dataset
-        self.samples = {name: self._samples(graph, dataset.only(name).judging) for name, graph in graphs.items()}
+        self.samples = {name: self._samples(name, graph) for name, graph in graphs.items()}
         self._expected = {name: self._run(name, graph, runner.in_float) for name, graph in graphs.items()}
         self.readings = {name: self._readings(name, graph) for name, graph in graphs.items()}
 
-    def _judged(self, graph: GraphModule, flow: Flow) -> list[Node]:
-        return answers.returned(graph) if self.dataset.gives_logits else answers.judged(graph, flow)
+    def _judged(self, method: str, graph: GraphModule, flow: Flow) -> list[Node]:
+        return answers.returned(graph) if method in self.dataset.judged_by_kl else answers.judged(graph, flow)
 
-    def _samples(self, graph: GraphModule, judging: Sequence[Sample]) -> Sequence[Sample]:
+    def _samples(self, method: str, graph: GraphModule) -> Sequence[Sample]:
         """A language model's logits are kept on disk."""
-        samples = affordable(graph, judging, _LEAST_JUDGING)
+        samples = affordable(graph, self.dataset.only(method).judging, _LEAST_JUDGING)
         if scratch.is_in_use():
             return samples
-        return samples[: answers_that_fit(graph, self._judged(graph, Flow(graph)))]
+        return samples[: answers_that_fit(graph, self._judged(method, graph, Flow(graph)))]
 
     def _readings(self, method: str, graph: GraphModule) -> list[Reading]:
         """Learned also from fitted samples, where the judging ones are too few."""
-        if self.dataset.gives_logits:
+        if method in self.dataset.judged_by_kl:
             return []
         fitted = self.dataset.only(method).fitted
-        return readings_of(graph, self._judged(graph, Flow(graph)), fitted, self._expected[method].answers)
+        return readings_of(graph, self._judged(method, graph, Flow(graph)), fitted, self._expected[method].answers)
 
     def _run(self, method: str, graph: GraphModule, through: runner.Through, like: _Run | None = None) -> _Run:
         flow = Flow(graph)
-        found: dict[Node, list[Tensor]] = {node: [] for node in self._judged(graph, flow)}
+        found: dict[Node, list[Tensor]] = {node: [] for node in self._judged(method, graph, flow)}
         chosen: dict[Node, list[Any]] = {node: [] for node in flow.last_choices()}
         given = dict(zip(chosen, like.choices if like else (), strict=False))
 
@@ -113,7 +113,7 @@ class Judge:
         actual = self._run(method, graph, rounding_of, like=expected)
         for index, (wanted, got) in enumerate(zip(expected.answers, actual.answers, strict=False)):
             pairs = list(zip(wanted, got, strict=True))
-            if self.dataset.gives_logits:
+            if method in self.dataset.judged_by_kl:
                 yield torch.tensor([_divergence(*pair) for pair in pairs], dtype=torch.float64).reshape(-1, 2).T
             elif pairs:
                 yield from torch.stack([_powers(self.readings[method][index], *pair) for pair in pairs], 2)

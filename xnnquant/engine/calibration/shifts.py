@@ -111,7 +111,7 @@ def shifted(graph: GraphModule, dataset: Dataset, shift: Shift, count: int) -> l
     A language model has none either: the embeddings that it may be given stand for tokens.
     """
     samples = list(dict.fromkeys([*dataset.judging, *dataset.fitted]))[:count]
-    if dataset.gives_logits or not samples:
+    if not samples or samples[0].method in dataset.judged_by_kl:
         return []
     positions = _data_positions(samples[0], dataset)
     if not positions:

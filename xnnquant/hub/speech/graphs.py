@@ -39,7 +39,7 @@ def with_samples(
     methods: Mapping[str, Captured], fitted: Sequence[Clip], judging: Sequence[Clip]
 ) -> dict[str, TaskGraph]:
     sounds = encoder_dataset(ENCODER, [clip.features for clip in fitted], [clip.features for clip in judging])
-    texts = Dataset(_whole_texts(fitted), _whole_texts(judging), gives_logits=True)
+    texts = Dataset(_whole_texts(fitted), _whole_texts(judging), judged_by_kl=frozenset({DECODER}))
     return {
         ENCODER: TaskGraph(methods[ENCODER], sounds),
         DECODER: TaskGraph(methods[DECODER], texts, cache_samples=texts.judging),

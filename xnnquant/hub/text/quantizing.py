@@ -140,7 +140,7 @@ def _text_task(
         preparation.plan(loaded, captured.graph, settings, max_bytes)
     give_back_memory()
     parts = text_parts(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
-    dataset = Dataset(_samples(parts.fitted), _samples(parts.judging), gives_logits=True, device=device)
+    dataset = Dataset(_samples(parts.fitted), _samples(parts.judging), judged_by_kl=frozenset({FORWARD}), device=device)
     with progress.stage("Asking the model"):
         task = Task(
             graphs={FORWARD: preparation.decoder_graph(captured, dataset)},

@@ -186,4 +186,5 @@ def _data(
     for number, window in enumerate(windows, 1):
         inputs = decoder.Inputs.of_text(window, written[0].features.shape[-1])
         samples.insert(JUDGING + number * _TEXT_ONE_IN - 1, Sample(FORWARD, list(inputs)))
-    return Dataset(samples[JUDGING:], samples[:JUDGING], gives_logits=True, device=device), choosing, reported
+    dataset = Dataset(samples[JUDGING:], samples[:JUDGING], judged_by_kl=frozenset({FORWARD}), device=device)
+    return dataset, choosing, reported
