@@ -20,7 +20,7 @@ LAYERS = """__main__ cli hub api qat migrations deploy quantizer engine capture 
 files errors"""
 # The same within a folder, for those of its parts that are named here.
 INNER_LAYERS = {
-    "engine": "plugin ptq algorithms calibration measure",
+    "engine": "plugin ptq search algorithms calibration measure",
     "annotation": "pipeline conversion modes norm_factor planning rewrites observers",
     "deploy": "tuning report build state_file program verification simulation",
 }

@@ -1,0 +1,1 @@
+"""The one search for precisions: measure a table, choose from it for a budget, and then build and correct."""
