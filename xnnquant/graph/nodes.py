@@ -55,6 +55,11 @@ def shape(node: Node) -> tuple[Any, ...]:
     )
 
 
+def example_shape(node: Node) -> tuple[int, ...]:
+    """With each variable size at the example's. One that the data decides counts as 1."""
+    return tuple(size if isinstance(size, int) else int(size.node.hint or 1) for size in value(node).shape)
+
+
 def rank(node: Node) -> int:
     return len(shape(node))
 

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 import torchao.quantization.pt2e.quantize_pt2e  # noqa: F401  (registers the operators below)
 from torch import Tensor
+from torch.fx import Node
 
 from xnnquant.graph import products
+from xnnquant.graph.nodes import calls, is_tensor, operand, operator_name, value
 
 _decomposed, _torchao = torch.ops.quantized_decomposed, torch.ops.torchao
 
@@ -39,6 +41,25 @@ CHOOSE_PER_TENSOR = _decomposed.choose_qparams.tensor
 
 def is_quantization(target: object) -> bool:
     return str(target).startswith(("quantized_decomposed.", "quantized.", "torchao."))
+
+
+def is_conversion(node: Node) -> bool:
+    """Whether this call only changes a tensor among int8, float16 and float32, or finds the scale for that."""
+    if calls(node, *QUANTIZE.values(), *DEQUANTIZE.values(), CHOOSE_PER_TOKEN, CHOOSE_PER_TENSOR):
+        return True
+    if node.op != "call_function" or operator_name(node.target) not in ("to", "to_copy") or not is_tensor(node):
+        return False
+    return is_tensor(operand(node)) and {value(operand(node)).dtype, value(node).dtype} == {
+        torch.float16,
+        torch.float32,
+    }
+
+
+def unconverted(node: Node) -> Node:
+    """The tensor that this one is a conversion of, or else itself."""
+    while is_conversion(node):
+        node = operand(node)
+    return node
 
 
 def pack_nibbles(data: Tensor) -> Tensor:
