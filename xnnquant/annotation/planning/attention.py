@@ -1,0 +1,61 @@
+"""Which parts of an attention run in float16, when it does.
+
+The two products take four fifths of its work, and go to float16. A mask is applied in float32, and so is the softmax
+that reads it. So any mask means what it does in the model, also one of float32's lowest value, or over a whole row.
+"""
+
+import math
+
+from torch.fx import GraphModule, Node
+
+from xnnquant.graph.attention import Attention, attention_of, attentions
+from xnnquant.graph.nodes import has_fixed_sizes, shape
+from xnnquant.graph.torch_private import size_range
+
+# Arm adds a product's terms in float16, and loses those that are below 2^-11 of the sum so far. On Whisper's 1,500
+# keys, chunks of this length gain 10 to 17 dB over one sum, for 4% more instructions.
+_KEYS_IN_A_CHUNK = 256
+# Up to here, a term of average size has a bit left.
+_MOST_KEYS_IN_ONE_SUM = 1024
+
+
+def attention_groups(graph: GraphModule) -> list[list[Node]]:
+    """For each attention, the nodes that go to float16 together."""
+    return [half_nodes(attention) for attention in attentions(graph)]
+
+
+def half_nodes(attention: Attention) -> list[Node]:
+    return [node for node in attention.nodes if not _obstacle(attention, node)]
+
+
+def attention_obstacle(node: Node) -> str | None:
+    """Why this node stays float32 even where its attention runs in float16."""
+    attention = attention_of(node)
+    return _obstacle(attention, node) if attention else None
+
+
+def _obstacle(attention: Attention, node: Node) -> str | None:
+    if node is attention.scores:
+        return None
+    if most_keys(attention) / chunk_count(attention) > _MOST_KEYS_IN_ONE_SUM:
+        return "it may sum over too many keys, and a variable size keeps that sum from being cut into chunks"
+    if node is attention.result:
+        return None
+    if not attention.is_plain:
+        return "it lies between the products of an attention with a mask or a bias"
+    return None
+
+
+def most_keys(attention: Attention) -> float:
+    keys = shape(attention.scores)[-1]
+    if isinstance(keys, int):
+        return keys
+    _, most = size_range(keys, keys.node.expr)
+    return math.inf if most is None else most
+
+
+def chunk_count(attention: Attention) -> int:
+    """How many chunks of keys its values are summed in. The delegate slices only tensors of fixed sizes."""
+    if not has_fixed_sizes(attention.scores):
+        return 1
+    return max(round(most_keys(attention) / _KEYS_IN_A_CHUNK), 1)
