@@ -92,8 +92,16 @@ class _Walk:
         precision = self._precision(node)
         sources = [source for source in map(unconverted, node.all_input_nodes) if _is_activation(source)]
         amounts = kernels.amounts_of(node, precision)
-        for source in sources:
-            amounts += self._convert(source, self._dtype(node))
+        for source in filter(is_tensor, map(unconverted, node.all_input_nodes)):
+            if source.op == "placeholder" and self._is_new(source, "input"):
+                amounts += kernels.passing(source, "input")
+        if node.op == "output":
+            for result in filter(_is_activation, node.all_input_nodes):
+                amounts += self._convert(unconverted(result), value(result).dtype)
+                amounts += kernels.passing(result, "output")
+        else:
+            for source in sources:
+                amounts += self._convert(source, self._dtype(node))
         if _quantizes_its_input(node, precision) and self._is_new(unconverted(operand(node)), node.target):
             amounts += kernels.input_quantization(node)
         if calls(node, *layers.CONV1D, aten.conv_transpose1d.default):

@@ -35,7 +35,12 @@ from xnnquant.graph.quantized import unconverted
 Amounts: TypeAlias = Counter[str]
 
 # The rows, columns and depth that one step of a Cortex-A76's matrix kernel covers. Smaller sizes cost as much.
-_MATRIX_TILES = {"float32": (6, 8, 1), "float16": (6, 16, 1), "static": (4, 16, 4), "dynamic": (4, 16, 4)}
+_TILES = {
+    "float32": {"matrix": (4, 16, 1), "window": (6, 8, 1), "product": (6, 8, 1)},
+    "float16": {"matrix": (6, 16, 1), "window": (6, 16, 1), "product": (6, 16, 1)},
+    "static": {"matrix": (4, 16, 4), "window": (4, 16, 4)},
+    "dynamic": {"matrix": (4, 4, 32), "window": (4, 16, 4)},
+}
 _DEPTHWISE_TAPS = (3, 4, 9, 25)  # there is a kernel for each of these, and a larger window runs as a grouped conv
 _VECTOR_BYTES = 16
 _TYPE_NAMES = {torch.int8: "int8", torch.float16: "float16", torch.float32: "float32"}
@@ -69,10 +74,19 @@ def is_outside_the_delegate(node: Node) -> bool:
 
 
 def input_quantization(layer: Node) -> Amounts:
-    """A dynamic linear finds a range for each row, and a conv for each picture."""
-    sizes = example_shape(operand(layer))
-    rows = math.prod(sizes[:-1]) if calls(layer, layers.LINEAR) else sizes[0]
-    return _amounts("dynamic quantization", calls=1, elements=math.prod(sizes), rows=rows)
+    """A dynamic linear or pointwise conv finds a range for each row, and another conv one for the whole picture."""
+    elements = _elements(operand(layer))
+    if not layers.Layer(layer).is_pointwise:
+        return _amounts("quantization by picture", calls=1, elements=elements)
+    depth = example_shape(operand(layer))[layers.Layer(layer).channel_dim]
+    rows = elements // max(depth, 1)
+    *_, tile_depth = _TILES["dynamic"]["matrix"]
+    return _amounts("quantization by row", elements=elements, rows=rows, padding=rows * (-depth % tile_depth))
+
+
+def passing(tensor: Node, side: str) -> Amounts:
+    """The runtime copies a method's inputs, and a caller in Python its outputs."""
+    return _amounts(side, tensors=1, bytes=_elements(tensor) * value(tensor).dtype.itemsize)
 
 
 def conversion(tensor: Node, source: torch.dtype, result: torch.dtype) -> Amounts:
@@ -99,8 +113,9 @@ def transposition(sizes: Sequence[int], order: Sequence[int], dtype: torch.dtype
     height = lengths[read_along]
     width = lengths[written_along]
     planes = elements // max(height * width, 1)
-    tiles = planes * math.ceil(height / side) * math.ceil(width / side)
-    return _amounts(f"{_TYPE_NAMES[dtype]} transpose", calls=1, elements=elements, tiles=tiles, planes=planes)
+    strips = planes * math.ceil(height / side)
+    kernel = f"{_TYPE_NAMES[dtype]} transpose"
+    return _amounts(kernel, calls=1, tiles=strips * (width // side), edges=strips if width % side else 0)
 
 
 def _runs_of_neighbours(sizes: Sequence[int], order: Sequence[int]) -> list[list[int]]:
@@ -140,13 +155,16 @@ def _family(precision: Precision) -> str:
 
 
 def _matrix(kind: str, precision: Precision, rows: int, columns: int, depth: int, taps: int, stacks: int) -> Amounts:
-    """A product of [rows, taps * depth] with [taps * depth, columns], for each of the stacks."""
+    """A product of [rows, taps * depth] with [taps * depth, columns], for each of the stacks.
+
+    Its `kind` is "matrix" with a weight, "window" with a conv's taps, or "product" with another activation.
+    """
     family = _family(precision)
-    tile_rows, tile_columns, tile_depth = _MATRIX_TILES[family]
+    tile_rows, tile_columns, tile_depth = _TILES[family][kind]
     if isinstance(precision, Scheme) and precision.weights.bits == 4:
         family += " 4-bit groups" if precision.weights.group_size else " 4-bit"
-    if rows == 1:
-        kind = "row"
+    if rows == 1 and kind != "window":
+        kind += " of one row"
     strips = stacks * math.ceil(rows / tile_rows)
     tiles = strips * math.ceil(columns / tile_columns)
     steps = tiles * taps * math.ceil(depth / tile_depth)
@@ -174,8 +192,8 @@ def _conv(node: Node, precision: Precision) -> Amounts:
         taps = math.ceil(taps / math.prod(stride for _, stride, *_ in layer.window))
     elif groups == channels > 1 and depth == 1 and taps <= _DEPTHWISE_TAPS[-1]:
         return _depthwise(precision, pixels, channels, taps)
-    is_plain = layer.is_pointwise and _family(precision) != "dynamic"
-    return _matrix("matrix" if is_plain else "window", precision, pixels, channels // groups, depth, taps, groups)
+    kind = "matrix" if layer.is_pointwise else "window"
+    return _matrix(kind, precision, pixels, channels // groups, depth, taps, groups)
 
 
 def _depthwise(precision: Precision, pixels: int, channels: int, taps: int) -> Amounts:
@@ -187,13 +205,15 @@ def _depthwise(precision: Precision, pixels: int, channels: int, taps: int) -> A
 
 def _product(node: Node, precision: Precision) -> Amounts:
     """Of two activations. The second is packed on each call."""
+    if not isinstance(precision, Floats):  # the delegate takes no such product in int8
+        precision = Floats.FLOAT32
     left, right = inputs_among(node.args)[-2:]
     depth = example_shape(left)[-1]
     rows = example_shape(left)[-2] if len(example_shape(left)) > 1 else 1
     columns = example_shape(right)[-1] if len(example_shape(right)) > 1 else 1
     stacks = _elements(node) // max(rows * columns, 1)
     packing = _amounts(f"{_type_name(precision)} packing", elements=_elements(right))
-    return _matrix("matrix", precision, rows, columns, depth, 1, stacks) + packing
+    return _matrix("product", precision, rows, columns, depth, 1, stacks) + packing
 
 
 def _attention(node: Node, precision: Precision) -> Amounts:
@@ -201,9 +221,9 @@ def _attention(node: Node, precision: Precision) -> Amounts:
     *stacks, rows, width = example_shape(operand(node))
     keys = example_shape(operand(node, 1))[-2]
     count = math.prod(stacks)
-    scores = _matrix("matrix", precision, rows, keys, width, 1, count)
+    scores = _matrix("product", precision, rows, keys, width, 1, count)
     weights = _amounts(f"{_type_name(precision)} softmax", calls=1, elements=count * rows * keys, rows=count * rows)
-    return scores + weights + _matrix("matrix", precision, rows, width, keys, 1, count)
+    return scores + weights + _matrix("product", precision, rows, width, keys, 1, count)
 
 
 def _recurrent(node: Node, _: Precision) -> Amounts:
@@ -237,6 +257,8 @@ def _arithmetic(node: Node, precision: Precision) -> Amounts:
         return Amounts()
     elements = _elements(node)
     kernel = "add" if _family(precision) == "static" and operator_name(node.target) != "mul" else "mul"
+    if sum(_elements(source) > 1 for source in tensor_inputs(node)) < 2:
+        return _amounts(f"{_type_name(precision)} {kernel}", calls=1, scaled=elements)
     rows = elements // max(_unbroken_length(node), 1)
     return _amounts(f"{_type_name(precision)} {kernel}", calls=1, elements=elements, rows=rows)
 
@@ -273,11 +295,11 @@ def _pool(node: Node, precision: Precision) -> Amounts:
     results = _elements(node)
     pixels = results // max(example_shape(node)[-3], 1)
     passes = math.ceil(taps / 9)  # the kernels read nine pixels at a time
-    return _amounts(f"{_type_name(precision)} pool", calls=1, results=results * passes, pixels=pixels * passes)
+    return _amounts(f"{_type_name(precision)} pool", results=results * passes, pixels=pixels * passes)
 
 
 def _resize(node: Node, precision: Precision) -> Amounts:
-    return _amounts(f"{_type_name(precision)} resize", calls=1, results=_elements(node))
+    return _amounts(f"{_type_name(precision)} resize", results=_elements(node))
 
 
 def _softmax(node: Node, precision: Precision) -> Amounts:
