@@ -97,6 +97,7 @@ CASES = {
         "attention.expand_attention", lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x), TOKENS
     ),
     "Matmul of activations": Case("attention.use_batched_matmul", lambda m, x: m.a(x) @ x, TOKENS),
+    "First token": Case("read_rows.compute_only_read_rows", lambda m, x: m.a(F.gelu(x))[:, 0], SEQUENCE),
     "Cube": Case("operands.unify_arithmetic", lambda _, x: x**3, TOKENS),
     "GRU": Case("recurrent.unroll_recurrent_layers", lambda m, x: m.rnn(x)[0], (2, 16, CHANNELS)),
     "RMS norm": Case(NORMS, lambda _, x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), SEQUENCE, True),

@@ -9,12 +9,12 @@ import math
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph.attention import Attention, attention_of, attentions
-from xnnquant.graph.nodes import has_fixed_sizes, shape
+from xnnquant.graph.nodes import has_fixed_sizes, operand, shape
 from xnnquant.graph.torch_private import size_range
 
 # Arm adds a product's terms in float16, and loses those that are below 2^-11 of the sum so far. On Whisper's 1,500
-# keys, chunks of this length gain 10 to 17 dB over one sum, for 4% more instructions.
-_KEYS_IN_A_CHUNK = 256
+# keys, chunks of this length gain 12 to 20 dB over one sum, for 4% more instructions.
+_TERMS_IN_A_CHUNK = 256
 # Up to here, a term of average size has a bit left.
 _MOST_KEYS_IN_ONE_SUM = 1024
 
@@ -37,7 +37,7 @@ def attention_obstacle(node: Node) -> str | None:
 def _obstacle(attention: Attention, node: Node) -> str | None:
     if node is attention.scores:
         return None
-    if most_keys(attention) / chunk_count(attention) > _MOST_KEYS_IN_ONE_SUM:
+    if most_terms(attention.result) / chunk_count(attention.result) > _MOST_KEYS_IN_ONE_SUM:
         return "it may sum over too many keys, and a variable size keeps that sum from being cut into chunks"
     if node is attention.result:
         return None
@@ -46,16 +46,17 @@ def _obstacle(attention: Attention, node: Node) -> str | None:
     return None
 
 
-def most_keys(attention: Attention) -> float:
-    keys = shape(attention.scores)[-1]
-    if isinstance(keys, int):
-        return keys
-    _, most = size_range(keys, keys.node.expr)
+def most_terms(product: Node) -> float:
+    """The most that a `bmm` adds up for one element of its result."""
+    terms = shape(operand(product))[-1]
+    if isinstance(terms, int):
+        return terms
+    _, most = size_range(terms, terms.node.expr)
     return math.inf if most is None else most
 
 
-def chunk_count(attention: Attention) -> int:
-    """How many chunks of keys its values are summed in. The delegate slices only tensors of fixed sizes."""
-    if not has_fixed_sizes(attention.scores):
+def chunk_count(product: Node) -> int:
+    """How many parts a `bmm` in float16 sums on their own. The delegate slices only tensors of fixed sizes."""
+    if not all(map(has_fixed_sizes, product.all_input_nodes)):
         return 1
-    return max(round(most_keys(attention) / _KEYS_IN_A_CHUNK), 1)
+    return max(round(most_terms(product) / _TERMS_IN_A_CHUNK), 1)

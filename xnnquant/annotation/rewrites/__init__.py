@@ -22,6 +22,7 @@ from xnnquant.annotation.rewrites import (
     patches,
     pooling,
     products,
+    read_rows,
     recurrent,
     regions,
     sizes,
@@ -86,6 +87,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     operands.unify_arithmetic(module)
     if not trainable:
         affine.fold_scales_and_shifts(module)
+        read_rows.compute_only_read_rows(module)
         fold_constants(module)
         no_ops.remove_identity_arithmetic(module)
     activations.move_activations_before_cat(module)
