@@ -128,14 +128,8 @@ def test_other_calibration_is_refused(tmp_path):
 def test_the_users_pictures_are_scored_and_drawn_ones_make_up_the_number():
     given = [examples.PictureExample(Image.new("RGB", (8, 8), (shade, 0, 0)), "<image>\nWhat?") for shade in range(6)]
     chosen = examples.choose_examples(given, Frame(8, 8), "<image>", has_a_search=False)
-    assert [int(each.picture[0].max()) for each in (*chosen.split.reported, *chosen.split.fitted[:4])] == [
-        0,
-        3,
-        1,
-        2,
-        4,
-        5,
-    ]
+    own = [*chosen.split.reported, *chosen.split.fitted[:4]]
+    assert sorted(int(each.picture[0].max()) for each in own) == [0, 1, 2, 3, 4, 5]
     assert len({each.picture.numpy().tobytes() for each in chosen.split.fitted}) == len(chosen.split.fitted) > 10
     assert (chosen.prompts, chosen.is_made_up) == (["What?"], False)
 

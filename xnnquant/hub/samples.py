@@ -2,7 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +23,19 @@ class Split(NamedTuple):
     judging: list[Any]  # what decides whether a technique stays
     choosing: list[Any]  # what a search holds to `max_kl`
     reported: list[Any]  # what only the report and the checks of the finished program see
+
+
+class Counts(NamedTuple):
+    """How many samples each part of a `Split` wants."""
+
+    fitted: int
+    judging: int
+    choosing: int
+    reported: int
+
+
+# Makes so many samples to shape the program, and so many others for the report.
+MakeUp = Callable[[int, int], tuple[Sequence[Any], Sequence[Any]]]
 
 
 def visible_files(folder: Path) -> list[Path]:
@@ -85,29 +100,32 @@ def shuffled(items: Sequence[Any]) -> list[Any]:
     return [items[index] for index in order.tolist()]
 
 
-def split_samples(
-    own: Sequence[Any],
-    made_up: Iterable[Any],
-    *,
-    stride: int,
-    fewest_fitted: int,
-    judging_count: int,
-    stand_in_count: int,
-    has_a_search: bool = False,
-) -> Split:
-    """Of each `stride` of the user's samples, one is reported on, a search gets the next, and the engine the others.
+def split_samples(own: Sequence[Any], make_up: MakeUp, wanted: Counts, held_out_share: Fraction) -> Split:
+    """The report gets the first `held_out_share` of the user's samples, a search the next, and the engine the others.
 
-    Made-up ones fill the engine's up. So many as `stand_in_count` stand in for a held-out part that would be empty.
+    Made-up ones fill up the parts that shape the program. The report gets such only where the user gave none.
     """
-    spare = iter(made_up)
-    held_count = 2 if has_a_search else 1
-    used = [sample for place, sample in enumerate(own) if place % stride >= held_count]
-    used += itertools.islice(spare, max(fewest_fitted + judging_count - len(used), 0))
-    reported = list(own[::stride] or itertools.islice(spare, stand_in_count))
-    choosing = []
-    if has_a_search:
-        choosing = list(own[1::stride] or itertools.islice(spare, stand_in_count))
-    return Split(used[:-judging_count], used[-judging_count:], choosing, reported)
+    held_out_count = math.ceil(held_out_share * len(own))
+    judging_count = min(len(own) * wanted.judging // sum(wanted), wanted.judging)
+    left = iter(own)
+    reported = list(itertools.islice(left, min(held_out_count, wanted.reported)))
+    choosing = list(itertools.islice(left, min(held_out_count, wanted.choosing)))
+    judging = list(itertools.islice(left, judging_count))
+    fitted = list(left)
+
+    lacks = [
+        (choosing, wanted.choosing - len(choosing)),
+        (judging, wanted.judging - len(judging)),
+        (fitted, max(wanted.fitted - len(fitted), 0)),
+    ]
+    missing_count = sum(count for _, count in lacks)
+    if missing_count:
+        made_up, for_the_report = make_up(missing_count, 0 if own else wanted.reported)
+        reported += for_the_report
+        spare = iter(made_up)
+        for part, count in lacks:
+            part += itertools.islice(spare, count)
+    return Split(fitted, judging, choosing, reported)
 
 
 def encoder_dataset(

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
 from torch.fx import GraphModule
 
 from xnnquant.annotation.rewrites.heads import split_large_attention
@@ -15,10 +14,9 @@ from xnnquant.capture.exporting import Captured
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.report import Report, build_report
-from xnnquant.deploy.verification.truth import Answered, Truth
+from xnnquant.deploy.verification.truth import Truth
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.hub.scoring import Bar, Scores, Script
-from xnnquant.runtime.targets import Call
 
 Files = Mapping[str, bytes]  # those beside `model.pte`, by their names
 
@@ -83,13 +81,3 @@ class Task:
     files: Files = field(default_factory=dict)
     notes: Sequence[str] = ()
     cut: Callable[[Mapping[str, Method]], Mapping[str, Method]] | None = None
-
-
-def recorded_truth(*sequences: Sequence[tuple[Call, Tensor]]) -> Truth:
-    """From calls whose answers are known from the model's own `forward`. The first sequence is scored too."""
-    checked = []
-    for sequence in sequences:
-        calls = [call for call, _ in sequence]
-        outputs = [[answer] for _, answer in sequence]
-        checked.append(Answered(calls, outputs))
-    return Truth(checked, scored=checked[0])

@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from xnnquant.errors import CalibrationError, ConfigError, FileFormatError, ModelError, warn
-from xnnquant.hub.samples import Split, shuffled, split_samples, visible_files
+from xnnquant.hub.samples import Counts, Split, shuffled, split_samples, visible_files
 from xnnquant.hub.speech import audio, voice
 from xnnquant.hub.speech.prompt import Steering, WhisperPrompt, generate
 from xnnquant.hub.speech.whisper import DECODER, ENCODER
@@ -67,17 +68,15 @@ def recordings_in(calibration: object) -> list[Any]:
 
 def choose_sounds(recordings: Sequence[Any], rate: int, length: int) -> Sounds:
     """Half of the user's are only scored. Where too few are left to fit to, the synthetic voice adds some."""
-    made_up = [next(audio.windows(each, rate, length)) for each in voice.sentences(rate)]
-    example = made_up[0]
-    if recordings:
-        own = _drawn(recordings, rate, length)
-    else:
-        own = []
-        made_up = made_up[_MADE_UP_REPORTED:] + made_up[:_MADE_UP_REPORTED]  # the first sentences are the report's
-    split = split_samples(
-        own, made_up, stride=2, fewest_fitted=_FEWEST_TO_FIT, judging_count=_JUDGING, stand_in_count=_MADE_UP_REPORTED
-    )
-    return Sounds(split, not own, example)
+    sentences = [next(audio.windows(each, rate, length)) for each in voice.sentences(rate)]
+
+    def speak(count: int, reported_count: int) -> tuple[list[Tensor], list[Tensor]]:
+        return sentences[::-1][:count], sentences[:reported_count]
+
+    own = _drawn(recordings, rate, length) if recordings else []
+    wanted = Counts(_FEWEST_TO_FIT, _JUDGING, choosing=0, reported=math.ceil(len(own) / 2) or _MADE_UP_REPORTED)
+    split = split_samples(own, speak, wanted, held_out_share=Fraction(1, 2))
+    return Sounds(split, is_synthetic=not own, example=sentences[0])
 
 
 def _drawn(recordings: Sequence[Any], rate: int, length: int) -> list[Tensor]:

@@ -8,14 +8,16 @@ import torch
 from torch.export import Dim
 
 from xnnquant.capture.exporting import Captured, capture
-from xnnquant.deploy.verification.truth import Truth
+from xnnquant.capture.reference import Outputs
+from xnnquant.deploy.verification.truth import Answered, Truth
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.hub.samples import encoder_dataset
 from xnnquant.hub.speech.clips import Clip
 from xnnquant.hub.speech.prompt import Steering
 from xnnquant.hub.speech.whisper import DECODER, ENCODER, WhisperDecoder, WhisperEncoder
-from xnnquant.hub.task import TaskGraph, recorded_truth
+from xnnquant.hub.task import TaskGraph
 from xnnquant.hub.text.state import make_buffers
+from xnnquant.runtime.targets import Call
 
 _CHECKED_STEPS = 10, 6  # the second clip finds the cache as a longer text has left it
 
@@ -52,9 +54,12 @@ def _whole_texts(clips: Sequence[Clip]) -> list[Sample]:
 
 def truth_of(clips: Sequence[Clip]) -> Truth:
     """A runner's calls for two clips in a row, with the answers of the model's own forward."""
-    answered = []
+    calls: list[Call] = []
+    outputs: list[Outputs] = []
     for index, steps in enumerate(_CHECKED_STEPS):
         clip = clips[index % len(clips)]
-        answers = [clip.heard, *clip.logits[:, :steps].split(1, 1)]
-        answered += list(zip(clip.calls(steps), answers, strict=True))
-    return recorded_truth(answered)
+        calls += clip.calls(steps)
+        outputs.append([clip.heard])
+        outputs += [[logits] for logits in clip.logits[:, :steps].split(1, 1)]
+    answered = Answered(calls, outputs)
+    return Truth([answered], scored=answered)

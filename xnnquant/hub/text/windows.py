@@ -1,24 +1,20 @@
 """Text to calibrate and score on, as windows of tokens: the user's, or what the float model writes itself."""
 
-import math
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from xnnquant import progress
-from xnnquant.capture.exporting import copy_model
 from xnnquant.engine.calibration.dataset import CPU
 from xnnquant.errors import CalibrationError, ConfigError
-from xnnquant.graph import products
-from xnnquant.graph.torch_private import has_fast_bfloat16
-from xnnquant.hub.text import chat
+from xnnquant.hub.text import chat, writing
 from xnnquant.hub.text.cached import CachedModel
 from xnnquant.hub.text.text_files import Document
 
 _FEWEST_WINDOWS, _SHORTEST_WINDOW = 3, 2
-_LEAST_ROOM, _WEIGHTS_AT_ONCE = 512 << 20, 1 << 20
 _OPENINGS = (
     "The history of the city begins in",
     "import os\nimport sys\n\n\ndef",
@@ -125,53 +121,18 @@ def write_windows(
         *_prompts(tokenizer, count, _OPENINGS, _REQUESTS),
         *_prompts(tokenizer, held_out, _HELD_OUT_OPENINGS, _HELD_OUT_REQUESTS),
     ]
-    tokens = torch.full([len(prompts), length], -1)
-    for row, prompt in zip(tokens, prompts, strict=True):
-        given = _checked(prompt or [0], model)[: length // 2]
-        row[: len(given)] = given
-    writer, tokens = in_bfloat16(model, device), tokens.to(device)
-    draws = torch.rand(tokens.shape, generator=torch.Generator().manual_seed(0)).to(device)
-    batches = batches_for(model, len(tokens), length)
+    tokens = writing.with_blanks([_checked(prompt or [0], model)[: length // 2] for prompt in prompts], length)
+    draws = writing.draws_for(tokens)
+    writer = writing.in_bfloat16(model, device)
+    batches = writing.batches_for(model, len(tokens), length)
     with progress.stage("Writing calibration text", batches * (length - 1)) as bar:
         for batch, own_draws in zip(tokens.tensor_split(batches), draws.tensor_split(batches), strict=True):
             cached = CachedModel(writer, length, chunk=1, goes_back=False)
-            for position in range(1, length):
-                logits = cached(batch[:, position - 1 : position], batch.new_tensor([position - 1]))[:, -1]
-                drawn = torch.searchsorted(logits.softmax(-1).cumsum(-1), own_draws[:, position, None].contiguous())
-                given = batch[:, position]
-                given.copy_(given.where(given >= 0, drawn[:, 0].clamp(max=logits.shape[1] - 1)))
-                bar.update()
-    return list(tokens.cpu())
+            logits_at = functools.partial(_logits_at, cached, batch, device)
+            writing.fill_blanks(batch, own_draws, 1, logits_at, bar.update)
+    return list(tokens)
 
 
-def batches_for(model: Any, count: int, length: int) -> int:
-    """How many it takes for the caches of one to stay small beside the weights."""
-    cached = CachedModel(model, length, chunk=1, goes_back=False)
-    room = sum(each.nbytes for each in model.parameters()) // 4
-    cached(torch.zeros(1, 1, dtype=torch.int64), torch.tensor([0]))
-    needed = count * sum(each.nbytes for each in cached.kv_cache.buffers())
-    return min(math.ceil(needed / max(room, _LEAST_ROOM)), count)
-
-
-class _SmallLinear(nn.Module):
-    def __init__(self, layer: nn.Linear, device: torch.device) -> None:
-        super().__init__()
-        self.weight, self.bias = layer.weight.data, layer.bias  # the model's own code may ask for the weight's dtype
-        self._halved = layer.weight.to(device, torch.bfloat16)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        if not rows.is_cpu or has_fast_bfloat16():
-            result = nn.functional.linear(rows.bfloat16(), self._halved).float()
-        else:
-            pieces = self._halved.split(max(_WEIGHTS_AT_ONCE // rows.shape[-1], 1))
-            result = torch.cat([products.linear(rows, piece.float()) for piece in pieces], -1)
-        return result if self.bias is None else result + self.bias
-
-
-def in_bfloat16(model: Any, device: torch.device) -> Any:
-    """Each token reads all the weights, so they must be in memory. Text that is drawn at random needs no more bits."""
-    writer = copy_model(model, {id(each): nn.Parameter(each.data, False) for each in model.parameters()})
-    for path, module in list(writer.named_modules()):
-        if type(module) is nn.Linear:
-            writer.set_submodule(path, _SmallLinear(module, device))
-    return writer.to(device)
+def _logits_at(cached: CachedModel, tokens: Tensor, device: torch.device, position: int) -> Tensor:
+    last = tokens[:, position - 1 : position].to(device)
+    return cached(last, last.new_tensor([position - 1]))[:, -1]

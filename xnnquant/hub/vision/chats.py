@@ -1,7 +1,9 @@
 """Chats about pictures, in which the float model writes the answers."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +13,7 @@ from xnnquant import progress
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.errors import ConfigError
-from xnnquant.hub.text import chat
-from xnnquant.hub.text import windows as text
+from xnnquant.hub.text import chat, writing
 from xnnquant.hub.text.cached import own_logits
 from xnnquant.hub.text.graphs import LONGEST_CHUNK, Limits
 from xnnquant.hub.vision.decoder import Inputs, JoinedModel
@@ -75,64 +76,59 @@ def continued(
     """Sampled at temperature 1, with a fixed seed. When an answer ends, the next of the `questions` follows."""
     length = min(max(len(each.tokens) for each in chats) + _AFTER_A_PROMPT, longest)
     later = (chat.encode(tile.tokenizer, chat.prompt_formats(tile.tokenizer, each)[1]) for each in questions[:64])
-    writer = _Writer(text.in_bfloat16(model, device), tile, length, looks_ahead, itertools.cycle(later), device)
-    ends = [int((each.tokens == tile.layout.token).nonzero().max()) + 1 for each in chats]
-    at_once = -(-len(chats) // text.batches_for(model, len(chats), length))
+    next_turns = itertools.cycle(later)
+    end_tokens = chat.end_tokens(model, tile.tokenizer)
+
+    def in_place_of(token: int) -> list[int]:
+        turn = next(next_turns) if token in end_tokens else []
+        return turn or [token]
+
+    tokens = writing.with_blanks([each.tokens for each in chats], length)
+    draws = writing.draws_for(tokens)
+    writer = writing.in_bfloat16(model, device)
+    at_once = math.ceil(len(chats) / writing.batches_for(model, len(chats), length))
+    batches = _batches(chats, tile.layout.token, at_once)
+    written = list(chats)
+    with progress.stage("Writing answers", sum(length - start for start, _ in batches)) as bar:
+        for start, places in batches:
+            joined = JoinedModel(writer, Limits(length, start, None), looks_ahead, goes_back=False, logits_to_keep=1)
+            openings = [chats[place].inputs(tile.layout.token).cut(0, start) for place in places]
+            rows = tokens[places]
+            logits_at = functools.partial(_logits_at, joined, openings, rows, tile.layout.token, device)
+            is_chosen = writing.fill_blanks(rows, draws[places], start, logits_at, bar.update, in_place_of)
+            for place, row, flags in zip(places, rows, is_chosen, strict=True):
+                written[place] = chats[place]._replace(tokens=row, is_answer=flags.roll(-1))
+    return written
+
+
+def _batches(chats: Sequence[Chat], picture_token: int, at_once: int) -> list[tuple[int, list[int]]]:
+    """The places of chats whose pictures end at the same position, each batch after that position."""
+    ends = [int((each.tokens == picture_token).nonzero().max()) + 1 for each in chats]
     batches = []
     for end in dict.fromkeys(ends):
         places = [place for place, each in enumerate(ends) if each == end]
-        batches += [(end, places[start : start + at_once]) for start in range(0, len(places), at_once)]
-    written: dict[int, Chat] = {}
-    with progress.stage("Writing answers", sum(length - end for end, _ in batches)) as bar:
-        for end, places in batches:
-            written |= zip(places, writer.write([chats[place] for place in places], end, bar.update), strict=True)
-    return [written[place] for place in range(len(chats))]
+        batches += [(end, places[first : first + at_once]) for first in range(0, len(places), at_once)]
+    return batches
 
 
-class _Writer:
-    def __init__(
-        self,
-        model: Any,
-        tile: OneTile,
-        length: int,
-        looks_ahead: bool,
-        later: Iterator[list[int]],
-        device: torch.device,
-    ) -> None:
-        self._model = model
-        self._length = length
-        self._looks_ahead = looks_ahead
-        self._later = later
-        self._device = device
-        self._picture_token = tile.layout.token
-        self._ends = chat.end_tokens(model, tile.tokenizer)
-        self._generator = torch.Generator().manual_seed(0)
-
-    def write(self, chats: Sequence[Chat], start: int, on_step: Any) -> list[Chat]:
-        """The pictures of all these chats end at `start`."""
-        limits = Limits(self._length, start, None)
-        joined = JoinedModel(self._model, limits, self._looks_ahead, goes_back=False, logits_to_keep=1)
-        rows = [each.tokens.tolist() for each in chats]
-        is_answer = torch.zeros(len(chats), self._length, dtype=torch.bool)
-        inputs = [each.inputs(self._picture_token).cut(0, start) for each in chats]
-        for position in range(start, self._length):
-            tokens, at, embeddings, is_picture, _ = (
-                torch.cat(each).to(self._device) for each in zip(*inputs, strict=True)
-            )
-            logits = joined(tokens, at[:1], embeddings, is_picture, embeddings.new_ones(1))[:, -1].cpu()
-            logits[:, self._picture_token : self._picture_token + 1] = -torch.inf
-            drawn = torch.multinomial(logits.softmax(-1), 1, generator=self._generator)[:, 0].tolist()
-            for number, (row, token) in enumerate(zip(rows, drawn, strict=True)):
-                if len(row) == position:
-                    is_answer[number, position - 1] = True
-                    row += (next(self._later) if token in self._ends else None) or [token]
-            steps = (Inputs.of_text(torch.tensor([row[position]]), embeddings.shape[-1]) for row in rows)
-            inputs = [each._replace(position=torch.tensor([position])) for each in steps]
-            on_step()
-        return [
-            each._replace(tokens=torch.tensor(row[: self._length]), is_answer=flags)
-            for each, row, flags in zip(chats, rows, is_answer, strict=True)
-        ]
+def _logits_at(
+    joined: JoinedModel,
+    openings: Sequence[Inputs],
+    rows: Tensor,
+    picture_token: int,
+    device: torch.device,
+    position: int,
+) -> Tensor:
+    """The first call takes the openings, with their pictures, and each later one a token. None may write a picture."""
+    inputs = openings
+    start = 0
+    if position > openings[0].tokens.shape[1]:
+        start = position - 1
+        inputs = [Inputs.of_text(row[start:position], openings[0].embeddings.shape[-1]) for row in rows]
+    tokens, _, embeddings, is_picture, _ = (torch.cat(each).to(device) for each in zip(*inputs, strict=True))
+    logits = joined(tokens, tokens.new_tensor([start]), embeddings, is_picture, embeddings.new_ones(1))[:, -1]
+    logits[:, picture_token : picture_token + 1] = -torch.inf
+    return logits
 
 
 def own_inputs(tile: OneTile, whole: Chat) -> dict[str, Any]:

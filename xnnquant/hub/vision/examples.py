@@ -1,9 +1,8 @@
 """The pictures and prompts to calibrate and score on: the user's, and made-up ones where those are too few."""
 
-import itertools
-import math
 import os
 from collections.abc import Iterable, Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +10,16 @@ import torch
 from torch import Tensor
 
 from xnnquant.errors import CalibrationError, FileFormatError
-from xnnquant.hub.samples import JSON_SUFFIXES, Split, kind_of_record, read_records, split_samples, visible_files
+from xnnquant.hub.samples import (
+    JSON_SUFFIXES,
+    Counts,
+    Split,
+    kind_of_record,
+    read_records,
+    shuffled,
+    split_samples,
+    visible_files,
+)
 from xnnquant.hub.text.preparation import JUDGING
 from xnnquant.hub.vision import drawing
 from xnnquant.hub.vision.pictures import Frame, import_pillow, is_picture, read_picture
@@ -122,15 +130,14 @@ def choose_examples(examples: list[PictureExample], frame: Frame, placeholder: s
             prompt and prompt.replace(placeholder, "").replace("<image>", "").encode(errors="replace").decode().strip()
         )
 
+    def draw(count: int, reported_count: int) -> tuple[list[PictureExample], list[PictureExample]]:
+        drawn = [PictureExample(frame.around(drawing.draw(number)), None) for number in range(count + reported_count)]
+        return drawn[:count], drawn[count:]
+
     own = [PictureExample(frame.around(each), cleaned(prompt)) for each, prompt in examples if each is not None]
-    split = split_samples(
-        own,
-        made_up=(PictureExample(frame.around(drawing.draw(number)), None) for number in itertools.count()),
-        stride=max(math.ceil(len(own) / _MOST_SCORED), 3),
-        fewest_fitted=_FEWEST_TO_FIT,
-        judging_count=JUDGING,
-        stand_in_count=_MOST_SCORED,
-        has_a_search=has_a_search,
-    )
+    # Drawn pictures are easier than photos, so a search gets them only where it would have no photo.
+    choosing_count = min(len(own) // 3, _MOST_SCORED) or _MOST_SCORED
+    wanted = Counts(_FEWEST_TO_FIT, JUDGING, choosing_count if has_a_search else 0, _MOST_SCORED)
+    split = split_samples(shuffled(own), draw, wanted, held_out_share=Fraction(1, 3))
     prompts = list(dict.fromkeys(filter(None, (cleaned(each.prompt) for each in examples))))
     return Examples(split, prompts or list(_PROMPTS), not own)

@@ -14,14 +14,14 @@ from torch.fx import GraphModule, Node
 from torch.fx.graph import CodeGen
 
 from xnnquant.capture.exporting import FORWARD
+from xnnquant.capture.reference import Outputs
 from xnnquant.capture.signature import Flat, TensorInput
 from xnnquant.deploy.method import Method
-from xnnquant.deploy.verification.truth import Truth
+from xnnquant.deploy.verification.truth import Answered, Truth
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.editing import bypass, tidy
 from xnnquant.graph.nodes import aten, is_size, operand, shape
 from xnnquant.graph.torch_private import pytree
-from xnnquant.hub.task import recorded_truth
 from xnnquant.hub.text.cached import CachedModel
 from xnnquant.hub.text.graphs import Limits, inputs_at, runner_calls
 from xnnquant.hub.vision.chats import Chat
@@ -124,17 +124,18 @@ def _flagged(embeddings: Tensor, flag: float, looks_ahead: bool) -> Tensor:
 def truth_of(model: Any, chat: Chat, logits: Tensor, layout: PictureLayout, limits: Limits, looks_ahead: bool) -> Truth:
     """A runner's calls for the start of a chat, whose `logits` the model gave, and at the context's end."""
 
-    def answered(steps: list[tuple[list[int] | Tensor, int, Tensor]]) -> list[tuple[Call, Tensor]]:
-        found = []
+    def answered(steps: list[tuple[list[int] | Tensor, int, Tensor]]) -> Answered:
+        calls: list[Call] = []
+        outputs: list[Outputs] = []
         for part, position, expected in steps:
             if isinstance(part, Tensor):
                 call, rows = Call(ENCODER, [part]), _flagged(chat.features, 1, looks_ahead)
             else:
                 call = Call(TABLE, inputs_at(torch.tensor(part))[:1])
                 rows = _flagged(model.get_input_embeddings()(*call.inputs), 0, looks_ahead)
-            found.append((call, rows))
-            found.append((Call(DECODER, [rows, torch.tensor([position])]), expected.reshape(1, 1, -1).clone()))
-        return found
+            calls += [call, Call(DECODER, [rows, torch.tensor([position])])]
+            outputs += [[rows], [expected.reshape(1, 1, -1).clone()]]
+        return Answered(calls, outputs)
 
     tokens, steps, position = chat.tokens.tolist(), [], 0
     prompt = layout.parts(tokens[: chat.prompt_length], [chat.picture], limits.chunk)
@@ -144,4 +145,5 @@ def truth_of(model: Any, chat: Chat, logits: Tensor, layout: PictureLayout, limi
         position = end
     cached, late = CachedModel(model, *limits), runner_calls(chat.tokens[chat.tokens != layout.token], limits.context)
     at_the_end = [(text[0].tolist(), int(at), cached(text, at)[0, -1]) for _, (text, at) in late[len(late) // 2 :]]
-    return recorded_truth(answered(steps), answered(at_the_end))
+    opening = answered(steps)
+    return Truth([opening, answered(at_the_end)], scored=opening)
