@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.conversion.barriers import insert_after
+from xnnquant.annotation.conversion.barriers import insert_after, keep_1d_results_in_float
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
 from xnnquant.annotation.conversion.scales import LARGEST_BIAS
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
@@ -190,6 +190,7 @@ def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:
         _redecide(mean, scheme=None, reason="its result's size varies")
     if signature.variables() or calls_to(graph, aten.item.default):
         keep_products_in_float(graph)
+    keep_1d_results_in_float(graph)
     separate_cache_keys(graph, {}, from_other_programs=False)
     graph.recompile()
 

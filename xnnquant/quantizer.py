@@ -14,6 +14,7 @@ import re
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import OperatorConfig, QuantizationConfig, Quantizer
@@ -170,8 +171,13 @@ def _plugin_flow(quantizer: XNNPACKQuantizer) -> PluginFlow:
 
 
 def _checked(config: QuantizationConfig | None) -> QuantizationConfig | None:
-    if config is None:
-        return None
+    if config is None or config is torch.float16:
+        return config
+    if isinstance(config, torch.dtype):
+        raise ConfigError(
+            f"{config} is no config. Pass torch.float16, None for float32, "
+            "or the result of get_symmetric_quantization_config for integers."
+        )
     if read_config(config).is_narrowed:
         warn(
             "The activation range is narrower than -128..127, and XNNPACK does not clamp to it: beyond the "

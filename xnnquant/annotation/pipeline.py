@@ -17,6 +17,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from xnnquant.annotation import modes
 from xnnquant.annotation.conversion import convert_fake_quants
 from xnnquant.annotation.conversion.constant_operands import store_quantized_constants
+from xnnquant.annotation.conversion.layouts import separate_1d_weights
 from xnnquant.annotation.norm_factor import weight_edge
 from xnnquant.annotation.observers.distributed import StepReducer
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
@@ -236,14 +237,15 @@ def decide(settings: Settings, graph: GraphModule, *, all_embeddings: bool = Tru
 
 def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> None:
     """Mark the graph so that torchao inserts the `placement`'s fake quantizers, and later calls the `converter`."""
+    for node, decision in decided_nodes(graph):
+        node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
     if not placement.fake_quants():  # so no conversion will follow
+        separate_1d_weights(graph)
         copy_permutes(graph)
         graph.recompile()
         return
     _move_to_weight_edges(graph, placement)
     modes.shield_modes(graph)
-    for node, decision in decided_nodes(graph):
-        node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
     _reduce_ranges_across_ranks(graph, placement)
     annotation.annotate(placement, converter)
     graph.recompile()

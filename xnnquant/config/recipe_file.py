@@ -22,7 +22,7 @@ _MOST_VALUES = 1_000_000  # with aliases expanded
 _TAG = "tag:yaml.org,2002:"
 # Narrower than YAML's numbers, among which are some that Python cannot read, such as 0x_.
 _NUMBER = re.compile(r"[-+]?([0-9][0-9_]{0,17}(\.[0-9]*)?|0x[0-9a-fA-F]{1,16})")
-_HEADER = "# An xnnquant recipe. A config is `float`, or arguments of get_symmetric_quantization_config.\n"
+_HEADER = "# An xnnquant recipe. A config is `float`, `float16`, or arguments of get_symmetric_quantization_config.\n"
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import torch
-from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
 from xnnquant.config import recipe_file
+from xnnquant.config.precisions import FLOAT16
 from xnnquant.config.presets import OBSERVERS, get_symmetric_quantization_config
 from xnnquant.config.recipe_file import Location
 from xnnquant.config.schemes import read_config
-from xnnquant.config.selectors import AUTOMATIC, FLOAT, Selectors, type_key
+from xnnquant.config.selectors import AUTOMATIC, FLOAT, Config, Selectors, type_key
 from xnnquant.errors import ConfigError, FileFormatError, closest
 from xnnquant.files import PathLike
 from xnnquant.graph import origins
@@ -25,6 +25,7 @@ _DEFAULTS = {
 _WORDS = {"observer": OBSERVERS, "power_of_two": ("nearest", "floor")}
 _OTHER_BOOLEANS: dict[str | None, bool] = {"yes": True, "on": True, "no": False, "off": False}
 _SECTIONS = ("version", "strict", "global", "operator_types", "module_types", "module_names")
+_FLOATS = (FLOAT, FLOAT16.value)
 _REGEX = "regex:"
 _TORCH_MODULES = {
     f"torch.nn.{name}": origins.type_name(kind) for name, kind in vars(torch.nn).items() if isinstance(kind, type)
@@ -71,9 +72,11 @@ def _write_name(name: str | re.Pattern[str]) -> str:
     return f"{_REGEX}{inline_flags}{name.pattern}"
 
 
-def _write_config(config: QuantizationConfig | None, selector: str) -> Any:
+def _write_config(config: Config, selector: str) -> Any:
     if config is None:
         return FLOAT
+    if config is torch.float16:
+        return FLOAT16.value
     arguments = read_config(config).preset_arguments()
     if arguments is None:
         raise ConfigError(
@@ -97,12 +100,14 @@ def from_document(document: Any, location: Location | None = None) -> tuple[Sele
     is_automatic = _word(sections.get("global")) == AUTOMATIC
     selectors = Selectors(is_automatic=is_automatic)
     if not is_automatic:
-        selectors.global_config = _read_config(sections.get("global", FLOAT), location / "global", (FLOAT, AUTOMATIC))
+        selectors.global_config = _read_config(
+            sections.get("global", FLOAT), location / "global", (*_FLOATS, AUTOMATIC)
+        )
     readers: Any = {"operator_types": _read_operator, "module_types": _read_type, "module_names": _read_name}
     for section, read_key in readers.items():
         for key, config in _mapping(sections.get(section) or {}, location / section).items():
             where = location / section / key
-            getattr(selectors, section)[read_key(key, where)] = _read_config(config, where, (FLOAT,))
+            getattr(selectors, section)[read_key(key, where)] = _read_config(config, where, _FLOATS)
     return selectors, _read_argument("strict", sections.get("strict", False), False, location / "strict")
 
 
@@ -125,9 +130,11 @@ def _mapping(value: object, location: Location, known: Iterable[str] | None = No
     return value
 
 
-def _read_config(value: object, location: Location, words: tuple[str, ...]) -> QuantizationConfig | None:
+def _read_config(value: object, location: Location, words: tuple[str, ...]) -> Config:
     if value is None or _word(value) in (FLOAT, "none"):
         return None
+    if _word(value) == FLOAT16.value:
+        return torch.float16
     if isinstance(value, str):
         _refuse(
             location,

@@ -9,8 +9,9 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch.fx import Node
 from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
@@ -21,6 +22,7 @@ from xnnquant.graph.nodes import aten, calls, operator_name
 from xnnquant.graph.torch_private import OpOverload
 
 Name = str | re.Pattern[str]
+Config: TypeAlias = QuantizationConfig | torch.dtype | None  # the one dtype is float16, and None is float32
 GLOBAL, FILTER, AUTOMATIC = "global", "filter function", "automatic"
 FLOAT = "float"
 
@@ -36,8 +38,8 @@ class Choice:
 
     @property
     def is_veto(self) -> bool:
-        """Whether the user singled this operator out to stay float."""
-        return self.scheme is None and self.selector not in ("", GLOBAL, AUTOMATIC)
+        """Whether the user singled this operator out to stay float32."""
+        return self.scheme is None and not self.is_half and self.selector not in ("", GLOBAL, AUTOMATIC)
 
     @property
     def asks_for_static(self) -> bool:
@@ -59,7 +61,7 @@ class Selectors:
 
     def configs(self) -> list[QuantizationConfig]:
         keyed = (*self.operator_types.values(), *self.module_types.values(), *self.module_names.values())
-        return [config for config in (self.global_config, *keyed) if config is not None]
+        return [config for config in (self.global_config, *keyed) if isinstance(config, QuantizationConfig)]
 
 
 class _Match(NamedTuple):
@@ -102,9 +104,14 @@ class Resolver:
             winner, first = max(matches, key=lambda match: match[:2]), min(matches, key=lambda match: match.order)
             if None not in (first.config, winner.config) and first.config != winner.config and layers.weight_of(node):
                 self._overruled.setdefault((winner.label, first.label), origins.module_path(node))
-            return Choice(winner.config and self._scheme(winner.config), winner.label, winner.is_direct)
+            return self._choice(winner.config, winner.label, winner.is_direct)
         config = self._selectors.global_config
-        return Choice(self._scheme(config), GLOBAL) if config else Choice()
+        return self._choice(config, GLOBAL) if config else Choice()
+
+    def _choice(self, config: Config, selector: str, is_direct: bool = False) -> Choice:
+        if config is torch.float16:
+            return Choice(None, selector, is_direct, is_half=True)
+        return Choice(config and self._scheme(config), selector, is_direct)
 
     def _by_name(self, node: Node) -> list[_Match]:
         weight = layers.own_weight_path(node)

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
+from xnnquant.annotation.planning.half import runs_half
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Signature
 from xnnquant.errors import ProgramError, summary
 from xnnquant.graph import attributes
 from xnnquant.runtime.core_forms import spell_in_core_operators
+from xnnquant.runtime.lowering import HALF_TAG
 from xnnquant.runtime.state import hold_state
 
 
@@ -27,6 +29,8 @@ class Method:
     def export(self, *, with_history: bool = True, shares_state: bool = False) -> ExportedProgram:
         """A node's history sets its debug handle in the program, and a saved state has none."""
         graph = attributes.copy_graph(self.graph)  # the exported program is the user's to edit and run
+        for node in filter(runs_half, graph.graph.nodes):
+            node.meta["custom"] = {**node.meta.get("custom", {}), HALF_TAG: True}
         if not with_history:
             spell_in_core_operators(graph)
             for node in graph.graph.nodes:

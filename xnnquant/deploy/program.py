@@ -85,7 +85,8 @@ class Program:
 
     @property
     def is_quantized(self) -> bool:
-        return any(decision.scheme for graph in self.graphs.values() for _, decision in decided_nodes(graph))
+        decisions = [decision for graph in self.graphs.values() for _, decision in decided_nodes(graph)]
+        return any(decision.scheme or decision.is_half for decision in decisions)
 
     def require_no_fault(self) -> None:
         if self.fault:

@@ -33,7 +33,7 @@ from xnnquant.capture.signature import Signature, TensorInput, Variable
 from xnnquant.config import recipes
 from xnnquant.config.grids import ActivationGrid, WeightGrid
 from xnnquant.config.schemes import Activations, Scheme
-from xnnquant.config.selectors import Selectors
+from xnnquant.config.selectors import Config, Selectors
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program
@@ -74,7 +74,10 @@ def _describe(node: Node) -> dict[str, Any] | None:
         "is_dynamic": decision.scheme.is_dynamic,
         **_fields(decision.scheme.weights, _GRID_FIELDS),
     }
-    return _fields(decision, _DECISION_FIELDS) | {"scheme": scheme}
+    described = _fields(decision, _DECISION_FIELDS) | {"scheme": scheme}
+    if decision.is_half:
+        described["is_half"] = True
+    return described
 
 
 def _restore(node: Node, described: dict[str, Any]) -> None:
@@ -92,8 +95,14 @@ def _recipe(settings: Settings, graph: GraphModule) -> dict[str, Any]:
         return recipes.to_document(settings.selectors, settings.strict)
     except ConfigError:
         decisions = [decision for _, decision in decided_nodes(graph) if decision.weight and ":" not in decision.name]
-        names: Any = {each.name.partition("#")[0]: each.scheme and each.scheme.as_preset() for each in decisions}
+        names: Any = {each.name.partition("#")[0]: _config_of(each) for each in decisions}
         return recipes.to_document(Selectors(module_names=names, is_automatic=True), strict=False)
+
+
+def _config_of(decision: Decision) -> Config:
+    if decision.is_half:
+        return torch.float16
+    return decision.scheme and decision.scheme.as_preset()
 
 
 def write_state(path: PathLike, program: Program) -> None:

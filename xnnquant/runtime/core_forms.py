@@ -24,6 +24,7 @@ def spell_in_core_operators(module: GraphModule) -> None:
     for node in filter(is_float32, calls_to(module, aten.silu.default)):
         with module.graph.inserting_before(node):
             gate = module.graph.call_function(aten.sigmoid.default, node.args)
+        gate.meta["custom"] = dict(node.meta.get("custom", {}))
         node.target, node.args = aten.mul.Tensor, (node.args[0], gate)
     for node in calls_to(module, aten.arange.default, aten.arange.start):
         node.target, node.args = aten.arange.start_step, (0, *node.args)[-2:]

@@ -91,6 +91,14 @@ def run_xnnpack_passes(program: Any, is_needed: Callable[[str], bool]) -> Any:
     return XNNPACKPassManager(program, passes).transform() if passes else program
 
 
+def copy_layout(source: Any, node: Any) -> None:
+    """Tell the serializer that a new node's tensor is channels-last, if that of `source` is."""
+    from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass import ChannelsLastTaggedReshapePass
+
+    tag = ChannelsLastTaggedReshapePass.XNN_NHWC_NODE
+    node.meta[tag] = source.meta.get(tag, False)
+
+
 def rename_backend(delegate: Any, name: str) -> None:
     delegate._backend_id = name
 

@@ -1,13 +1,14 @@
-"""Casts between float32 and float16 inside the delegate. Importing this module imports ExecuTorch.
+"""Casts to and from float16, and convs with such weights, in the delegate. Importing this module imports ExecuTorch.
 
 XNNPACK converts on every processor, at the speed of a copy, and the delegate's format has a node for that. Only
 ExecuTorch's partitioner and serializer lack it, so both get it here, through their extension points.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from executorch.backends.xnnpack.operators.node_visitor import NodeVisitor, register_node_visitor
+from executorch.backends.xnnpack.operators.node_visitor import NodeVisitor, get_node_visitors, register_node_visitor
 from executorch.backends.xnnpack.partition.config.generic_node_configs import ToDimOrderCopyConfig
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import XNNConvert, XNode
 from torch import Tensor
@@ -24,6 +25,24 @@ def _convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 _convert.register_fake(lambda tensor, dtype: tensor.new_empty(tensor.shape, dtype=dtype))
+
+
+@torch.library.custom_op("xnnquant::half_convolution", mutates_args=())
+def _half_convolution(
+    tensor: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Tensor:
+    return torch.convolution(tensor, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+
+
+_half_convolution.register_fake(torch.convolution)
 
 
 def _is_half_cast(node: Node) -> bool:
@@ -52,3 +71,17 @@ class _ConvertVisitor(NodeVisitor):
         self.define_nodes_tensor_inputs_outputs(node, xnn_graph, vals_to_ids)
         convert = XNNConvert(input_id=vals_to_ids[operand(node)], output_id=vals_to_ids[node], flags=0)
         xnn_graph.xnodes.append(XNode(xnode_union=convert, debug_handle=debug_handle))
+
+
+# Registering a visitor leaves None under its class's name.
+_ConvolutionVisitor: Any = type(get_node_visitors(None, None, None)["aten.convolution.default"])
+
+
+@register_node_visitor
+class _HalfConvolutionVisitor(_ConvolutionVisitor):
+    """ExecuTorch's own stores the weight and the bias of every float conv in four bytes."""
+
+    target = "xnnquant.half_convolution.default"
+
+    def define_tensor(self, *args: Any, **options: Any) -> None:
+        super().define_tensor(*args, **(options | {"force_fp32": False}))

@@ -27,6 +27,7 @@ from xnnquant.runtime.segments import share_segments
 from xnnquant.runtime.weight_names import rename_weights
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
+HALF_TAG = "xnnquant.half"  # another such key, on each operator that is to run in float16
 _XNNPACK = "XnnpackBackend"
 _WORTH_COLLECTING = 1 << 26  # bytes
 

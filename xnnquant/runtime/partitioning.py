@@ -27,6 +27,7 @@ from xnnquant.graph.nodes import aten, is_tensor, rank, tensor_inputs, value
 from xnnquant.graph.torch_private import size_range
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.half_casts import CastConfig, name_casts
+from xnnquant.runtime.half_regions import write_half_regions
 
 _NHWC = ("convolution", "upsample", "mean", "pool", ".max.", "prelu", "_to_", "batch_norm")
 # A pass runs if one of its words is in the name of an operator of the partition. One that is not listed always runs.
@@ -69,6 +70,7 @@ class LeanXnnpackBackend(BackendDetails):
             return any(word in contents for word in _NEEDED_FOR.get(name, [""]))
 
         transformed = executorch_private.run_xnnpack_passes(edge_program, is_needed)
+        write_half_regions(transformed)
         return XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
 
 

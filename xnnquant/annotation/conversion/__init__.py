@@ -2,7 +2,7 @@
 
 from torch.fx import GraphModule
 
-from xnnquant.annotation.conversion.barriers import insert_barriers
+from xnnquant.annotation.conversion.barriers import insert_barriers, keep_1d_results_in_float
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
 from xnnquant.annotation.conversion.emission import Emitter
 from xnnquant.annotation.conversion.layouts import enter_channels_last_in_float, separate_1d_weights
@@ -34,6 +34,7 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     separate_cache_keys(module, float_weights, from_other_programs=user_lowers)
     copy_permutes(module)
     insert_barriers(module)
+    keep_1d_results_in_float(module)
     if any(symbolic_count(shape(node)) for node in module.graph.nodes if is_tensor(node)):
         keep_products_in_float(module)
     enter_channels_last_in_float(module)

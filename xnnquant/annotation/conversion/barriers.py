@@ -9,11 +9,23 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import decision_of, scheme_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
+from xnnquant.annotation.rewrites.activations import FUSABLE
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, is_annotated
 from xnnquant.graph.layers import CONV1D
-from xnnquant.graph.nodes import aten, calls, is_float32, operator_name, rank, sole_user, tensor_inputs, value
-from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
+from xnnquant.graph.nodes import (
+    aten,
+    calls,
+    calls_to,
+    is_float32,
+    operand,
+    operator_name,
+    rank,
+    sole_user,
+    tensor_inputs,
+    value,
+)
+from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit, is_quantization
 
 # Operators outside the table that lowering may turn into a single one that needs equal scales.
 _MAY_BECOME_MOVEMENT = ("stack", "cat", "pool", "atleast", "repeat", "tile", "pad", "shuffle", "_copy", "roll")
@@ -41,6 +53,18 @@ def insert_barriers(module: GraphModule) -> None:
                 insert_after(module, node, rank(node))
             else:
                 node.replace_input_with(sources[0], barrier(Builder(module, node), sources[0]))
+
+
+def keep_1d_results_in_float(module: GraphModule) -> None:
+    """Lowering has a 1-D conv write int8 if only quantizes read it, even a float one. It reads no shapes."""
+    for conv in calls_to(module, *CONV1D, aten.conv_transpose1d.default):
+        if is_quantization(operand(conv, 1).target) or is_annotated(conv):
+            continue
+        last = conv
+        while calls(sole_user(last), *FUSABLE):
+            (last,) = last.users
+        if all(calls(reader, QUANTIZE[Unit.TENSOR]) for reader in last.users):
+            insert_after(module, last, dimensions=1)
 
 
 def insert_after(module: GraphModule, source: Node, dimensions: int) -> None:

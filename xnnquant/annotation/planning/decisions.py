@@ -7,6 +7,7 @@ from typing import Any
 from tabulate import tabulate
 from torch.fx import GraphModule, Node
 
+from xnnquant.config.precisions import FLOAT16
 from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import FLOAT
 from xnnquant.graph import marks
@@ -23,9 +24,12 @@ class Decision:
     reason: str = ""  # why it is float, or differs from what the selector asked for
     weight: str | None = None  # the name of its parameter
     is_fallback: bool = False  # a layer that did not get what its selector asked for
+    is_half: bool = False  # without a scheme: float16
 
     @property
     def precision(self) -> str:
+        if self.is_half:
+            return FLOAT16.value
         if self.scheme is None:
             return FLOAT
         grid = self.scheme.weights
@@ -63,7 +67,7 @@ def layers_off_plan(module: GraphModule, outside: Collection[str]) -> list[str]:
 def is_notable(decision: Decision) -> bool:
     """Whether a table should list it. Data movement, and float glue that nobody asked about, would bury the rest."""
     is_glue = decision.operator in ("reshape", "permute", "slice")
-    return decision.weight is not None or (not is_glue and bool(decision.scheme or decision.reason))
+    return decision.weight is not None or (not is_glue and bool(decision.scheme or decision.is_half or decision.reason))
 
 
 def format_table(rows: Sequence[Sequence[Any]], headers: Sequence[str]) -> str:

@@ -6,8 +6,9 @@ from collections import Counter
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import conditions, fallbacks
-from xnnquant.annotation.planning.decisions import Decision, decision_of, scheme_of
+from xnnquant.annotation.planning.decisions import Decision, decided_nodes, decision_of, scheme_of
 from xnnquant.annotation.planning.fragile import find_fragile
+from xnnquant.annotation.planning.half import half_obstacle, runs_half, updates_of_state
 from xnnquant.annotation.planning.operators import Kind, Row, is_layer, kind_of, row_of
 from xnnquant.annotation.rewrites.activations import FUSABLE
 from xnnquant.config.schemes import Scheme
@@ -15,15 +16,17 @@ from xnnquant.config.selectors import Choice, choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer, any_weight_of, own_weight_path, weight_of
-from xnnquant.graph.nodes import aten, calls, is_float32, operand, operator_name, shape, sole_user
+from xnnquant.graph.nodes import aten, calls, is_float32, operand, operator_name, shape, sole_user, tensor_inputs
 
 _FOLLOWING = (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
+_EXACT = (Kind.CLAMP, Kind.MOVEMENT, Kind.JOIN)
 _ALL_EMBEDDINGS = "xnnquant.all_embeddings"  # a key of `GraphModule.meta`
 
 
 def plan(module: GraphModule, *, all_embeddings: bool) -> None:
     """With `all_embeddings`, an embedding is quantized even if no selector names it."""
     fragile = find_fragile(module)
+    never_half = updates_of_state(module) | fragile
     names = Counter[str]()
     module.meta[_ALL_EMBEDDINGS] = all_embeddings
     for node in module.graph.nodes:
@@ -31,8 +34,12 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
             names[node.meta[marks.DECISION].name.partition("#")[0]] += 1
             continue
         node.meta.pop(marks.DECISION, None)
+        node.meta.pop(marks.FRAGILE, None)
+        if node in never_half:
+            node.meta[marks.FRAGILE] = never_half[node]
         row = row_of(node)
-        if node.op != "call_function" or marks.is_constant(node) or not (row or any_weight_of(node)):
+        asks_for_half = choice_of(node).is_half and is_float32(node)
+        if node.op != "call_function" or marks.is_constant(node) or not (row or any_weight_of(node) or asks_for_half):
             continue
         decision = _decide(node, row, fragile.get(node) or node.meta.get(marks.KEEP_FLOAT), all_embeddings)
         names[decision.name] += 1
@@ -40,6 +47,7 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
             decision = dataclasses.replace(decision, name=f"{decision.name}#{names[decision.name]}")
         node.meta[marks.DECISION] = decision
     _follow_inputs(module)
+    _follow_half_inputs(module)
 
 
 def plan_again(module: GraphModule) -> None:
@@ -77,6 +85,9 @@ def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: 
 
     if is_annotated(node):
         return dataclasses.replace(decision, selector="another quantizer", reason="it was annotated already")
+    if choice.is_half:
+        obstacle = half_obstacle(node)
+        return stays_float(f"float32, because {obstacle}") if obstacle else dataclasses.replace(decision, is_half=True)
     if choice.scheme is None:
         reason = "excluded by its selector" if choice.is_veto else "no selector gives it a config"
         return stays_float(reason if has_weights or choice.is_veto else "", asked=False)
@@ -166,9 +177,23 @@ def _follow_inputs(module: GraphModule) -> None:
             is_idle_table = row.kind is Kind.TABLE and not (node in wanted and decision.scheme)
             if is_idle_table or conditions.any_operator(node) or row.obstacle(node):
                 scheme = None
-            node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=quantized.get(node) or scheme, reason="")
+            scheme = quantized.get(node) or scheme
+            is_half = decision.is_half and scheme is None
+            node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=scheme, reason="", is_half=is_half)
         if runs_static(node) and node not in quantized and kind_of(node) is not Kind.RECURRENT:
             quantized.update(dict.fromkeys(fused_chain(node), scheme_of(node)))
+
+
+def _follow_half_inputs(module: GraphModule) -> None:
+    """What only picks among its inputs' values loses nothing in their float16. A fused activation follows its layer."""
+    for node, decision in decided_nodes(module):
+        if kind_of(node) not in _EXACT or decision.scheme or decision.reason or is_annotated(node):
+            continue
+        sources = tensor_inputs(node)
+        if all(map(runs_half, sources)) and not half_obstacle(node):
+            node.meta[marks.DECISION] = dataclasses.replace(decision, is_half=True)
+        elif fused_chain(sources[0])[-1] is node:
+            node.meta[marks.DECISION] = dataclasses.replace(decision, is_half=False)
 
 
 def _reads_int8(user: Node, wanted: set[Node]) -> bool:

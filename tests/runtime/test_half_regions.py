@@ -1,0 +1,164 @@
+"""Operators in float16, on the real runtime."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import xnnquant
+from tests.kit import (
+    DYNAMIC,
+    STATIC,
+    Net,
+    OneInputNet,
+    chain,
+    conv,
+    deploy,
+    everywhere,
+    images,
+    least_sqnr,
+    mlp,
+    precisions,
+    tokens,
+)
+
+HALF = torch.float16
+FINER_THAN_INT8_DB = 50
+FLOAT32_DB = 100
+
+FUNCTIONS = [
+    F.silu,
+    F.gelu,
+    F.hardswish,
+    F.hardsigmoid,
+    F.leaky_relu,
+    torch.sigmoid,
+    torch.tanh,
+    torch.abs,
+    torch.neg,
+    torch.exp,
+    torch.square,
+    lambda x: x**2,
+    lambda x: x.clamp(min=0.1),
+    lambda x: x.sigmoid().log(),
+    lambda x: x.sigmoid().sqrt(),
+    lambda x: x.sigmoid().rsqrt(),
+    lambda x: x / x.sigmoid(),
+    lambda x: x.maximum(x.tanh()).minimum(x.sigmoid()),
+    lambda x: x - x.mean((2, 3), keepdim=True),
+    lambda x: F.prelu(x, torch.tensor([0.1, 0.2, 0.3, 0.4])),
+    lambda x: F.avg_pool2d(x, 2),
+    lambda x: F.max_pool2d(x, 2),
+    lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),
+    lambda x: F.pad(x, (1, 1, 2, 0)),
+    lambda x: x.softmax(-1),
+    lambda x: x @ x.transpose(2, 3),
+    lambda x: torch.cat([x[:, :1], x[:, 1:].tanh()], 1),
+]
+
+
+def with_names(config, names):
+    quantizer = everywhere(config)
+    for name, chosen in names.items():
+        quantizer.set_module_name(name, chosen)
+    return quantizer
+
+
+def count(kernels, word):
+    return sum(word in name for name in kernels)
+
+
+def test_each_operator_runs_in_float16():
+    def forward(m, x):
+        y = m.conv(x)
+        return [function(y) for function in FUNCTIONS]
+
+    model = Net(forward, conv=conv())
+    outcome = deploy("own", model, images(), HALF)
+    assert FINER_THAN_INT8_DB < outcome.sqnr < FLOAT32_DB
+    assert outcome.is_one_delegate
+    assert not count(outcome.kernels, "F32")
+
+
+def test_all_precisions_meet_in_one_delegate_without_more_transposes():
+    order = [HALF, STATIC, HALF, DYNAMIC, HALF, None, HALF]
+    model = chain(*(chain(conv(8, 8), nn.ReLU()) for _ in order))
+    quantizer = with_names(None, {str(index): config for index, config in enumerate(order)})
+    outcome = deploy("own", model, images(channels=8), quantizer)
+    assert outcome.is_one_delegate
+    assert outcome.sqnr > 35
+    assert count(outcome.kernels, "Convolution (NHWC, F16)") == 4
+    assert count(outcome.kernels, "Transpose") == 2
+
+
+def test_weights_take_two_bytes():
+    model = chain(conv(64, 64), conv(64, 64, 7, groups=64), nn.Flatten(), nn.Linear(256, 64))
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    outcome = deploy("own", model, images(channels=64, size=2), HALF)
+    assert 2 * weights < len(outcome.program) < 2.2 * weights
+
+
+@pytest.mark.parametrize("config", [HALF, None], ids=["float16", "float32"])
+def test_a_float_1d_conv_runs_between_int8_ones(config):
+    model = chain(
+        nn.Conv1d(4, 8, 3),
+        chain(nn.Conv1d(8, 8, 3), nn.ReLU()),
+        nn.Conv1d(8, 8, 3, groups=8),
+        nn.ConvTranspose1d(8, 8, 2, stride=2),
+        nn.Conv1d(8, 4, 1),
+    )
+    outcome = deploy("own", model, (torch.randn(2, 4, 16),), with_names(STATIC, {"1": config, "3": config}))
+    assert outcome.is_one_delegate
+    assert outcome.sqnr > 30
+    if config is HALF:
+        assert count(outcome.kernels, "F16") == 2
+
+
+def test_movement_between_int8_layers_keeps_both_scales():
+    def forward(m, x):
+        return m.last(torch.cat([m.quiet(x), 20 * m.loud(x)], 1))
+
+    model = Net(forward, quiet=conv(), loud=conv(), last=conv(8, 4))
+    outcome = deploy("own", model, images(), everywhere(STATIC).set_operator_type(torch.ops.aten.cat, HALF))
+    assert precisions(outcome.graph)["cat"] == "float16"
+    assert outcome.sqnr > 30
+
+
+def test_layers_with_equal_weights_and_calls_of_one_layer_stay_apart():
+    model = Net(lambda m, x: m.second(m.first(m.first(x))), first=conv(), second=conv())
+    model.second.weight.data.copy_(model.first.weight)
+    outcome = deploy("own", model, images(), HALF)
+    assert set(precisions(outcome.graph).values()) == {"float16"}
+    assert outcome.sqnr > FINER_THAN_INT8_DB
+
+
+def test_later_calls_may_be_larger_and_channels_last():
+    def forward(m, x):
+        y = F.silu(m.first(x))
+        return m.last(y * y.mean((2, 3), keepdim=True))
+
+    model = OneInputNet(forward, first=conv(), last=conv())
+    samples = [(images(1, size=size)[0].contiguous(memory_format=torch.channels_last),) for size in (6, 16, 4)]
+    side = torch.export.Dim("side", min=4, max=16)
+    result = xnnquant.quantize(
+        model, samples[0], samples, quantizer=everywhere(HALF), dynamic_shapes=({2: side, 3: side},)
+    )
+    assert FINER_THAN_INT8_DB < least_sqnr(model, result.to_pte(), samples) < FLOAT32_DB
+
+
+def test_float16_survives_a_saved_state_and_a_pickle(tmp_path):
+    model, inputs = mlp(16, 32, 32, 8), tokens()
+    result = xnnquant.quantize(model, inputs, [inputs], quantizer=with_names(HALF, {"2": DYNAMIC}))
+    twin = pickle.loads(pickle.dumps(result))
+    result.save_state(tmp_path / "state")
+    restored = xnnquant.load_state(model, inputs, tmp_path / "state")
+    assert precisions(restored.module)["0"] == "float16"
+    assert restored.to_pte() == twin.to_pte() == result.to_pte()
+
+
+def test_the_unmodified_partitioner_gets_a_right_float32_program():
+    outcome = deploy("plugin", chain(conv(), nn.SiLU(), conv()), images(), HALF)
+    assert outcome.is_one_delegate
+    assert outcome.sqnr > FLOAT32_DB

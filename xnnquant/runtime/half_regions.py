@@ -1,0 +1,139 @@
+"""Turn the tagged operators of one delegate into float16. Importing this module imports ExecuTorch.
+
+This comes after partitioning and after XNNPACK's passes, which so see a float32 graph. They make the same delegates and
+layouts as for that, and no cast is left outside a delegate, or costs a transpose.
+"""
+
+from typing import Any
+
+import torch
+from executorch.backends.transforms.utils import create_constant_placeholder
+from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_tagged_as_implicit_q_dq
+from executorch.backends.xnnpack.utils.utils import get_param_tensor, is_param_node
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from xnnquant.graph.nodes import arguments, calls, is_float32, operand, value
+from xnnquant.runtime import executorch_private
+from xnnquant.runtime.lowering import HALF_TAG
+
+_edge = executorch_private.edge_operators()
+_QUANTIZE = _edge.quantized_decomposed.quantize_per_tensor.default
+_DEQUANTIZE = _edge.quantized_decomposed.dequantize_per_tensor.default
+# The passes add these without a tag. They change no value, so they may run in either precision.
+_ADDED_MOVEMENT = (
+    _edge.aten._to_copy.default,
+    _edge.aten.unsqueeze_copy.default,
+    _edge.aten.squeeze_copy.dim,
+    _edge.aten.cat.default,
+)
+_SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
+
+
+def write_half_regions(partition: ExportedProgram) -> None:
+    halves = _half_operators(partition)
+    if not halves:
+        return
+    writer = _Writer(partition, halves)
+    for node in list(partition.graph.nodes):
+        writer.convert_inputs(node)
+    for node in halves:
+        _retype(node)
+    _erase_unread_casts(partition)
+    partition.graph_module.recompile()
+
+
+def _half_operators(partition: ExportedProgram) -> set[Node]:
+    in_float = [node for node in partition.graph.nodes if _runs_in_float32(node)]
+    halves = {node for node in in_float if node.meta.get("custom", {}).get(HALF_TAG)}
+    movement = [node for node in in_float if calls(node, *_ADDED_MOVEMENT)]
+    for node in movement:
+        if halves.issuperset(node.all_input_nodes):
+            halves.add(node)
+    for node in reversed(movement):
+        if halves.issuperset(node.users):
+            halves.add(node)
+    return halves
+
+
+def _runs_in_float32(node: Node) -> bool:
+    """The partitioner may have taken an operator between int8 neighbours into int8."""
+    if node.op != "call_function" or not is_float32(node) or is_dequant(node) or _is_cast(node):
+        return False
+    dequantized = [source for source in node.all_input_nodes if calls(source, _DEQUANTIZE)]
+    quantized = [user for user in node.users if calls(user, _QUANTIZE)]
+    return not any(map(is_tagged_as_implicit_q_dq, [*dequantized, *quantized]))
+
+
+def _quantizes_half(node: Node, halves: set[Node]) -> bool:
+    """Whether this can read float16 itself. Its kernel holds the scale's inverse in float16.
+
+    The other way goes through float32, since XNNPACK has only a reference kernel for it on a Cortex-A53.
+    """
+    if not calls(node, _QUANTIZE) or operand(node) not in halves:
+        return False
+    scale: Any = node.args[1]
+    return _SMALLEST_NORMAL <= scale <= 1 / _SMALLEST_NORMAL
+
+
+def _is_cast(node: Node) -> bool:
+    return calls(node, _edge.xnnquant.convert.default)
+
+
+class _Writer:
+    """Gives each operator its inputs in its own precision. A tensor is converted once for all its readers."""
+
+    def __init__(self, partition: ExportedProgram, halves: set[Node]) -> None:
+        self._partition = partition
+        self._halves = halves
+        self._converted: dict[Node, Node] = {}
+
+    def convert_inputs(self, reader: Node) -> None:
+        wants_half = reader in self._halves or _quantizes_half(reader, self._halves)
+        for source in reader.all_input_nodes:
+            if not is_float32(source) or (source in self._halves) == wants_half:
+                continue
+            if source not in self._converted:
+                self._converted[source] = self._as_half(source) if wants_half else self._cast(source, torch.float32)
+            reader.replace_input_with(source, self._converted[source])
+            if reader.op == "output":
+                self._partition.graph_signature.replace_all_uses(source.name, self._converted[source].name)
+
+    def _as_half(self, source: Node) -> Node:
+        if is_param_node(self._partition, source):
+            return self._constant(source)
+        if _is_cast(source):  # of a cache that is stored in float16
+            return operand(source)
+        return self._cast(source, torch.float16)
+
+    def _constant(self, source: Node) -> Node:
+        graph = self._partition.graph
+        data = get_param_tensor(self._partition, source).detach().half()
+        with graph.inserting_after(source):
+            half = create_constant_placeholder(
+                self._partition, graph, f"{source.name}_half", InputKind.BUFFER, data, True
+            )
+        half.meta = {**source.meta, "val": value(source).half()}
+        return half
+
+    def _cast(self, source: Node, dtype: torch.dtype) -> Node:
+        graph = self._partition.graph
+        with graph.inserting_before(min(source.users)):
+            cast = graph.call_function(_edge.xnnquant.convert.default, (source, dtype))
+        cast.meta["val"] = value(source).to(dtype)
+        executorch_private.copy_layout(source, cast)
+        return cast
+
+
+def _retype(node: Node) -> None:
+    node.meta["val"] = value(node).half()
+    # XNNPACK takes the weights of a transposed conv only in four bytes.
+    if calls(node, _edge.aten.convolution.default) and not arguments(node)["transposed"]:
+        node.target = _edge.xnnquant.half_convolution.default
+
+
+def _erase_unread_casts(partition: ExportedProgram) -> None:
+    for node in list(partition.graph.nodes):
+        if _is_cast(node) and not node.users:
+            partition.graph.erase_node(node)
