@@ -23,6 +23,7 @@ from xnnquant.annotation.pipeline import OwnFlow
 from xnnquant.annotation.planning import operators
 from xnnquant.annotation.planning.decisions import Plan
 from xnnquant.config import recipes
+from xnnquant.config.precisions import PHONE, Processor, checked_target
 from xnnquant.config.presets import get_symmetric_quantization_config
 from xnnquant.config.recovery import Recovery, checked_recovery
 from xnnquant.config.schemes import read_config
@@ -50,6 +51,7 @@ class XNNPACKQuantizer(Quantizer):
     """
 
     recovery: Recovery | None = None  # for a quantizer that was pickled without one
+    target: Processor = PHONE
 
     def __init__(self, *, strict: bool = False, recovery: Recovery | None = None) -> None:
         super().__init__()
@@ -61,6 +63,20 @@ class XNNPACKQuantizer(Quantizer):
         self.module_name_config: dict[Name, QuantizationConfig | None] = {}
         self.filter_fn: Callable[[Node], bool] | None = None
         self._is_automatic = False  # whether xnnquant chooses for the operators that no selector decides
+
+    @classmethod
+    def automatic(cls, *, strict: bool = False, recovery: Recovery | None = None, target: Processor = PHONE) -> Self:
+        """A quantizer with `quantize`'s own choices, to which selectors make exceptions. It works in both flows.
+
+        In a `prepare_pt2e` script it chooses during `convert_pt2e`, among what ExecuTorch's own partitioner can lower.
+
+        Args:
+            target: "phone" or "x86": whose time its choices save.
+        """
+        quantizer = cls(strict=strict, recovery=recovery)
+        quantizer.target = checked_target(target)
+        quantizer._is_automatic = True
+        return quantizer
 
     def set_global(self, quantization_config: QuantizationConfig | None) -> Self:
         """The config for every operator that no other selector matches."""
@@ -166,7 +182,8 @@ def _flow(quantizer: XNNPACKQuantizer, graph: GraphModule) -> OwnFlow | PluginFl
 
 
 def _plugin_flow(quantizer: XNNPACKQuantizer) -> PluginFlow:
-    settings = Settings(_selectors(quantizer), quantizer.strict, quantizer.recovery or Recovery())
+    recovery = quantizer.recovery or Recovery()
+    settings = Settings(_selectors(quantizer), quantizer.strict, recovery, target=quantizer.target, user_lowers=True)
     return PluginFlow(quantizer, settings)
 
 
@@ -213,7 +230,8 @@ def settings_of(quantizer: XNNPACKQuantizer, recovery: Recovery | None) -> Setti
     """For the own flow. Later `set_*` calls leave them alone."""
     selectors = _selectors(quantizer)
     private_copy = _with_selectors(copy.copy(quantizer), selectors)
-    return Settings(selectors, quantizer.strict, recovery or quantizer.recovery or Recovery(), private_copy)
+    recovery = recovery or quantizer.recovery or Recovery()
+    return Settings(selectors, quantizer.strict, recovery, private_copy, quantizer.target)
 
 
 def quantizer_of(settings: Settings) -> XNNPACKQuantizer:
@@ -221,6 +239,7 @@ def quantizer_of(settings: Settings) -> XNNPACKQuantizer:
     template = settings.quantizer if isinstance(settings.quantizer, XNNPACKQuantizer) else XNNPACKQuantizer()
     quantizer = _with_selectors(copy.copy(template), settings.selectors)
     quantizer.strict = settings.strict
+    quantizer.target = settings.target
     quantizer.recovery = None if settings.recovery == Recovery() else settings.recovery
     return quantizer
 

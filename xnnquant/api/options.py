@@ -1,7 +1,10 @@
 """From the arguments of a public function to what its run needs."""
 
+import dataclasses
+
 import torch
 
+from xnnquant.config.precisions import checked_target
 from xnnquant.config.recovery import Recovery, checked_recovery
 from xnnquant.config.selectors import Selectors
 from xnnquant.config.settings import Settings
@@ -11,7 +14,8 @@ from xnnquant.quantizer import XNNPACKQuantizer, settings_of
 _HOOKS = ("transform_for_annotation", "annotate", "validate", "prepare_obs_or_fq_callback")
 
 
-def checked_settings(quantizer: object, recovery: object, *, trains: bool = False) -> Settings:
+def checked_settings(quantizer: object, recovery: object, target: object = None, *, trains: bool = False) -> Settings:
+    """Where `recovery` or `target` is None, the quantizer's counts."""
     if quantizer is not None and not isinstance(quantizer, XNNPACKQuantizer):
         kind = type(quantizer)
         raise ConfigError(
@@ -20,10 +24,12 @@ def checked_settings(quantizer: object, recovery: object, *, trains: bool = Fals
         )
     switches = checked_recovery(recovery)
     if quantizer is None:
-        return Settings(Selectors(is_automatic=True), recovery=switches or Recovery())
-    if trains:
-        _warn_of_uncalled_hooks(type(quantizer))
-    return settings_of(quantizer, switches)
+        settings = Settings(Selectors(is_automatic=True), recovery=switches or Recovery())
+    else:
+        settings = settings_of(quantizer, switches)
+        if trains:
+            _warn_of_uncalled_hooks(type(quantizer))
+    return settings if target is None else dataclasses.replace(settings, target=checked_target(target))
 
 
 def _warn_of_uncalled_hooks(kind: type[XNNPACKQuantizer]) -> None:
@@ -35,9 +41,9 @@ def _warn_of_uncalled_hooks(kind: type[XNNPACKQuantizer]) -> None:
             )
 
 
-def task_settings(quantizer: object, recovery: object) -> Settings:
+def task_settings(quantizer: object, recovery: object, target: object = None) -> Settings:
     """Unless a quantizer that has selectors has a global config too, xnnquant chooses for all other layers."""
-    settings = checked_settings(quantizer, recovery)
+    settings = checked_settings(quantizer, recovery, target)
     selectors = settings.selectors
     has_selectors = selectors.module_names or selectors.module_types or selectors.operator_types or selectors.filter_fn
     return settings.with_selectors(is_automatic=True) if selectors.global_config is None and has_selectors else settings

@@ -11,6 +11,7 @@ from xnnquant.api.results import QuantizedModel
 from xnnquant.capture.exporting import FORWARD, Model
 from xnnquant.capture.reference import reference_of
 from xnnquant.capture.variable_sizes import capture_with_data
+from xnnquant.config.precisions import Processor
 from xnnquant.config.recovery import Recovery
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.evaluation import Evaluate, Evaluation, ScoreReport, check_evaluate
@@ -33,6 +34,7 @@ def prepare(
     *,
     dynamic_shapes: Any = None,
     recovery: Recovery | None = None,
+    target: Processor | None = None,
 ) -> nn.Module:
     """A module to calibrate by calling it. `convert` then gives what `quantize` would. The model is not changed.
 
@@ -42,8 +44,9 @@ def prepare(
         quantizer: By default xnnquant chooses each layer's precision.
         dynamic_shapes: As for `torch.export.export`.
         recovery: Switches for the accuracy techniques. By default the quantizer's.
+        target: "phone" or "x86": whose time the choice of precisions saves. By default the quantizer's, or the phone.
     """
-    settings = checked_settings(quantizer, recovery)
+    settings = checked_settings(quantizer, recovery, target)
     reference = reference_of(model)
     captured, _, _ = capture_with_data(reference, model, example_inputs, dynamic_shapes, None)
     return PreparedModel(Job(reference, captured, settings))
@@ -60,6 +63,7 @@ def quantize(
     recovery: Recovery | None = None,
     validation: Iterable[Any] | None = None,
     evaluate: Evaluate | None = None,
+    target: Processor | None = None,
 ) -> QuantizedModel:
     """Prepare, calibrate and convert, with every accuracy technique that the data shows to help.
 
@@ -73,7 +77,7 @@ def quantize(
     The other arguments are those of `prepare`.
     """
     check_evaluate(evaluate)
-    settings = checked_settings(quantizer, recovery)
+    settings = checked_settings(quantizer, recovery, target)
     if calibration is None and (settings.recovery.smooth or settings.recovery.correct_bias):
         raise CalibrationError("Smoothing and bias correction were forced, and need data. Pass calibration samples.")
     reference = reference_of(model)

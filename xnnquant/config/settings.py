@@ -20,10 +20,11 @@ class Settings:
     # A private copy of the user's quantizer, whose hooks the own flow calls.
     quantizer: Quantizer | None = field(default=None, compare=False)
     target: Processor = PHONE
+    user_lowers: bool = False  # with ExecuTorch's own partitioner, as in the plugin flow
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has other fields, and keeps the quantizer as `subclass`."""
-        state = {"quantizer": state.get("subclass"), "target": PHONE, **state}
+        state = {"quantizer": state.get("subclass"), "target": PHONE, "user_lowers": False, **state}
         vars(self).update({each.name: state[each.name] for each in dataclasses.fields(self)})
 
     def with_selectors(self, **changes: object) -> "Settings":
