@@ -12,6 +12,7 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--run-families", action="store_true", help="run every family of language models on the runtime")
     parser.addoption("--arm", action="append", default=[], metavar="CPU", help="also run programs on this processor")
+    parser.addoption("--all-names", action="store_true", help="try each name of every architecture as a selector")
     parser.addoption("--graphs", default="0:4", metavar="FIRST:END", help="the random graphs to try")
 
 

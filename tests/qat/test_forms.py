@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import xnnquant
-from tests.kit import Net, assert_same_state, conv, least_sqnr, norm, precisions, sqnr
+from tests.kit import STATIC, Net, assert_same_state, conv, everywhere, least_sqnr, norm, precisions, sqnr
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -62,6 +62,43 @@ def test_a_checkpoint_deploys_what_it_did_when_it_was_saved(name, patch):
     assert sqnr(deployed, result.module(*inputs)) > 80
     prepared.load_state_dict(fresh)
     assert prepared.state_dict().keys() == fresh.keys()
+
+
+class Unit(nn.Module):
+    def __init__(self, activation):
+        super().__init__()
+        self.conv, self.act = conv(2, 2, 1), activation
+        self.forward = self.fused
+
+    def fused(self, x):
+        return self.act(self.conv(x))
+
+
+def detector():
+    """Export misnames its convs, and it decodes boxes on a grid."""
+    shared = nn.SiLU()
+    units = nn.Sequential(Unit(shared), Unit(shared))
+    return Net(lambda m, x: (m.units(x) + m.grid) * 8, units=units, grid=torch.arange(4.0))
+
+
+@pytest.mark.parametrize(
+    ("name", "second_conv", "decoding"),
+    [
+        ("v5-with-boxes", "conv#2", "static int8"),
+        ("v6-with-boxes", "conv#2", "static int8"),
+        ("v7", "units.1.conv", "float"),
+        ("v8", "units.1.conv", "float"),
+    ],
+)
+def test_a_checkpoint_keeps_its_names_and_decodes_boxes_as_it_trained_them(name, second_conv, decoding):
+    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
+    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    prepared = xnnquant.prepare_qat(detector(), inputs, everywhere(STATIC))
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    converted = xnnquant.convert(prepared).module
+    assert (precisions(converted)[second_conv], precisions(converted)["add"]) == ("static int8", decoding)
+    assert sqnr(deployed, converted(*inputs)) > 80
 
 
 def pools():

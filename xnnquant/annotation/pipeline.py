@@ -26,6 +26,7 @@ from xnnquant.annotation.planning.annotation import Placement
 from xnnquant.annotation.planning.automatic import choose_automatically, make_lone_patch_convs_dynamic
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.prequantized import keep_given_grids
+from xnnquant.annotation.planning.rows import select_rows
 from xnnquant.annotation.rewrites import rewrite
 from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.annotation.rewrites.regions import inline_regions
@@ -34,8 +35,10 @@ from xnnquant.config.selectors import Resolver
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, warn
 from xnnquant.graph import attributes, marks
+from xnnquant.graph.call_names import mark_calls
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.module_paths import mark_module_paths
 from xnnquant.graph.torch_private import release_graphs
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.lowering import LAYER_TAG
@@ -178,6 +181,7 @@ class OwnFlow(Quantizer):
             if self._before_rewrites:
                 self._before_rewrites(self._graph)
             rewrite(self._graph, trainable=self._trainable)
+            select_rows(self._graph, self._resolver)
         return self._resolver
 
 
@@ -195,7 +199,10 @@ def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data:
     """Give each node its `Choice`. It comes first, so a filter sees exported nodes, and a rewrite knows its aim."""
     inline_regions(graph, trainable=trainable)
     marks.mark_constants(graph)
-    resolver = Resolver(settings.selectors)
+    if marks.UNCALLED_NAMES not in graph.meta and not graph.meta.get(marks.EXPORTED_NAMES):
+        mark_module_paths(graph)
+        mark_calls(graph)
+    resolver = Resolver(settings.selectors, graph)
     for node in graph.graph.nodes:
         if node.op == "call_function":
             node.meta.setdefault(marks.OPERATOR, node.target)

@@ -23,6 +23,7 @@ from xnnquant.capture.signature import Flat, Signature, is_variable, split_call
 from xnnquant.errors import ModelError, summary
 from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.layouts import is_channels_last
+from xnnquant.graph.module_paths import note_shared_modules
 from xnnquant.graph.nodes import is_tensor, value
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.torch_private import GUARDS, call_structure, pytree
@@ -82,7 +83,7 @@ def add_prefix(graph: GraphModule, prefix: str) -> None:
     """Name a part's layers by their paths in the whole model, which is how selectors know them."""
     for node in graph.graph.nodes if prefix else ():
         if stack := node.meta.get("nn_module_stack"):
-            paths = origins.module_stack(node)
+            paths = origins.exported_stack(node)
             node.meta["nn_module_stack"] = {
                 key: (f"{prefix}.{path}".rstrip("."), kind) for key, (path, kind) in zip(stack, paths, strict=False)
             }
@@ -142,6 +143,7 @@ def plain_layout(tensor: Tensor) -> Tensor:
 def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> GraphModule:
     """An editable graph, without export's input guards: `Signature` checks inputs, with clearer messages."""
     dtypes = widening.other_dtypes(model) if is_exported(model) else ()
+    given = model
     if not is_exported(model):
         try:
             model = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)  # type: ignore[arg-type]
@@ -159,6 +161,8 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
     for node in [node for node in graph.graph.nodes if node.target == GUARDS]:
         graph.graph.erase_node(node)
         delattr(graph, GUARDS)
+    if isinstance(given, nn.Module) and not is_exported(given):
+        note_shared_modules(graph, given)
     graph.recompile()
     if dtypes:
         widening.compute_in_float32(graph, dtypes)

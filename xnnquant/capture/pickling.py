@@ -31,6 +31,7 @@ class Pickled:
     signature: Signature
     example: Flat
     from_one: frozenset[str]
+    shared_modules: list[list[str]] | None = None
 
     @staticmethod
     def of(captured: Captured) -> "Pickled":
@@ -51,6 +52,7 @@ class Pickled:
             signature=captured.signature,
             example=pytree.tree_map_only(Tensor, torch.zeros_like, captured.example),
             from_one=captured.from_one,
+            shared_modules=graph.meta.get(marks.SHARED_MODULES),
         )
 
     def captured(self) -> Captured:
@@ -59,7 +61,10 @@ class Pickled:
             tensor = self.tensors[path]
             attributes.store(graph, path, torch.nn.Parameter(tensor, tensor.is_floating_point()))
         copy_call_structure(self.calling, graph.graph)
-        return captured_again(graph, self.signature, self.example, self.from_one)
+        captured = captured_again(graph, self.signature, self.example, self.from_one)
+        if self.shared_modules is not None:
+            captured.graph.meta[marks.SHARED_MODULES] = self.shared_modules
+        return captured
 
 
 def _kept_meta(node: Node) -> dict[str, Any]:

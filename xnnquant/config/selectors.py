@@ -7,17 +7,17 @@ global, the innermost module wins within a kind, and None means float at every l
 import fnmatch
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.errors import closest
-from xnnquant.graph import layers, marks, origins
+from xnnquant.graph import call_names, layers, marks, origins
 from xnnquant.graph.nodes import aten, calls, operator_name
 from xnnquant.graph.torch_private import OpOverload
 
@@ -84,14 +84,20 @@ def type_key(kind: Any) -> str:
 class Resolver:
     """Applies selectors to the nodes of one graph, and remembers what the user should be told."""
 
-    def __init__(self, selectors: Selectors) -> None:
+    def __init__(self, selectors: Selectors, graph: GraphModule) -> None:
         self._selectors = selectors
         self._scheme = functools.cache(read_config)
         names = [(order, name, config) for order, (name, config) in enumerate(selectors.module_names.items())]
         self._exact = {name: (order, config) for order, name, config in names if not _is_pattern(name)}
         self._patterns = [(order, name, config) for order, name, config in names if _is_pattern(name)]
         self._used: set[str] = set()
-        self._paths: set[str] = set()
+        self._uncalled: dict[str, list[str]] = graph.meta.get(marks.UNCALLED_NAMES, {})
+        self._paths = {path for node in graph.graph.nodes for path in _real_paths(node)}
+        self._rows: list[str] = []
+        # A pattern goes by a module's other names only if it would match nothing without them.
+        self._idle_patterns = {
+            name for _, name, _ in self._patterns if not any(_matches(name, path) for path in self._paths - {""})
+        }
         self._types: set[str] = set()
         self._operators: set[str] = set()
         self._overruled: dict[tuple[str, str], str] = {}
@@ -115,26 +121,62 @@ class Resolver:
 
     def _by_name(self, node: Node) -> list[_Match]:
         weight = layers.own_weight_path(node)
-        owners = [path for path, _ in origins.module_stack(node)] + [weight.rpartition(".")[0] if weight else ""]
-        depths = {"": 0} | {path: path.count(".") + 1 for owner in owners for path in origins.prefixes(owner)}
+        depths = _real_paths(node)
         innermost = max(depths.values())
-        self._paths.update(depths)
         if weight:
             depths[weight] = innermost
+        others = self._other_paths(node, depths)
         matches = []
-        for path in depths.keys() & self._exact.keys():
-            order, config = self._exact[path]
-            depth = depths[path] + (path == weight)
-            matches.append(_Match(depth, order, name_label(path), config, depth >= innermost))
+        for path, depth in (others | depths).items():
+            if path in self._exact:
+                order, config = self._exact[path]
+                matches.append(_Match(depth + (path == weight), order, name_label(path), config, depth >= innermost))
+        call = node.meta.get(marks.CALL, "")
+        if call and call in self._exact and not layers.any_weight_of(node):
+            order, config = self._exact[call]
+            matches.append(_Match(innermost + 1, order, name_label(call), config, True))
         self._used.update(match.label for match in matches)
         best_exact = max((match[:2] for match in matches), default=(-1, -1))
         for order, name, config in self._patterns:
-            if found := [depth for path, depth in depths.items() if path and _matches(name, path)]:
+            paths = others if name in self._idle_patterns and others else {}
+            if found := [depth for path, depth in (paths | depths).items() if path and _matches(name, path)]:
                 self._used.add(name_label(name))
                 # 'blocks.*' also matches every leaf, which must not let it outrank the exact name 'blocks.0'.
                 depth = max(found) if (min(found), order) > best_exact else min(found)
                 matches.append(_Match(depth, order, name_label(name), config, max(found) == innermost))
         return matches
+
+    def _other_paths(self, node: Node, depths: Mapping[str, int]) -> dict[str, int]:
+        """Export's paths for this node's modules, and the second names of shared ones. None names another module."""
+        found = {}
+        for exported, _ in origins.exported_stack(node):
+            found.update({path: _depth(path) for path in origins.prefixes(exported)})
+        for shared in depths.keys() & self._uncalled.keys():
+            inside = [path for path in depths if origins.is_within(path, shared)]
+            for name in self._uncalled[shared]:
+                found.update({path: min(_depth(path), depths[shared] - 1) for path in origins.prefixes(name)})
+                found.update({name + path.removeprefix(shared): depths[path] for path in inside})
+        return {path: depth for path, depth in found.items() if path not in self._paths}
+
+    def has_unmatched_names(self) -> bool:
+        return any(name_label(name) not in self._used for name in self._exact)
+
+    def choose_rows(self, rows: Mapping[Node, str]) -> dict[Node, Choice]:
+        """For the rows of the rewritten graph, what the names ask that have matched nothing in the exported one."""
+        self._rows = list(rows.values())
+        left = [str(name) for name in self._exact if name_label(name) not in self._used]
+        chosen = {}
+        for name in sorted(left, key=len):  # one step of a call overrules the whole call
+            nodes = _rows_named(name, rows)
+            if nodes or self._is_added_later(name):
+                self._used.add(name_label(name))
+            chosen.update(dict.fromkeys(nodes, self._choice(self._exact[name][1], name_label(name), True)))
+        return chosen
+
+    def _is_added_later(self, name: str) -> bool:
+        """Whether this is a report's name for an operator that a technique adds, and which is float in any case."""
+        path, _, operator = name.rpartition(":")
+        return path in self._paths and operator.partition("#")[0] in (call_names.SMOOTHING, call_names.ROTATION)
 
     def _by_type(self, node: Node) -> list[_Match]:
         stack = [kind for _, kind in origins.module_stack(node)]
@@ -163,7 +205,7 @@ class Resolver:
         """A sentence for each selector that has matched no node."""
         selectors, short_types = self._selectors, [kind.rpartition(".")[2] for kind in self._types]
         candidates: list[tuple[str, Any, str, Iterable[str]]] = [
-            *((name_label(n), getattr(n, "pattern", n), "modules", self._paths - {""}) for n in selectors.module_names),
+            *((name_label(n), getattr(n, "pattern", n), "modules", self._alike(n)) for n in selectors.module_names),
             *((_type_label(t), type_key(t).rpartition(".")[2], "types", short_types) for t in selectors.module_types),
             *((f"operator {o}", operator_name(o), "operators", self._operators) for o in selectors.operator_types),
         ]
@@ -173,12 +215,43 @@ class Resolver:
             if label not in self._used
         }
 
+    def _alike(self, name: Name) -> Iterable[str]:
+        """The names of this one's kind: those of rows, or those of modules."""
+        is_a_row = isinstance(name, str) and (":" in name or "#" in name)
+        return self._rows if is_a_row else self._paths - {""}
+
     def differences_from_stock(self) -> list[str]:
         return [
             f"For {path!r}, the selector {winner} wins over {first}. ExecuTorch's quantizer would have used "
             f"{first}, because it was set first. Set {winner} first to make both agree."
             for (winner, first), path in self._overruled.items()
         ]
+
+
+def _depth(path: str) -> int:
+    return path.count(".") + 1
+
+
+def _real_paths(node: Node) -> dict[str, int]:
+    """The modules that a node is in, or whose weight it applies, each with its depth."""
+    owners = [path for path, _ in origins.module_stack(node)]
+    weight = layers.own_weight_path(node)
+    if weight:
+        owners.append(weight.rpartition(".")[0])
+    return {"": 0} | {path: _depth(path) for owner in owners for path in origins.prefixes(owner)}
+
+
+def _rows_named(name: str, rows: Mapping[Node, str]) -> list[Node]:
+    """That row with its later calls or steps. For a step that these rewrites have not made, the whole call."""
+    found = []
+    for node, row in rows.items():
+        whole = call_names.call_of_step(row)
+        if whole != node.meta.get(marks.CALL):
+            whole = row.partition("#")[0]
+        if name in (row, whole):
+            found.append(node)
+    call = call_names.call_of_step(name)
+    return found or [node for node in rows if node.meta.get(marks.CALL) == call]
 
 
 def _type_label(kind: Any) -> str:

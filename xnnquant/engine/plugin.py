@@ -27,6 +27,7 @@ from xnnquant.annotation.observers.fake_quant import (
 from xnnquant.annotation.planning.annotation import place_fake_quants
 from xnnquant.annotation.planning.decisions import Plan
 from xnnquant.annotation.planning.planner import plan_again
+from xnnquant.annotation.planning.rows import select_rows
 from xnnquant.annotation.rewrites import rewrite
 from xnnquant.annotation.rewrites.misfolds import refuse_misfolds
 from xnnquant.annotation.rewrites.no_ops import DROPOUTS
@@ -35,6 +36,7 @@ from xnnquant.capture.fingerprint import fingerprint_of
 from xnnquant.capture.widening import OTHER_FLOATS, compute_in_float32, other_dtypes
 from xnnquant.config.settings import Settings
 from xnnquant.engine import ptq
+from xnnquant.engine.algorithms.smoothquant import may_add_a_multiply
 from xnnquant.engine.calibration import loaded_ranges
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.input_recorder import RECORDER, InputRecorder
@@ -45,6 +47,7 @@ from xnnquant.graph import attributes, hooks, marks
 from xnnquant.graph.closeness import RUINED_DB
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import bypass, tidy
+from xnnquant.graph.layers import layers
 from xnnquant.graph.nodes import calls_to, is_tensor, operand, value
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.tracing import exclusively
@@ -74,6 +77,7 @@ class PluginFlow:
         if not trains:
             set_first_state_aside(graph)
         rewrite(graph, trainable=trains)
+        select_rows(graph, resolver)
         # A script may use one quantizer for several graphs, so a selector need not match in each.
         pipeline.review_selectors([resolver], must_match=self._settings.strict)
         graph.meta[_SELECTED_BY] = _token(self._quantizer)
@@ -86,7 +90,7 @@ class PluginFlow:
         if _SELECTED_BY not in graph.meta:
             self._quantizer.transform_for_annotation(graph)
         elif graph.meta[_SELECTED_BY] != _token(self._quantizer):  # composed with a later one of our kind
-            pipeline.select(self._settings, graph, trainable=self._trains(graph))
+            select_rows(graph, pipeline.select(self._settings, graph, trainable=self._trains(graph)))
             graph.meta[_SELECTED_BY] = _token(self._quantizer)
         _decide(self._settings, graph)
 
@@ -105,7 +109,21 @@ class PluginFlow:
 
     def explain(self, transformed: GraphModule) -> Plan:
         _decide(dataclasses.replace(self._settings, strict=False), transformed)
-        return Plan.of(transformed)
+        return dataclasses.replace(Plan.of(transformed), notes=self._smoothing_notes(transformed))
+
+    def _smoothing_notes(self, planned: GraphModule) -> tuple[str, ...]:
+        switch = self._settings.recovery.smooth
+        if switch is False or self._trains(planned):
+            return ()
+        is_strict = self._settings.strict
+        count = sum(may_add_a_multiply(each, is_forced=bool(switch), is_strict=is_strict) for each in layers(planned))
+        if not count:
+            return ()
+        return (
+            f"Where the samples show a gain, smoothing adds a float multiply before or after a layer, here at up to "
+            f"{count}. Its row in the report is 'LAYER:smoothing'. strict=True keeps those away from static layers, "
+            "and Recovery(smooth=False) from all.",
+        )
 
     def _trains(self, graph: GraphModule) -> bool:
         has_training_norm = any("batch_norm" in str(node.target) for node in modes.training_nodes(graph))

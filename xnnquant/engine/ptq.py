@@ -221,7 +221,7 @@ class _Engine:
         trusted = dict(statistics)
 
         def smoothing(name: str, graph: GraphModule) -> list[Gain]:
-            return smoothquant.apply(graph, trusted[name], is_forced=bool(switch))
+            return smoothquant.apply(graph, trusted[name], is_forced=bool(switch), is_strict=self.settings.strict)
 
         for _ in range(_TRIES_OF_SMOOTHING):
             harmed = self._try(switch, smoothing)

@@ -14,9 +14,9 @@ from xnnquant.graph import attributes, history, marks, origins, scratch
 from xnnquant.graph.nodes import aten, calls_to, is_tensor, rank, same_sizes, shape, symbolic_count, value
 from xnnquant.graph.torch_private import FakeTensorMode, call_on_fakes, pytree
 
-_PLACE = ("nn_module_stack", "stack_trace", history.KEY)
+_PLACE = ("nn_module_stack", marks.MODULES, "stack_trace", history.KEY)
 _INHERITED = (*_PLACE, "custom")
-_INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.KEEP_FLOAT, marks.COUNTERPART)
+_INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.CALL, marks.ADDED_FOR, marks.KEEP_FLOAT, marks.COUNTERPART)
 _REWRITE = "xnnquant.rewrite"
 
 
@@ -67,6 +67,15 @@ class Builder:
     def keep_float(self, reason: str) -> None:
         """Ask the planner not to quantize the arithmetic emitted from here on."""
         self._meta[marks.KEEP_FLOAT] = reason
+
+    def add_for(self, technique: str, layer: Node | None = None) -> None:
+        """Name what is emitted from here on after a technique, and count it to the `layer`'s module and selector."""
+        for key in ("nn_module_stack", marks.MODULES, marks.CHOICE):
+            if layer is not None and key in layer.meta:
+                self._meta[key] = layer.meta[key]
+        if not self.module.meta.get(marks.EXPORTED_NAMES):
+            self._meta.pop(marks.CALL, None)
+            self._meta[marks.ADDED_FOR] = technique
 
     def leave_module(self) -> None:
         """ExecuTorch's quantizer finds some operators by their innermost module's type, and fails on others there."""

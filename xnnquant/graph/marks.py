@@ -12,6 +12,9 @@ from xnnquant.graph.nodes import is_tensor, written_inputs
 
 CHOICE = "xnnquant.choice"  # what the selectors ask for
 OPERATOR = "xnnquant.operator"  # the exported operator that a rewritten node came from
+MODULES = "xnnquant.modules"  # the real path of each module in the node's `nn_module_stack`
+CALL = "xnnquant.call"  # the name of the exported call that a node came from
+ADDED_FOR = "xnnquant.added_for"  # the technique that has added an operator which the model lacks
 COUNTERPART = "xnnquant.counterpart"  # in QAT, the position of the model's call that this node came from
 KEEP_FLOAT = "xnnquant.keep_float"  # why a rewrite or a measurement wants this operator in float
 FRAGILE = "xnnquant.fragile"  # why the planner keeps this operator out of float16 too
@@ -29,6 +32,10 @@ TIED_TABLE = "xnnquant.tied_table"  # identifies the table of a lookup, and the 
 SEPARATE_BIAS = "xnnquant.separate_bias"  # set on the add that applies the bias of the layer before it
 KEEPS_SCALE = "xnnquant.keeps_scale"  # set on what conversion adds between a dequantize and an equal quantize
 HELPER = "xnnquant.helper"  # set on a layer that a rewrite made up, whose weight is not the user's
+SHARED_MODULES = "xnnquant.shared_modules"  # on a whole graph: the groups of paths that are one module of its model
+UNCALLED_NAMES = "xnnquant.uncalled_names"  # on a whole graph: for a module's path, its others that nothing calls
+EXPORTED_NAMES = "xnnquant.exported_names"  # set on a whole graph whose rows go by export's paths, and count in order
+INT8_DECODING = "xnnquant.int8_decoding"  # set on a whole graph that also rounds what follows its last layers
 POOL_TAPS = "xnnquant.pool_taps"  # on a whole graph: its own limit for an unpadded average pool to become a conv
 
 

@@ -12,6 +12,14 @@ _GENERATED = ("_constant", "_folded", "lifted_tensor", "_tensor_constant")
 
 def module_stack(node: Node) -> list[tuple[str, str]]:
     """The path and qualified type name of each module around this node, outermost first."""
+    stack = exported_stack(node)
+    for depth, path in enumerate(node.meta.get(marks.MODULES, ())[: len(stack)]):
+        stack[depth] = (path, stack[depth][1])
+    return stack
+
+
+def exported_stack(node: Node) -> list[tuple[str, str]]:
+    """The same with the paths that export has recorded, which `module_paths.py` corrects."""
     stack = []
     for path, kind in (node.meta.get("nn_module_stack") or {}).values():
         if not path.startswith("_empty_nn_module_stack"):

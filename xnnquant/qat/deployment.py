@@ -62,6 +62,7 @@ class Deployment:
             recorder = Recorder()
             captured = self._capture(model, recorder)
             graph = captured.graph
+            migrations.select_as_trained(graph, self.version)
             exported = []
 
             def remember_and_deploy(graph: GraphModule) -> None:

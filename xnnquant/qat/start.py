@@ -17,13 +17,14 @@ from torch.fx import GraphModule, Node
 from xnnquant.annotation.observers.fake_quant import WeightFakeQuant
 from xnnquant.annotation.planning import planner
 from xnnquant.annotation.planning.annotation import Placement
-from xnnquant.annotation.planning.planner import layer_name
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.annotation.rewrites.affine import per_weight_element
 from xnnquant.config.grids import WeightGrid
 from xnnquant.config.selectors import choice_of
 from xnnquant.engine.algorithms.structure.channels import scaled_arguments
 from xnnquant.errors import FileFormatError
 from xnnquant.graph import marks
+from xnnquant.graph.call_names import SMOOTHING
 from xnnquant.graph.editing import Builder, tidy
 from xnnquant.graph.layers import Layer, weight_of
 from xnnquant.graph.nodes import aten, calls, operand, shape
@@ -127,9 +128,9 @@ def _overrule(node: Node, precision: Mapping[str, Any]) -> None:
 def _multiply(module: GraphModule, before: Node, source: Node, factors: Tensor, side: str, like: Node) -> Node:
     emit = Builder(module, before)
     emit.keep_float("added by accuracy recovery")
+    emit.add_for(SMOOTHING, like)
     product = emit(aten.mul.Tensor, source, emit.constant(factors))
     product.meta.pop(marks.COUNTERPART, None)
-    product.meta |= {key: like.meta.get(key) for key in ("nn_module_stack", marks.CHOICE)}
     product.meta |= {marks.OPERATOR: aten.mul.Tensor, side: factors}
     return product
 

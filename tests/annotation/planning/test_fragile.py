@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import xnnquant
-from tests.kit import STATIC, Net, conv, everywhere, exported, images, plugin_convert, sqnr, tokens
+from tests.kit import STATIC, Net, conv, everywhere, exported, images, plugin_convert, precisions, sqnr, tokens
 from xnnquant import ConfigError
 from xnnquant.errors import quietly
 
@@ -61,6 +61,34 @@ def test_a_fixed_basis_outside_any_layer_is_reported(product, sizes):
     assert (row.weight, row.precision) == ("experts", "float")
     with pytest.raises(ConfigError, match="no int8 form"):
         plugin_convert(model, tokens(), everywhere(STATIC, strict=True))
+
+
+def on_a_grid(m, x):
+    centres, scores = m.head(x).sigmoid().split(2, 1)
+    return (centres * 2 - 0.5 + m.grid) * 8, scores
+
+
+def from_anchors(m, x):
+    near, far = m.head(x).relu().split(2, 1)
+    return torch.cat([m.grid - near, m.grid + far], 1), m.head(x).amax(1)
+
+
+def on_a_grid_of_any_size(m, x):
+    offsets = m.head(x)
+    return offsets + 16 * torch.arange(offsets.shape[-1]).float().to(x.device), offsets.amax(1)
+
+
+@pytest.mark.parametrize("decode", [on_a_grid, from_anchors, on_a_grid_of_any_size])
+def test_boxes_are_decoded_without_another_rounding(decode):
+    model, inputs = Net(decode, head=conv(), grid=torch.linspace(0, 80, 8).expand(1, 2, 8, 8).clone()), images()
+    converted = plugin_convert(model, inputs, everywhere(STATIC))
+    assert precisions(converted)["head"] == "static int8"
+    assert (converted(*inputs)[0] - model(*inputs)[0]).abs().max() < 0.1  # a step of int8 would be 0.3 or more
+
+
+def test_a_last_residual_sum_stays_int8():
+    model = Net(lambda m, x: (m.a(x) + x).relu(), a=conv())
+    assert {row.precision for row in everywhere(STATIC).explain(exported(model, images()))} == {"static int8"}
 
 
 def test_the_peaks_of_a_heat_map_are_not_tied():

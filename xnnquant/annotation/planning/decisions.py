@@ -79,6 +79,7 @@ class Plan:
     """The decisions for one graph, in the order that it runs."""
 
     decisions: tuple[Decision, ...]
+    notes: tuple[str, ...] = ()  # what calibration may add to them
 
     @staticmethod
     def of(module: GraphModule) -> "Plan":
@@ -92,4 +93,5 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [(d.name, d.operator, d.precision, d.selector, d.reason) for d in self.decisions]
-        return format_table(rows, ("layer", "operator", "precision", "selector", "reason"))
+        table = format_table(rows, ("layer", "operator", "precision", "selector", "reason"))
+        return "\n\n".join([table, *self.notes])

@@ -10,7 +10,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.closeness import MASK_MAGNITUDE
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import weight_of
-from xnnquant.graph.nodes import aten, calls, inputs_among, is_float32, is_tensor, operator_name, tensor_inputs
+from xnnquant.graph.nodes import aten, calls, inputs_among, is_float32, is_tensor, operand, operator_name, tensor_inputs
 from xnnquant.graph.torch_private import pytree
 
 _COORDINATE_MAGNITUDE = 8
@@ -24,6 +24,7 @@ _SQUASHING = {"sigmoid", "softmax", "tanh", "hardsigmoid"}
 _STATISTICS = {"mean", "sum", "pow", "square", "var", "abs", "sqrt", "clamp", "clamp_min", "linalg_vector_norm"}
 _SUMMING = {"add", "mul", "sum", "mean", "sqrt", "avg_pool2d"}
 _INVERTING = {"rsqrt", "sqrt", "reciprocal", "log", "log10", "log2"}
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
 _POSITIONAL = {"sin", "cos", "floor", "ceil", "round", "trunc", "grid_sampler", "grid_sampler_2d", "remainder"}
 
 
@@ -41,7 +42,9 @@ def find_fragile(module: GraphModule) -> dict[Node, str]:
     for node in nodes:
         if weight_of(node) or calls(node, aten.bmm.default) or not learned.isdisjoint(tensor_inputs(node)):
             learned.add(node)
+    decoding = set() if module.meta.get(marks.INT8_DECODING) else _decoding(nodes, learned)
     found = {
+        "it decodes the last layers' results, which costs little in float": decoding,
         "it mixes bounded scores with much larger values": _mixed_joins(nodes, magnitudes),
         "it computes positions or indices": _positions(nodes, learned),
         "its peaks are found by comparing neighbours, which int8 would make equal": _peaks(nodes),
@@ -168,6 +171,29 @@ def _peaks(nodes: list[Node]) -> set[Node]:
         pools |= {side for side in sides if "max_pool" in _name(side) and side.args[0] in sides}
     light = _upstream(nodes, pools, {node for node in nodes if not weight_of(node) and len(tensor_inputs(node)) == 1})
     return light | {source for node in light for source in tensor_inputs(node) if weight_of(source)}
+
+
+def _decoding(nodes: list[Node], learned: set[Node]) -> set[Node]:
+    """All around the arithmetic that takes the last layers' results to other units, as to pixels on a grid of anchors.
+
+    Each int8 result on that way would have 256 values for the whole picture.
+    """
+    products = {node for node in nodes if weight_of(node) or calls(node, aten.bmm.default)}
+    inner = _upstream(nodes, products, set(nodes))
+    read = inner | {source for node in inner for source in tensor_inputs(node)}
+    tail = learned - inner
+    decoded: set[Node] = set()
+    for node in nodes:
+        if node not in tail:
+            continue
+        sources = tensor_inputs(node)
+        # A residual sum or a gate combines only what layers compute or read.
+        has_other_operand = any(marks.is_constant(each) or not (each in learned or each in read) for each in sources)
+        is_arithmetic = operator_name(node.meta.get(marks.OPERATOR, node.target)) in _ARITHMETIC
+        if (is_arithmetic and has_other_operand) or not decoded.isdisjoint(sources):
+            decoded.add(node)
+    fused = {node for node in tail if kind_of(node) is Kind.CLAMP and operand(node) in products}
+    return _upstream(nodes, decoded, tail - fused)
 
 
 def _mixed_joins(nodes: list[Node], magnitudes: dict[Node, float]) -> set[Node]:

@@ -1,7 +1,6 @@
 """Reads a rewritten graph and decides each operator's precision. It changes only `node.meta`."""
 
 import dataclasses
-from collections import Counter
 
 from torch.fx import GraphModule, Node
 
@@ -10,6 +9,7 @@ from xnnquant.annotation.planning.decisions import Decision, decided_nodes, deci
 from xnnquant.annotation.planning.fragile import find_fragile
 from xnnquant.annotation.planning.half import half_obstacle, runs_half, updates_of_state
 from xnnquant.annotation.planning.operators import Kind, Row, is_layer, kind_of, row_of
+from xnnquant.annotation.planning.rows import is_selected_by_its_name, layer_name, row_names
 from xnnquant.annotation.rewrites.activations import FUSABLE
 from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import Choice, choice_of
@@ -27,11 +27,10 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
     """With `all_embeddings`, an embedding is quantized even if no selector names it."""
     fragile = find_fragile(module)
     never_half = updates_of_state(module) | fragile
-    names = Counter[str]()
+    names = row_names(module)
     module.meta[_ALL_EMBEDDINGS] = all_embeddings
     for node in module.graph.nodes:
         if is_annotated(node) and marks.DECISION in node.meta:  # by an earlier quantizer of our kind
-            names[node.meta[marks.DECISION].name.partition("#")[0]] += 1
             continue
         node.meta.pop(marks.DECISION, None)
         node.meta.pop(marks.FRAGILE, None)
@@ -39,13 +38,10 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
             node.meta[marks.FRAGILE] = never_half[node]
         row = row_of(node)
         asks_for_half = choice_of(node).is_half and is_float32(node)
-        if node.op != "call_function" or marks.is_constant(node) or not (row or any_weight_of(node) or asks_for_half):
+        if node not in names or not (row or any_weight_of(node) or asks_for_half or is_selected_by_its_name(node)):
             continue
-        decision = _decide(node, row, fragile.get(node) or node.meta.get(marks.KEEP_FLOAT), all_embeddings)
-        names[decision.name] += 1
-        if names[decision.name] > 1:
-            decision = dataclasses.replace(decision, name=f"{decision.name}#{names[decision.name]}")
-        node.meta[marks.DECISION] = decision
+        fragility = fragile.get(node) or node.meta.get(marks.KEEP_FLOAT)
+        node.meta[marks.DECISION] = _decide(node, names[node], row, fragility, all_embeddings)
     _follow_inputs(module)
     _follow_half_inputs(module)
 
@@ -55,29 +51,19 @@ def plan_again(module: GraphModule) -> None:
     plan(module, all_embeddings=module.meta[_ALL_EMBEDDINGS])
 
 
-def layer_name(node: Node) -> str:
-    """The name that selects this layer."""
-    if path := own_weight_path(node):
-        return path.removesuffix(".weight")
-    if weight_of(node) and not node.meta.get(marks.HELPER) and origins.module_path(node):
-        return origins.module_path(node)
-    return f"{origins.module_path(node)}:{operator_name(node.meta.get(marks.OPERATOR, node.target))}".lstrip(":")
-
-
-def _weight_name(node: Node, layer: str) -> str:
+def _weight_name(node: Node) -> str:
     """A tied weight goes by the name that it has in this layer's own module."""
     stray = None if weight_of(node) else any_weight_of(node)
-    return (origins.parameter_path(stray) if stray else own_weight_path(node)) or f"{layer}.weight"
+    return (origins.parameter_path(stray) if stray else own_weight_path(node)) or f"{layer_name(node)}.weight"
 
 
-def _decide(node: Node, row: Row | None, fragility: str | None, all_embeddings: bool) -> Decision:
+def _decide(node: Node, name: str, row: Row | None, fragility: str | None, all_embeddings: bool) -> Decision:
     choice = choice_of(node)
     weight = None if node.meta.get(marks.HELPER) else any_weight_of(node)
-    name = layer_name(node)
     operator = row.name if row else operator_name(node.target)
     if node.meta.get(marks.HELPER):
         operator = operator_name(node.meta.get(marks.OPERATOR, node.target))
-    decision = Decision(name, operator, choice.selector, weight=_weight_name(node, name) if weight else None)
+    decision = Decision(name, operator, choice.selector, weight=_weight_name(node) if weight else None)
     has_weights = weight is not None or (row is not None and row.kind in (Kind.LAYER, Kind.UNSUPPORTED))
 
     def stays_float(reason: str, asked: bool = True) -> Decision:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import scheme_of
-from xnnquant.annotation.planning.planner import layer_name
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.engine.algorithms.structure.channels import ChannelGroup, find_groups, rescale
 from xnnquant.engine.calibration.gains import Gain
 from xnnquant.errors import ConfigError, closest

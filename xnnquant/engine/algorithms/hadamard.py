@@ -13,12 +13,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import scheme_of
-from xnnquant.annotation.planning.planner import layer_name, plan_again
+from xnnquant.annotation.planning.planner import plan_again
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.config.grids import WeightGrid
 from xnnquant.engine.algorithms.gptq import remaining_noise
 from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.statistics import ByTensor, Request
-from xnnquant.graph import marks, products
+from xnnquant.graph import call_names, marks, products
 from xnnquant.graph.closeness import decibels
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import Builder, can_reshape_to
@@ -91,6 +92,7 @@ def _noise(rows: Tensor, weight: Tensor) -> float:
 def _mix(module: GraphModule, source: Node, readers: list[Layer], matrix: Tensor) -> None:
     emit = Builder(module, readers[0].node)
     emit.keep_float("part of a Hadamard transform")
+    emit.add_for(call_names.ROTATION)
     product = emit(aten.linear.default, emit(aten.reshape.default, source, [-1, _BLOCK]), emit.constant(matrix.clone()))
     product.meta[marks.HELPER] = True
     mixed = emit.reshape(product, shape(source))

@@ -17,7 +17,8 @@ from xnnquant.annotation.planning.annotation import Placement
 from xnnquant.annotation.planning.automatic import dynamic_choice
 from xnnquant.annotation.planning.decisions import decided_nodes, scheme_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
-from xnnquant.annotation.planning.planner import fused_chain, layer_name, plan_again, runs_static
+from xnnquant.annotation.planning.planner import fused_chain, plan_again, runs_static
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.config.selectors import AUTOMATIC, choice_of
 from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.judge import Trial

@@ -15,12 +15,13 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import scheme_of
-from xnnquant.annotation.planning.planner import layer_name, plan_again
+from xnnquant.annotation.planning.planner import plan_again
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.config.grids import WeightGrid
 from xnnquant.engine.algorithms.structure.channels import add_to_bias
 from xnnquant.engine.algorithms.structure.residual_streams import Stream, find_streams
 from xnnquant.engine.calibration.gains import Gain
-from xnnquant.graph import history, marks
+from xnnquant.graph import call_names, history, marks
 from xnnquant.graph.closeness import decibels
 from xnnquant.graph.constants import evaluate, fold_constants, set_argument
 from xnnquant.graph.editing import Builder, bypass
@@ -133,6 +134,7 @@ def _rounding_error(weight: Tensor) -> Tensor:
 def _builder(module: GraphModule, before: Node) -> Builder:
     emit = Builder(module, before)
     emit.keep_float("part of the residual stream's rotation")
+    emit.add_for(call_names.ROTATION)
     return emit
 
 

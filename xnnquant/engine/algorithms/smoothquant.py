@@ -5,6 +5,7 @@ the least rounding noise is kept. It is folded into the producer where that is e
 added to the graph only for a large gain.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,13 +15,15 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import scheme_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
-from xnnquant.annotation.planning.planner import fused_chain, layer_name, plan_again, runs_static
+from xnnquant.annotation.planning.planner import fused_chain, plan_again, runs_static
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.engine.algorithms import noise
 from xnnquant.engine.algorithms.structure.channels import ChannelGroup, Layout, find_groups, rescale, scaled_arguments
 from xnnquant.engine.algorithms.structure.tied_tables import table_noise
 from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.statistics import ByTensor, ChannelStatistics, Request
 from xnnquant.graph import edits, history, marks
+from xnnquant.graph.call_names import SMOOTHING
 from xnnquant.graph.closeness import decibels
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import Layer, layers
@@ -48,8 +51,10 @@ def requests(module: GraphModule) -> Iterator[Request]:
             yield Request(fused_chain(layer.node)[-1], layer.channel_dim)
 
 
-def apply(module: GraphModule, statistics: ByTensor, *, is_forced: bool) -> list[Gain]:
-    smoother, folded = _Smoother(module, dict(statistics), is_forced), set()
+def apply(module: GraphModule, statistics: ByTensor, *, is_forced: bool, is_strict: bool = False) -> list[Gain]:
+    smoother = _Smoother(module, dict(statistics), is_forced)
+    may_multiply_beside = functools.partial(may_add_a_multiply, is_forced=is_forced, is_strict=is_strict)
+    folded = set()
     if statistics:
         for group in find_groups(module):
             if not group.obstacle:
@@ -57,13 +62,21 @@ def apply(module: GraphModule, statistics: ByTensor, *, is_forced: bool) -> list
                 smoother.fold(group)
                 continue
             for source in dict.fromkeys(layer.input for layer in group.consumers):
-                smoother.multiply_input(source, [layer for layer in group.consumers if layer.input is source])
+                readers = [layer for layer in group.consumers if layer.input is source]
+                smoother.multiply_input(source, list(filter(may_multiply_beside, readers)))
     smoother.plan_multiplies()  # a table before one is float now
-    for layer in layers(module):
+    for layer in filter(may_multiply_beside, layers(module)):
         if runs_static(layer.node) and layer.node not in folded and not layer.node.meta.get(marks.HELPER):
             smoother.multiply_output(layer)
     smoother.plan_multiplies()
     return smoother.gains
+
+
+def may_add_a_multiply(layer: Layer, *, is_forced: bool, is_strict: bool) -> bool:
+    """A multiply is float, so it would break up the int8 that a strict quantizer has asked for."""
+    if scheme_of(layer.node) is None:
+        return False
+    return is_forced or not (is_strict and runs_static(layer.node))
 
 
 def steady(statistics: ByTensor, shifted: ByTensor) -> ByTensor:
@@ -176,9 +189,8 @@ class _Smoother:
     def multiply(self, before: Node, source: Node, factors: Tensor, dim: int, like: Node | None = None) -> Node:
         emit = Builder(self.module, before)
         emit.keep_float("added by smoothing")
+        emit.add_for(SMOOTHING, like)
         product = emit(aten.mul.Tensor, source, emit.constant(_along(factors, source, dim)))
-        for key in ("nn_module_stack", marks.CHOICE):
-            product.meta[key] = (like or before).meta.get(key)
         product.meta[marks.OPERATOR], self.is_planned = aten.mul.Tensor, False
         return product
 

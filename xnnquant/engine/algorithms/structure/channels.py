@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.planning.planner import layer_name
+from xnnquant.annotation.planning.rows import layer_name
 from xnnquant.graph import edits, history, marks
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.layers import Layer
