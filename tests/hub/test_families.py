@@ -20,9 +20,9 @@ from tests.hub.kit import (
     tiny_model,
 )
 from tests.kit import assert_same_state, precisions, sqnr
+from xnnquant.hub.search import TaskSearch
 from xnnquant.hub.text import experts
 from xnnquant.hub.text import windows as text
-from xnnquant.hub.text.search import DecoderSearch
 from xnnquant.runtime.targets import HOST
 
 WORKING = [family for family, each in FAMILIES.items() if not each.refusal]
@@ -38,13 +38,13 @@ def worst_piece(expected, found):
 @pytest.fixture
 def in_int8(monkeypatch):
     """Gets each build's program with all layers in int8, in which a small fault is not lost in the rounding."""
-    programs, best = [], DecoderSearch.best
+    programs, best = [], TaskSearch.best
 
     def both(search, *limits):
         programs.append(search.in_int8())
         return best(search, *limits)
 
-    monkeypatch.setattr(DecoderSearch, "best", both)
+    monkeypatch.setattr(TaskSearch, "best", both)
     return programs
 
 

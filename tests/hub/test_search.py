@@ -10,9 +10,8 @@ import xnnquant
 from tests.hub.kit import quantized, sqnr_in_pieces, tiny_model
 from tests.kit import precisions
 from xnnquant import ConfigError
+from xnnquant.engine.search import weight_widths
 from xnnquant.graph.attributes import state_of
-from xnnquant.hub.text.precisions import FOUR_BIT, Ranking
-from xnnquant.hub.text.search import DecoderSearch
 
 
 def confident(**changes):
@@ -46,32 +45,15 @@ def test_the_default_keeps_the_kl_on_the_runtime_with_some_layers_in_4_bits(by_d
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [0.1, 10])
 def test_estimates_that_are_far_off_are_corrected(error, by_default, monkeypatch):
-    exact = xnnquant.hub.text.precisions.added_kl
+    exact = weight_widths.added_kl
     monkeypatch.setattr(
-        xnnquant.hub.text.precisions,
+        weight_widths,
         "added_kl",
         lambda *args, **options: {node: [error * kl for kl in each] for node, each in exact(*args, **options).items()},
     )
     result = quantized(confident(), calibration=None)
     assert chosen_kl(result) <= 0.05
     assert abs(four_bit_layers(result) - four_bit_layers(by_default)) <= 1
-
-
-@pytest.mark.slow
-def test_where_int8_layers_gain_too_little_all_are_rounded_again(monkeypatch):
-    in_four_bits, rounded, next_in_int8 = [], DecoderSearch._rounded, Ranking.next_in_int8
-
-    def counted(search, chosen):
-        in_four_bits.append(sum(config is FOUR_BIT for config in chosen.values()))
-        return rounded(search, chosen)
-
-    monkeypatch.setattr(DecoderSearch, "_rounded", counted)
-    monkeypatch.setattr(xnnquant.hub.text.search, "_NEAR", (0.75, math.inf))  # the estimates stay as they are
-    monkeypatch.setattr(Ranking, "next_in_int8", lambda ranking, chosen, share: next_in_int8(ranking, chosen, 0))
-    result = quantized(confident(num_hidden_layers=4), calibration=None)
-    first, second = in_four_bits
-    assert 0 < four_bit_layers(result) <= second == first - 2
-    assert chosen_kl(result) <= 0.05
 
 
 def test_a_kl_out_of_reach_is_named():

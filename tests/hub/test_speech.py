@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import xnnquant
-from tests.kit import sqnr
+from tests.kit import precisions, sqnr
 from xnnquant.cli import main
 from xnnquant.hub.speech import clips, whisper
 from xnnquant.hub.speech.prompt import Steering, settle_prompt
@@ -78,6 +78,15 @@ def built(model, processor, tmp_path_factory):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.generation_config.to_dict() == settings
     return result, folder
+
+
+@pytest.mark.slow
+def test_a_size_is_met_with_four_bits_for_some_layers(model, processor, built):
+    most = len(built[0].to_pte()) - 10_000
+    result = xnnquant.quantize_speech_model(model, processor, max_bytes=most)
+    found = [each for graph in result._program.graphs.values() for each in precisions(graph).values()]
+    assert most - 5000 < len(result.to_pte()) <= most
+    assert "dynamic int8" in found and any("int4" in each for each in found)
 
 
 def noise(count, seed=0):

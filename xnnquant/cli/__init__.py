@@ -81,6 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     transcribe.add_argument("audio", type=Path, help="a recording or a video, of any length")
     for each in (quantize, llm, speech):
         each.add_argument("--max-size", type=_size, metavar="SIZE", help="the most accurate program that fits, as 90MB")
+        each.add_argument("--target", choices=("phone", "x86"), help="whose time to save; by default a phone's")
         each.add_argument("--report", type=Path, metavar="FILE", help="write the report as an HTML page")
     for each in (quantize, llm, speech, verify):
         each.add_argument(

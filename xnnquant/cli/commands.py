@@ -88,7 +88,9 @@ def quantize(arguments: Namespace) -> str:
         path and read_calibration(path, signature, example) for path in (arguments.calibration, arguments.validation)
     )
     if arguments.min_sqnr is None and arguments.max_size is None:
-        result = quantizing.quantize(model, example, samples, quantizer=quantizer, validation=validation)
+        result = quantizing.quantize(
+            model, example, samples, quantizer=quantizer, validation=validation, target=arguments.target
+        )
     else:
         budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size}
         result = tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
@@ -137,6 +139,7 @@ def llm(arguments: Namespace) -> str:
         quantizer=_quantizer(arguments.recipe),
         device=arguments.device,
         images=arguments.images,
+        target=arguments.target,
     )
     with progress.every_stage():
         return _deliver(result, arguments)
@@ -160,6 +163,7 @@ def speech(arguments: Namespace) -> str:
         language=arguments.language,
         max_bytes=arguments.max_size,
         quantizer=_quantizer(arguments.recipe),
+        target=arguments.target,
     )
     with progress.every_stage():
         return _deliver(result, arguments)

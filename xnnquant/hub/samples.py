@@ -1,5 +1,6 @@
 """The user's samples: finding them in folders and files, and splitting them so that none fitted is reported on."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -128,9 +129,13 @@ def split_samples(own: Sequence[Any], make_up: MakeUp, wanted: Counts, held_out_
     return Split(fitted, judging, choosing, reported)
 
 
-def encoder_dataset(
-    method: str, fitted: Sequence[Tensor], judging: Sequence[Tensor], device: torch.device = CPU
-) -> Dataset:
-    """For a method that takes one picture or clip, and needs only a few of them."""
+def decoder_dataset(fitted: Sequence[Sample], judging: Sequence[Sample], device: torch.device = CPU) -> Dataset:
+    """For a method that gives logits."""
+    return Dataset(fitted, judging, judged_by_kl=frozenset({fitted[0].method}), device=device)
+
+
+def with_an_encoder(dataset: Dataset, method: str, fitted: Sequence[Tensor], judging: Sequence[Tensor]) -> Dataset:
+    """Adds a method that takes one picture or clip, and needs only a few of them."""
     few = [Sample(method, [each]) for each in fitted[:_FITTED_BY_AN_ENCODER]]
-    return Dataset(few, [Sample(method, [judging[-1]])], device=device)
+    last = Sample(method, [judging[-1]])
+    return dataclasses.replace(dataset, fitted=[*dataset.fitted, *few], judging=[*dataset.judging, last])

@@ -23,15 +23,14 @@ Files = Mapping[str, bytes]  # those beside `model.pte`, by their names
 
 @dataclass
 class TaskGraph:
-    """A planned graph, with the samples that the engine gets for it.
+    """A planned graph, with what is done to it after the engine.
 
     Attributes:
-        last_edit: Changes the converted graph and the float one alike, after the engine.
+        last_edit: Changes the converted graph and the float one alike.
         cache_samples: Show which caches of keys and values may be stored in float16.
     """
 
     captured: Captured
-    dataset: Dataset
     last_edit: Callable[[GraphModule], None] = split_large_attention
     cache_samples: Sequence[Sample] = ()
 
@@ -66,6 +65,7 @@ class Task:
 
     Attributes:
         graphs: By the names of their methods.
+        dataset: The samples that the engine gets for them.
         truth: A runner's calls with the model's own answers, which the program is verified on.
         scripts: The samples that only the report and the bar see.
         constants: The values that the runner asks the program for.
@@ -74,6 +74,7 @@ class Task:
     """
 
     graphs: dict[str, TaskGraph]
+    dataset: Dataset
     truth: Truth
     scripts: Sequence[Script]
     contract: Contract
@@ -81,3 +82,7 @@ class Task:
     files: Files = field(default_factory=dict)
     notes: Sequence[str] = ()
     cut: Callable[[Mapping[str, Method]], Mapping[str, Method]] | None = None
+
+    @property
+    def planned(self) -> dict[str, GraphModule]:
+        return {name: graph.captured.graph for name, graph in self.graphs.items()}

@@ -21,6 +21,10 @@ class Margin(NamedTuple):
     score: ScoreReport | None
 
 
+def size_of(program: Program) -> int:
+    return len(program.build(verify=False).program)
+
+
 def with_samples_to_report(dataset: Dataset) -> Dataset:
     """One in four, from those that would be fitted to. The first of those hold the inputs' extremes, and stay."""
     if not dataset.unseen or dataset.opening:

@@ -1,7 +1,7 @@
 """The encoder and the decoder as graphs, the samples for each, and what they must answer."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from xnnquant.capture.exporting import Captured, capture
 from xnnquant.capture.reference import Outputs
 from xnnquant.deploy.verification.truth import Answered, Truth
 from xnnquant.engine.calibration.dataset import Dataset, Sample
-from xnnquant.hub.samples import encoder_dataset
+from xnnquant.engine.calibration.sensitivity import as_kl, gradients
+from xnnquant.engine.search.weight_widths import Probe
+from xnnquant.hub.samples import decoder_dataset, with_an_encoder
 from xnnquant.hub.speech.clips import Clip
 from xnnquant.hub.speech.prompt import Steering
 from xnnquant.hub.speech.whisper import DECODER, ENCODER, WhisperDecoder, WhisperEncoder
-from xnnquant.hub.task import TaskGraph
+from xnnquant.hub.task import Task
 from xnnquant.hub.text.state import make_buffers
 from xnnquant.runtime.targets import Call
 
@@ -37,15 +39,19 @@ def capture_methods(model: Any, steering: Steering, clip: Clip) -> dict[str, Cap
     }
 
 
-def with_samples(
-    methods: Mapping[str, Captured], fitted: Sequence[Clip], judging: Sequence[Clip]
-) -> dict[str, TaskGraph]:
-    sounds = encoder_dataset(ENCODER, [clip.features for clip in fitted], [clip.features for clip in judging])
-    texts = Dataset(_whole_texts(fitted), _whole_texts(judging), judged_by_kl=frozenset({DECODER}))
-    return {
-        ENCODER: TaskGraph(methods[ENCODER], sounds),
-        DECODER: TaskGraph(methods[DECODER], texts, cache_samples=texts.judging),
-    }
+def dataset_of(fitted: Sequence[Clip], judging: Sequence[Clip]) -> Dataset:
+    texts = decoder_dataset(_whole_texts(fitted), _whole_texts(judging))
+    return with_an_encoder(texts, ENCODER, [clip.features for clip in fitted], [clip.features for clip in judging])
+
+
+def probes(task: Task) -> dict[str, Probe]:
+    """To rank the layers by. All noise counts as KL, so the encoder's is weighed by the decoder's gradient."""
+    sounds = task.dataset.only(ENCODER).fitted
+    texts = task.dataset.only(DECODER).fitted[: len(sounds)]
+    decoder = task.planned[DECODER]
+    heard = decoder.graph.find_nodes(op="placeholder")[1]
+    directions = iter([found[heard][1] for found in gradients(decoder, texts, [heard], as_kl)])
+    return {ENCODER: Probe(sounds, projection=lambda *_: next(directions)), DECODER: Probe(texts)}
 
 
 def _whole_texts(clips: Sequence[Clip]) -> list[Sample]:

@@ -7,9 +7,10 @@ from typing import Any
 from xnnquant import progress
 from xnnquant.annotation import pipeline
 from xnnquant.api.options import task_settings
+from xnnquant.config.precisions import Processor
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
-from xnnquant.deploy.tuning import size_budget
+from xnnquant.engine.search.sizes import check_max_bytes
 from xnnquant.errors import ConfigError
 from xnnquant.files import PathLike
 from xnnquant.graph import scratch
@@ -17,9 +18,11 @@ from xnnquant.graph.tracing import exclusively
 from xnnquant.hub.building import build
 from xnnquant.hub.folder import TOKENIZER_FILE
 from xnnquant.hub.result import TaskResult
-from xnnquant.hub.speech import clips, graphs, mel, precisions, reporting, runner, whisper
+from xnnquant.hub.search import TaskSearch
+from xnnquant.hub.speech import clips, graphs, mel, reporting, runner, whisper
 from xnnquant.hub.speech.prompt import Steering, settle_prompt
-from xnnquant.hub.task import Task
+from xnnquant.hub.speech.whisper import DECODER, ENCODER
+from xnnquant.hub.task import Task, TaskGraph
 from xnnquant.quantizer import XNNPACKQuantizer
 
 
@@ -51,6 +54,7 @@ def quantize_speech_model(
     max_bytes: int | None = None,
     quantizer: XNNPACKQuantizer | None = None,
     recovery: Recovery | None = None,
+    target: Processor | None = None,
 ) -> QuantizedSpeechModel:
     """Quantize Whisper to int8, with its prompt and its suppressed tokens in the program. The model is not changed.
 
@@ -62,15 +66,19 @@ def quantize_speech_model(
         max_bytes: The most for `model.pte`. To fit, the layers that it harms least get 4 bits.
         quantizer: Selectors to keep. Unless it has a global config, xnnquant chooses for all other layers.
         recovery: Switches for the accuracy techniques.
+        target: "phone" or "x86": whose time the choice of precisions saves. By default the quantizer's, or a phone.
     """
-    settings = task_settings(quantizer, recovery)
-    size_budget.check_max_bytes(max_bytes)
+    settings = task_settings(quantizer, recovery, target)
+    check_max_bytes(max_bytes)
     if not isinstance(language, str | None):
         raise ConfigError(f"language={language!r} must be a code such as 'en', or None to detect it.")
     recordings = [] if calibration is None else clips.recordings_in(calibration)
     with progress.every_stage(), scratch.in_use():
         task = _speech_task(model, processor, recordings, language, settings)
-        program = build(task, settings) if max_bytes is None else precisions.build_within(task, settings, max_bytes)
+        if max_bytes is None:
+            program = build(task, settings)
+        else:
+            program = TaskSearch(task, settings, graphs.probes(task), rescales_first=False).within_size(max_bytes)
     return QuantizedSpeechModel(task, program)
 
 
@@ -93,8 +101,13 @@ def _speech_task(model: Any, processor: Any, recordings: list[Any], language: st
         # The result keeps the example, so it is none of the user's recordings.
         methods = graphs.capture_methods(loaded, steering, listen(sounds.example))
         pipeline.plan(settings, [method.graph for method in methods.values()])
+    dataset = graphs.dataset_of(fitted, judging)
     return Task(
-        graphs=graphs.with_samples(methods, fitted, judging),
+        graphs={
+            ENCODER: TaskGraph(methods[ENCODER]),
+            DECODER: TaskGraph(methods[DECODER], cache_samples=dataset.only(DECODER).judging),
+        },
+        dataset=dataset,
         truth=graphs.truth_of(reported),
         scripts=[reporting.script_of(clip, len(prompt.choices), is_made_up=sounds.is_synthetic) for clip in reported],
         contract=reporting.contract(),

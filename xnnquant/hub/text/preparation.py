@@ -1,19 +1,20 @@
 """The steps that a language model's decoder takes before calibration, with pictures or without."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from xnnquant.annotation import pipeline
-from xnnquant.capture.exporting import Captured
+from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.config.settings import Settings
-from xnnquant.deploy.tuning import size_budget
-from xnnquant.engine.calibration.dataset import Dataset
+from xnnquant.engine.calibration.dataset import Dataset, Sample
+from xnnquant.engine.search import sizes, weight_widths
+from xnnquant.engine.search.weight_widths import Probe
 from xnnquant.hub import loading
 from xnnquant.hub.task import TaskGraph
-from xnnquant.hub.text import cached, graphs, notes, precisions
+from xnnquant.hub.text import cached, graphs, notes
 from xnnquant.hub.text.experts import make_experts_dense
 
 # Rounding learns how the channels go together, and gains from more text up to about this much. Its time grows with the
@@ -22,6 +23,8 @@ _TOKENS_PER_CHANNEL, _WINDOWS_TIMES_WEIGHTS = 28, 3e10
 FEWEST_WINDOWS, _FEWEST_FOR_A_LARGE_MODEL, _MOST_WINDOWS = 16, 32, 64
 JUDGING, CHOOSING, REPORTED = 3, 6, 6  # further windows, which nothing is fitted to
 _WINDOWS_FOR_THE_CACHE = 2
+_RANKING_WINDOWS = 16
+_RANKING_TOKENS = 64
 
 
 def rewired(model: Any) -> tuple[Any, notes.Experts | None]:
@@ -41,15 +44,20 @@ def plan(
     pipeline.plan(settings, [*beside, decoder])
     for graph in (*beside, decoder):
         graphs.require_kernels(model, graph)
-    precisions.start_from_four_bits(decoder)
+    weight_widths.start_from_four_bits(FORWARD, decoder)
     pipeline.decide(settings, decoder)
-    weights, smallest = map(sum, zip(*map(precisions.smallest_size, (*beside, decoder)), strict=True))
-    if max_bytes is not None and max_bytes < weights:
-        raise size_budget.too_small(max_bytes, smallest, "at most ")
+    if max_bytes is not None:
+        sizes.require_room([*beside, decoder], max_bytes)
 
 
 def decoder_graph(planned: Captured, dataset: Dataset) -> TaskGraph:
-    return TaskGraph(planned, dataset, graphs.keep_last_logits, dataset.fitted[:_WINDOWS_FOR_THE_CACHE])
+    return TaskGraph(planned, graphs.keep_last_logits, dataset.only(FORWARD).fitted[:_WINDOWS_FOR_THE_CACHE])
+
+
+def probes(dataset: Dataset, shorten: Callable[[Sample, int], Sample]) -> dict[str, Probe]:
+    """To rank the decoder's layers by. `shorten` cuts a sample to so many tokens that count for the KL."""
+    short = [shorten(each, _RANKING_TOKENS) for each in dataset.only(FORWARD).fitted[:_RANKING_WINDOWS]]
+    return {FORWARD: Probe(short, tokens=min(short[0].inputs[0].numel(), _RANKING_TOKENS))}
 
 
 def window_count(model: Any) -> int:

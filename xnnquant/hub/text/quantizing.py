@@ -9,10 +9,11 @@ from torch import Tensor
 from xnnquant import progress
 from xnnquant.api.options import checked_device, task_settings
 from xnnquant.capture.exporting import FORWARD
+from xnnquant.config.precisions import Processor
 from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
-from xnnquant.deploy.tuning import size_budget
-from xnnquant.engine.calibration.dataset import Dataset, Sample
+from xnnquant.engine.calibration.dataset import Sample
+from xnnquant.engine.search.sizes import check_max_bytes
 from xnnquant.errors import ConfigError
 from xnnquant.files import PathLike
 from xnnquant.graph import scratch
@@ -20,10 +21,11 @@ from xnnquant.graph.tracing import exclusively
 from xnnquant.hub import loading
 from xnnquant.hub.memory import give_back_memory
 from xnnquant.hub.result import TaskResult
+from xnnquant.hub.samples import decoder_dataset
+from xnnquant.hub.search import Choosing, TaskSearch, check_max_kl
 from xnnquant.hub.task import Task
 from xnnquant.hub.text import chat, graphs, notes, preparation, reporting
 from xnnquant.hub.text.generation import runner_constants
-from xnnquant.hub.text.search import Choosing, DecoderSearch, check_max_kl
 from xnnquant.hub.text.text_files import Document, read_documents
 from xnnquant.hub.text.text_parts import text_parts
 from xnnquant.hub.text.tokenizer import files_for_the_runner
@@ -77,6 +79,7 @@ def quantize_language_model(
     recovery: Recovery | None = None,
     device: str | torch.device | None = None,
     images: bool = False,
+    target: Processor | None = None,
 ) -> QuantizedLanguageModel:
     """Quantize a causal language model of transformers, with a cache, to 4 and 8 bits. The model is not changed.
 
@@ -94,11 +97,12 @@ def quantize_language_model(
         images: Keep a vision-language model's encoder, for `MultimodalRunner`. `tokenizer` is then its processor, and
             `calibration` a folder of pictures, JSON Lines, or a list of pictures or of pairs of a picture and a prompt.
             The decoder is int8, unless you pass `max_kl` or `max_bytes`.
+        target: "phone" or "x86": whose time the choice of precisions saves. By default the quantizer's, or a phone.
     """
-    settings = task_settings(quantizer, recovery)
+    settings = task_settings(quantizer, recovery, target)
     # Bias correction would take a second pass, and a bias for each layer, for an error that GPTQ has cancelled.
     settings = settings.with_recovery(correct_bias=bool(settings.recovery.correct_bias))
-    size_budget.check_max_bytes(max_bytes)
+    check_max_bytes(max_bytes)
     check_max_kl(max_kl)
     device = checked_device(device)
     if not isinstance(images, bool):
@@ -114,7 +118,8 @@ def quantize_language_model(
     with progress.every_stage(), scratch.in_use():
         task, choosing = _text_task(model, tokenizer, documents, context, max_bytes, settings, device)
         give_back_memory()
-        program = DecoderSearch(task, settings, choosing).best(max_kl, max_bytes)
+        search = TaskSearch(task, settings, preparation.probes(task.dataset, _first_tokens))
+        program = search.best(max_kl, max_bytes, choosing)
     return QuantizedLanguageModel(task, program)
 
 
@@ -140,10 +145,11 @@ def _text_task(
         preparation.plan(loaded, captured.graph, settings, max_bytes)
     give_back_memory()
     parts = text_parts(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
-    dataset = Dataset(_samples(parts.fitted), _samples(parts.judging), judged_by_kl=frozenset({FORWARD}), device=device)
+    dataset = decoder_dataset(_samples(parts.fitted), _samples(parts.judging), device)
     with progress.stage("Asking the model"):
         task = Task(
             graphs={FORWARD: preparation.decoder_graph(captured, dataset)},
+            dataset=dataset,
             truth=graphs.truth_of(loaded, captured, parts.reported[0], limits),
             scripts=[reporting.script_of(loaded, window) for window in parts.reported],
             contract=reporting.contract(experts),
@@ -157,6 +163,11 @@ def _text_task(
             counted=[slice(-1) for _ in parts.choosing],
         )
     return task, choosing
+
+
+def _first_tokens(sample: Sample, count: int) -> Sample:
+    tokens, position = sample.inputs
+    return Sample(sample.method, [tokens[:, :count], position])
 
 
 def _samples(windows: Sequence[Tensor]) -> list[Sample]:

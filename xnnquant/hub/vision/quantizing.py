@@ -5,6 +5,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from xnnquant import progress
 from xnnquant.capture.exporting import FORWARD
@@ -14,16 +15,15 @@ from xnnquant.deploy.simulation import simulate
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.graph import scratch
 from xnnquant.hub import loading
-from xnnquant.hub.building import Converted, quantize_graph
 from xnnquant.hub.memory import give_back_memory
-from xnnquant.hub.samples import encoder_dataset
+from xnnquant.hub.samples import decoder_dataset, with_an_encoder
 from xnnquant.hub.scoring import Script
+from xnnquant.hub.search import Choosing, TaskSearch
 from xnnquant.hub.task import Task, TaskGraph
 from xnnquant.hub.text import chat, graphs, preparation
 from xnnquant.hub.text import windows as text
 from xnnquant.hub.text.generation import runner_constants
 from xnnquant.hub.text.preparation import JUDGING
-from xnnquant.hub.text.search import Choosing, DecoderSearch
 from xnnquant.hub.text.tokenizer import files_for_the_runner
 from xnnquant.hub.vision import chats, decoder, drawing, examples, methods, reporting
 from xnnquant.hub.vision.encoder import ENCODER, PictureEncoder, require_an_encoder
@@ -59,10 +59,12 @@ def quantize_with_pictures(
         task, choosing_scripts, layout = _picture_task(
             model, processor, given, context, max_kl, max_bytes, settings, device
         )
-        encoder = quantize_graph(ENCODER, task.graphs[ENCODER], settings)
-        choosing = _seen_through(encoder, choosing_scripts, layout.token)
-        search = DecoderSearch(task, settings, choosing, {ENCODER: encoder}, decoder.first_answers)
-        program = search.best(max_kl, max_bytes) if has_a_limit else search.in_int8()
+        search = TaskSearch(task, settings, preparation.probes(task.dataset, decoder.first_answers))
+        if has_a_limit:
+            choosing = _seen_through(search.settled_graphs()[ENCODER], choosing_scripts, layout.token)
+            program = search.best(max_kl, max_bytes, choosing)
+        else:
+            program = search.in_int8()
     return task, program
 
 
@@ -118,9 +120,10 @@ def _picture_task(
         first_logits = chats.logits_of(loaded, tile, reported[0])
         task = Task(
             graphs={
-                ENCODER: TaskGraph(seeing, encoder_dataset(ENCODER, fitted_pictures, judging_pictures, device)),
+                ENCODER: TaskGraph(seeing),
                 FORWARD: preparation.decoder_graph(joined, dataset),
             },
+            dataset=with_an_encoder(dataset, ENCODER, fitted_pictures, judging_pictures),
             truth=methods.truth_of(loaded, reported[0], first_logits, layout, limits, looks_ahead),
             scripts=[script_of(each) for each in reported],
             contract=reporting.contract(layout),
@@ -132,10 +135,10 @@ def _picture_task(
         return task, [script_of(each) for each in choosing], layout
 
 
-def _seen_through(encoder: Converted, scripts: list[Script], picture_token: int) -> Choosing:
+def _seen_through(encoder: GraphModule, scripts: list[Script], picture_token: int) -> Choosing:
     """So that the simulated KL includes the error of the converted encoder."""
     held_out: list[chats.Chat] = [script.sample for script in scripts]
-    answers = simulate({ENCODER: encoder.method.graph}, [Call(ENCODER, [each.picture]) for each in held_out])
+    answers = simulate({ENCODER: encoder}, [Call(ENCODER, [each.picture]) for each in held_out])
     samples = []
     for whole, outputs in zip(held_out, answers, strict=True):
         seen = whole._replace(features=outputs[0]) if outputs else whole
@@ -186,5 +189,4 @@ def _data(
     for number, window in enumerate(windows, 1):
         inputs = decoder.Inputs.of_text(window, written[0].features.shape[-1])
         samples.insert(JUDGING + number * _TEXT_ONE_IN - 1, Sample(FORWARD, list(inputs)))
-    dataset = Dataset(samples[JUDGING:], samples[:JUDGING], judged_by_kl=frozenset({FORWARD}), device=device)
-    return dataset, choosing, reported
+    return decoder_dataset(samples[JUDGING:], samples[:JUDGING], device), choosing, reported

@@ -1,0 +1,136 @@
+"""The units of a large model's search: each dynamic linear and table, in int8 or in one of the 4-bit forms."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from xnnquant import progress
+from xnnquant.annotation.observers.fake_quant import WeightFakeQuant, fake_quant_at
+from xnnquant.annotation.planning.decisions import decided_nodes
+from xnnquant.config.precisions import Precision
+from xnnquant.config.schemes import Scheme, read_config
+from xnnquant.config.selectors import AUTOMATIC, Choice
+from xnnquant.engine.algorithms.kl_estimates import added_kl
+from xnnquant.engine.algorithms.structure.tied_tables import mark_tied_tables
+from xnnquant.engine.calibration.dataset import Sample
+from xnnquant.engine.calibration.sensitivity import Projection, as_kl
+from xnnquant.engine.search.choice import Budget, choose
+from xnnquant.engine.search.configs import DYNAMIC, FOUR_BIT, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, fitted, is_tunable
+from xnnquant.engine.search.sizes import weight_bytes
+from xnnquant.engine.search.table import Chosen, Cost, Option, Table
+from xnnquant.graph import marks
+from xnnquant.graph.layers import Layer, weight_of
+from xnnquant.graph.nodes import aten, calls, operand
+
+BUDGET = "budget"  # the selector of a layer that a limit has decided, and that the default thus leaves alone
+INT8 = read_config(DYNAMIC)
+_CONFIGS = DYNAMIC, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, FOUR_BIT
+_STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
+
+
+class Probe(NamedTuple):
+    """How to measure one method's noise as a KL.
+
+    Attributes:
+        tokens: How many count in each sample, so that the KL is that of one.
+        projection: Weighs an error in the method's output.
+    """
+
+    samples: Sequence[Sample]
+    tokens: int = 1
+    projection: Projection = as_kl
+
+
+def open_layers(method: str, graph: GraphModule) -> dict[str, Node]:
+    """By their units' names. A tied table stays int8: at 4 bits it would be stored twice, and take as many bytes."""
+    mark_tied_tables([graph])
+    found = {}
+    for node, decision in decided_nodes(graph):
+        if decision.selector != AUTOMATIC or not is_tunable(node) or marks.TIED_TABLE in node.meta:
+            continue
+        layer = Layer.of(node)
+        if layer is None or (layer.is_linear and not layer.has_other_calls):
+            found[_unit_name(method, node)] = node
+    return found
+
+
+def _unit_name(method: str, node: Node) -> str:
+    return f"{method} {node.name}"
+
+
+def start_from_four_bits(method: str, graph: GraphModule) -> None:
+    """So that the channels are rescaled for the coarsest weights that a layer may get."""
+    for node in open_layers(method, graph).values():
+        if _is_router(node):
+            node.meta[marks.CHOICE] = Choice(None, AUTOMATIC)
+        else:
+            node.meta[marks.CHOICE] = Choice(read_config(FOUR_BIT) if fitted(node, FOUR_BIT) else INT8, AUTOMATIC)
+
+
+def _is_router(layer: Node) -> bool:
+    """Its scores choose among experts. A small error there swaps a whole expert, and it has few weights."""
+    reached = list(layer.users)
+    for node in reached:
+        if calls(node, aten.topk.default, aten.max.dim):
+            return True
+        if len(reached) < _STEPS_TO_A_CHOICE and not weight_of(node):
+            reached += [user for user in node.users if user not in reached]
+    return False
+
+
+def measure(graphs: Mapping[str, GraphModule], probes: Mapping[str, Probe]) -> Table:
+    units = {}
+    with progress.stage("Ranking the layers", sum(len(probe.samples) for probe in probes.values())) as bar:
+        for method, probe in probes.items():
+            layers = open_layers(method, graphs[method])
+            if not layers:
+                continue
+            forms = {node: _forms_of(node) for node in layers.values()}
+            schemes = {node: list(own.values()) for node, own in forms.items()}
+            noises = added_kl(graphs[method], probe.samples, schemes, probe.projection, bar.update)
+            for unit, node in layers.items():
+                units[unit] = [
+                    Option(asked, Cost(bytes=weight_bytes(node, scheme), noise=noise / probe.tokens))
+                    for (asked, scheme), noise in zip(forms[node].items(), noises[node], strict=True)
+                ]
+    return Table(units)
+
+
+def _forms_of(node: Node) -> dict[Scheme, Scheme]:
+    """What the layer can be asked for, and what it then has."""
+    found = {read_config(config): fitted(node, config) for config in _CONFIGS}
+    return {asked: scheme for asked, scheme in found.items() if scheme}
+
+
+def without_groups(table: Table) -> Table:
+    def has_groups(option: Option) -> bool:
+        return isinstance(option.precision, Scheme) and option.precision.weights.group_size is not None
+
+    units = {unit: [each for each in options if not has_groups(each)] for unit, options in table.units.items()}
+    return dataclasses.replace(table, units=units)
+
+
+def smallest_choice(table: Table) -> Chosen:
+    return choose(table, Budget("bytes"))
+
+
+def give_precisions(method: str, graph: GraphModule, precisions: Mapping[str, Precision]) -> None:
+    for node in graph.graph.nodes:
+        precision = precisions.get(_unit_name(method, node))
+        if isinstance(precision, Scheme):
+            node.meta[marks.CHOICE] = Choice(precision, BUDGET)
+
+
+def make_int8(method: str, graph: GraphModule, units: Collection[str]) -> None:
+    """For a graph that is decided already, and perhaps observed."""
+    for node, decision in decided_nodes(graph):
+        if _unit_name(method, node) not in units:
+            continue
+        node.meta[marks.CHOICE] = Choice(INT8, BUDGET)
+        node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=INT8)
+        site = operand(node, 0 if node.target == aten.embedding.default else 1)
+        old = fake_quant_at(graph, site)
+        if old:
+            graph.set_submodule(str(site.target), WeightFakeQuant(old.name, INT8.weights, is_table=old.is_table))
