@@ -16,7 +16,9 @@ from tests.kit import (
     chain,
     conv,
     deploy,
+    draws,
     everywhere,
+    exported,
     images,
     least_sqnr,
     mlp,
@@ -42,9 +44,6 @@ FUNCTIONS = [
     torch.square,
     lambda x: x**2,
     lambda x: x.clamp(min=0.1),
-    lambda x: x.sigmoid().log(),
-    lambda x: x.sigmoid().sqrt(),
-    lambda x: x.sigmoid().rsqrt(),
     lambda x: x / x.sigmoid(),
     lambda x: x.maximum(x.tanh()).minimum(x.sigmoid()),
     lambda x: x - x.mean((2, 3), keepdim=True),
@@ -162,3 +161,18 @@ def test_the_unmodified_partitioner_gets_a_right_float32_program():
     outcome = deploy("plugin", chain(conv(), nn.SiLU(), conv()), images(), HALF)
     assert outcome.is_one_delegate
     assert outcome.sqnr > FLOAT32_DB
+
+
+def test_explain_says_that_the_plugin_flow_has_no_float16():
+    (row,) = everywhere(HALF).explain(exported(chain(conv()), images()))
+    assert row.precision == "float"
+    assert "partitioner" in row.reason
+
+
+def test_the_report_has_the_error_of_sums_in_float16_and_their_size():
+    model, samples = chain(nn.Linear(4096, 32)), draws(8, 4096)
+    result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(HALF))
+    report = result.report
+    assert 37 < report.outputs[0].sqnr < 43  # cortex-a76 gives 40, and x86 68
+    assert least_sqnr(model, result.to_pte(), samples) > 37
+    assert [(row.precision, row.bytes) for row in report.layers] == [("float16", 2 * 4097 * 32)]

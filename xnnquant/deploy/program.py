@@ -15,7 +15,7 @@ from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
 from xnnquant.deploy import pickling
 from xnnquant.deploy.method import Method
-from xnnquant.deploy.simulation import simulate
+from xnnquant.deploy.simulation import simulate_on_arm
 from xnnquant.deploy.verification.capacities import check_capacities
 from xnnquant.deploy.verification.truth import Truth, forms_by_method
 from xnnquant.deploy.verification.verdict import Verdict, verdict_on
@@ -101,7 +101,7 @@ class Program:
         """On the converted graphs, for the first scored calls of its truth or of another."""
         truth = truth or self.truth
         yardstick = Yardstick(self.forms, self.float_graphs, *truth.scored)
-        results = simulate(self.graphs, truth.scored.calls[:most_calls])
+        results = simulate_on_arm(self.graphs, truth.scored.calls[:most_calls])
         return verdict_on(yardstick.errors(results, self.graphs), yardstick, truth)
 
     @exclusively

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.annotation.planning.half import runs_half
 from xnnquant.capture.reference import Outputs, copied
+from xnnquant.engine.calibration.half_noise import HalfKernels
 from xnnquant.engine.measure.bar import TIE_NOISE
 from xnnquant.engine.measure.forms import Flow, written_inputs_of
 from xnnquant.graph import attributes
@@ -37,6 +39,11 @@ def simulate(
         return _run(graphs, sequence, lambda _: call_operator, seed=0)
     generator = torch.Generator().manual_seed(noise_seed)
     return _run(graphs, sequence, functools.partial(_Noisy, generator=generator), seed=noise_seed + 1)
+
+
+def simulate_on_arm(graphs: Mapping[str, GraphModule], sequence: Sequence[Call]) -> list[Outputs | None]:
+    """With the error that Arm's kernels have in float16."""
+    return _run(graphs, sequence, lambda _: HalfKernels(), seed=0)
 
 
 def simulate_a_rival(graphs: Mapping[str, GraphModule], sequence: Sequence[Call], seed: int) -> list[Outputs | None]:
@@ -103,10 +110,13 @@ class _Noisy:
     def __init__(self, module: GraphModule, generator: torch.Generator) -> None:
         self.generator = generator
         self.inexact: set[Node] = set()  # all that quantization has touched
+        self._half_kernels = HalfKernels(generator.initial_seed())
 
     def __call__(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if is_quantization(node.target) or not self.inexact.isdisjoint(node.all_input_nodes):
+        if is_quantization(node.target) or runs_half(node) or not self.inexact.isdisjoint(node.all_input_nodes):
             self.inexact.add(node)
+        if runs_half(node):
+            return self._half_kernels(node, args, kwargs)
         if not schema(node.target) or schema(node.target).is_mutable:
             return call_operator(node, args, kwargs)
         if not args or not isinstance(first := args[0], Tensor) or not first.is_floating_point():

@@ -139,6 +139,7 @@ def _token(quantizer: Quantizer) -> uuid.UUID:
 
 def _decide(settings: Settings, graph: GraphModule) -> None:
     """A quantized embedding needs a kernel library that the user's script may not load, so it must ask for one."""
+    graph.meta[marks.USER_LOWERS] = True
     pipeline.decide(settings, graph, all_embeddings=False)
 
 

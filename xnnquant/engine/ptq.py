@@ -35,6 +35,7 @@ from xnnquant.engine.algorithms import (
 from xnnquant.engine.algorithms.structure import shared_weights, tied_tables
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.engine.calibration.gains import Gain
+from xnnquant.engine.calibration.half_limits import keep_unsafe_operators_float32
 from xnnquant.engine.calibration.judge import Graphs, Judge, Score, Trial
 from xnnquant.engine.calibration.observing import observe
 from xnnquant.engine.calibration.sample_counts import affordable
@@ -212,8 +213,9 @@ class _Engine:
         self._try(mix_inputs, lambda name, graph: hadamard.apply(graph, found[name]), judged_above=RUINED_DB)
         self._smooth(found)
         tied_tables.follow_output_layers(self.graphs.values())
-        for graph in self.graphs.values():
+        for name, graph in self.graphs.items():
             tidy(graph)
+            keep_unsafe_operators_float32(graph, self.dataset.only(name).fitted, is_strict=self.settings.strict)
 
     def _smooth(self, statistics: Mapping[str, ByTensor]) -> None:
         """Where it harms shifted copies, it is tried again without the tensors whose channels that shift changes."""

@@ -12,6 +12,7 @@ from xnnquant.annotation import modes, pipeline
 from xnnquant.annotation.conversion.weights import weight_at
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
 from xnnquant.annotation.planning.decisions import decision_of, scheme_of
+from xnnquant.annotation.planning.half import runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.rewrites import normalize
 from xnnquant.annotation.rewrites.movement import unify_movement
@@ -89,6 +90,10 @@ def _by_name(module: GraphModule) -> dict[str, Node]:
 def _changed_precision(planned: Node, final: Node) -> dict[str, Any] | None:
     old, new, decision = scheme_of(planned), scheme_of(final), decision_of(final)
     follows = kind_of(planned) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)  # the others decide for it
+    if runs_half(final) and not runs_half(planned):
+        return {"is_half": True}
+    if runs_half(planned) and marks.UNSAFE_IN_HALF in final.meta:
+        return {"unsafe_in_half": final.meta[marks.UNSAFE_IN_HALF]}
     if old and not new and decision and (decision.reason or not follows):
         return {"reason": decision.reason or "calibration found it better so"}
     if new and not follows and (not old or (old.is_dynamic, old.weights) != (new.is_dynamic, new.weights)):

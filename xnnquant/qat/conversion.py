@@ -23,7 +23,8 @@ from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.accuracy_gate import simulated_ruin
 from xnnquant.deploy.simulation import simulate
 from xnnquant.deploy.verification.truth import Answered
-from xnnquant.engine.calibration.dataset import Dataset
+from xnnquant.engine.calibration.dataset import Dataset, Sample
+from xnnquant.engine.calibration.half_limits import keep_unsafe_operators_float32
 from xnnquant.engine.measure.forms import written_inputs_of
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
@@ -112,6 +113,9 @@ class Conversion:
                 truth = checks.truth_of(model, deployed, Dataset(), recent)
             written = list(written_inputs_of(deployed.captured.graph))
             settings = self.training.deployment.settings
+            samples = [Sample(FORWARD, call.inputs) for call in truth.scored.calls]
+            with plain_torch():  # training may have made its values larger
+                keep_unsafe_operators_float32(deployed.captured.graph, samples, is_strict=settings.strict)
             method = _converted(deployed, fake_quants, settings)
             exact = {FORWARD: deployed.planned} if self.training.start else None
             program = checked_program(truth, {FORWARD: method}, settings, list(self.training.gains), exact)

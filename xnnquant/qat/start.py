@@ -52,7 +52,8 @@ class Start:
     """The model's parameters stay as they were, and this lies on top of them. Both fields go by operator.
 
     Attributes:
-        precisions: Where calibration overruled the plan: a `reason` for float, or `is_dynamic` and a `weights` grid.
+        precisions: Where calibration overruled the plan: a `reason` for float, `is_dynamic` and a `weights` grid,
+            `is_half`, or why it is `unsafe_in_half`.
         tensors: Any of the following.
             `before`, `after`: the factors of a multiply that the program has there.
             `inputs`, `outputs`, `shift`: the operator computes outputs * f(inputs * x) + shift, with other constants.
@@ -117,7 +118,11 @@ def apply_start(module: GraphModule, nodes: Mapping[str, Node], start: Start) ->
 
 def _overrule(node: Node, precision: Mapping[str, Any]) -> None:
     choice = choice_of(node)
-    if "reason" in precision:
+    if precision.get("is_half"):
+        node.meta[marks.CHOICE] = dataclasses.replace(choice, scheme=None, is_half=True)
+    elif "unsafe_in_half" in precision:
+        node.meta[marks.UNSAFE_IN_HALF] = precision["unsafe_in_half"]
+    elif "reason" in precision:
         node.meta[marks.KEEP_FLOAT] = precision["reason"]
     elif choice.scheme:
         grid = WeightGrid(**precision["weights"])

@@ -41,10 +41,17 @@ def runs_half(node: Node) -> bool:
     return decision is not None and decision.is_half
 
 
+def has_half(module: GraphModule) -> bool:
+    return any(map(runs_half, module.graph.nodes))
+
+
 def half_obstacle(node: Node) -> str | None:
     """Why this operator of a planned graph cannot run in float16."""
     if node.op != "call_function" or node.target not in _CONDITIONS:
         return "the delegate has no float16 form of it"
+    module: Any = node.graph.owning_module
+    if module.meta.get(marks.USER_LOWERS):
+        return "ExecuTorch's own partitioner takes no casts, and float16 needs xnnquant.quantize"
     if not is_float32(node) or marks.is_constant(node):
         return "it computes no float32 tensor at run time"
     if is_annotated(node) and not runs_half(node):
@@ -135,7 +142,7 @@ def _square(node: Node) -> str | None:
 
 
 _IN_INT8_TOO = (Kind.LAYER, Kind.ARITHMETIC, Kind.JOIN, Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
-_FUNCTIONS = ("silu", "abs", "neg", "exp", "log", "sqrt", "rsqrt", "square")
+_FUNCTIONS = ("silu", "abs", "neg", "exp", "square")
 _CONDITIONS: dict[Any, Callable[[Node], str | None]] = {
     **{target: row.obstacle for row in ROWS if row.kind in _IN_INT8_TOO for target in row.targets},
     **{getattr(aten, name).default: _always for name in _FUNCTIONS},

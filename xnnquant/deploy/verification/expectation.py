@@ -94,7 +94,7 @@ class Expectation:
             # Where rounding takes the graph anywhere near as far, that is for the bar against the model to judge.
             runs = itertools.chain([self._in_float], self.noisy_runs(_FLOAT_OPINIONS))
             others = (each for run in runs for each in yardstick.measure.errors(run) if each.name == error.name)
-            if not any(yardstick.ruin(each) or _least_sqnr(each) < _SOUND_DB for each in others):
+            if not any(yardstick.ruin(each) or least_sqnr(each) < _SOUND_DB for each in others):
                 call = error.calls[0]
                 position = outputs[error.name].position % len(self._expected[call])
                 return Fault(
@@ -109,7 +109,7 @@ class Expectation:
             yield self._noisy[seed]
 
 
-def _least_sqnr(error: OutputError) -> float:
+def least_sqnr(error: OutputError) -> float:
     return min((part.sqnr for part in error.parts), default=math.inf)
 
 

@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from xnnquant import progress
+from xnnquant.annotation.planning.half import has_half
 from xnnquant.capture.reference import Outputs
 from xnnquant.capture.signature import Signature, TensorInput, described
 from xnnquant.capture.widening import OTHER_FLOATS, as_dtype
+from xnnquant.deploy.simulation import simulate_on_arm
 from xnnquant.deploy.verification import calls, wrong_calls
-from xnnquant.deploy.verification.expectation import Expectation
+from xnnquant.deploy.verification.expectation import Expectation, least_sqnr
 from xnnquant.deploy.verification.truth import AT_SIZE_ONE, Answered, Truth, answers_of
 from xnnquant.deploy.verification.verdict import Verdict, verdict_on
 from xnnquant.deploy.verification.yardstick import Forms, Yardstick
@@ -24,6 +26,8 @@ from xnnquant.runtime.summary import needs_shared_arenas
 from xnnquant.runtime.targets import HOST, Call, Target
 
 _LISTED_CALLS = 16
+_BY_CHANCE_DB = 0.5  # two runs that round otherwise differ by about this much
+_OVERFLOW = "Some operators are float16, which overflows on inputs far louder than the calibration samples."
 _CHANNELS_LAST = "An example input is channels-last, which some of ExecuTorch's kernels lack. Pass a contiguous one."
 
 
@@ -93,7 +97,24 @@ class Verifier:
         wrong = inquiry.wrong_call(scored.calls, results, shares)
         if not self.converted:  # or `check_calls` has had something better to hold these to
             wrong = wrong or self._wrong_checked_call(inquiry, target)
+        if target is HOST and self._has_half:
+            errors = self._as_on_arm(errors, yardstick)
         return verdict_on(errors, yardstick, self.truth, wrong)
+
+    @property
+    def _has_half(self) -> bool:
+        return any(map(has_half, self.converted.values()))
+
+    def _as_on_arm(self, measured: list[OutputError], yardstick: Yardstick) -> list[OutputError]:
+        """This machine may add in float32 what Arm adds in float16. Where that shows, the modelled errors count."""
+        results = simulate_on_arm(self.converted, yardstick.calls)
+        modelled = {error.name: error for error in yardstick.errors(results, self.converted)}
+        errors = []
+        for error in measured:
+            on_arm = modelled.get(error.name, error)
+            is_flattered = least_sqnr(on_arm) < least_sqnr(error) - _BY_CHANCE_DB
+            errors.append(on_arm if is_flattered and not error.fault else error)
+        return errors
 
     def _wrong_checked_call(self, inquiry: wrong_calls.Inquiry, target: Target) -> str | None:
         for sequence in self.truth.checked:
@@ -166,4 +187,6 @@ class Verifier:
             hints += f"\n{_CHANNELS_LAST}"
         if any(calls.symbols_at_one(self.signatures[call.method], call.inputs) for call in sequence):
             hints += f"\n{AT_SIZE_ONE}"
+        if self._has_half:
+            hints += f"\n{_OVERFLOW}"
         return hints

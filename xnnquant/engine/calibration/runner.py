@@ -15,7 +15,7 @@ from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.nodes import is_tensor, operand, value, written_inputs
 from xnnquant.graph.quantized import lean
-from xnnquant.graph.running import Values, last_reads, run_nodes
+from xnnquant.graph.running import Compute, Values, last_reads, run_nodes
 from xnnquant.graph.torch_private import pytree
 
 _BLOCK_WEIGHTS = 1 << 24  # a block's weights are rounded once for all samples, and are in memory together
@@ -33,9 +33,18 @@ class Runner:
     """Takes several samples through a graph side by side. A layer's weight may change until that layer has run."""
 
     def __init__(
-        self, graph: GraphModule, samples: Sequence[Sample], through: Through = in_float, device: torch.device = CPU
+        self,
+        graph: GraphModule,
+        samples: Sequence[Sample],
+        through: Through = in_float,
+        device: torch.device = CPU,
+        call: Compute | None = None,
     ) -> None:
-        """On another device than the CPU, a weight is there only while its block runs."""
+        """On another device than the CPU, a weight is there only while its block runs.
+
+        `call` computes the operators in place of PyTorch.
+        """
+        self._call = call
         self._graph, self._samples, self._through, self._device = graph, samples, through, device
         self._state = attributes.state_paths(graph)
         self._positions = {node: index for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
@@ -94,6 +103,8 @@ class Runner:
             return self._through(self._graph.get_submodule(str(node.target)))
         if self._device != CPU and torch.device in map(type, (*node.args, *node.kwargs.values())):
             return lambda *args, **kwargs: node.target(*map(self._moved, args), **pytree.tree_map(self._moved, kwargs))  # type: ignore[operator]
+        if call := self._call:
+            return lambda *args, **kwargs: call(node, args, kwargs)
         return lean(node.target)
 
     def _given(self, node: Node, sample: Sample) -> Any:
@@ -131,10 +142,11 @@ def run(
     through: Through = in_float,
     end: str | None = None,
     device: torch.device = CPU,
+    call: Compute | None = None,
 ) -> None:
     """Show `visit` every value before the node named `end`. Each node's values come in the order of the samples."""
     for start in range(0, len(samples), _SAMPLES_AT_ONCE):
-        Runner(graph, samples[start : start + _SAMPLES_AT_ONCE], through, device).run_up_to(end, visit)
+        Runner(graph, samples[start : start + _SAMPLES_AT_ONCE], through, device, call).run_up_to(end, visit)
 
 
 def peak_bytes(graph: GraphModule, sample: Sample, stops: Sequence[str]) -> int:

@@ -1,0 +1,182 @@
+"""The error that Arm's float16 kernels add. x86 adds in float32, and is finer.
+
+Each rounding adds a fixed share of its value's power. A kernel rounds its running sum after each of n terms. That sum
+goes from the bias b to the result y along a line, and strays from it as a random walk that is tied at both ends. With
+t² for the terms' total power, its powers add up to n ((b² + b y + y²) / 3 + t² / 6).
+
+XNNPACK also has Arm flush subnormal numbers to zero.
+"""
+
+import math
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, runs_half
+from xnnquant.annotation.planning.operators import Kind, kind_of
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
+from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, operand, operator_name, per_dimension
+from xnnquant.graph.running import call_operator
+from xnnquant.graph.torch_private import pytree
+
+# A step squared over 12. A step is 2⁻¹⁰ of the power of two below the value, whose logarithm is spread evenly.
+_ROUNDING = 2.0**-20 / 12 * 0.75 / math.log(4)
+# A function's error as so many roundings of its result. Measured on cortex-a76's kernels, for normal inputs.
+_ROUNDINGS = {
+    "sigmoid": 3,
+    "silu": 2,
+    "hardswish": 4,
+    "tanh": 5,
+    "gelu": 3,
+    "square": 4,
+    "pow": 4,
+    "upsample_bilinear2d": 3,
+}
+_SOFTMAX_ROUNDINGS = 20
+_SOFTMAX_LANES = 8  # the sums that its kernel keeps side by side
+_ONE_ROW_LANES = 4  # the same, in the kernel for a linear of one row
+_DROPPED = 2.0**-13  # of a sum. A smaller term is under half a step of all but its first quarter.
+
+Values = Mapping[Node, Tensor]
+
+
+def half_noise(node: Node, values: Values) -> Tensor:
+    """The variance that float16 adds to each element of this operator's result.
+
+    `values` has the float32 result and inputs of one call. Constants may be missing.
+    """
+    result = values[node]
+    lost = result - flushed(result)
+    return _rounding_noise(node, values).addcmul_(lost, lost)
+
+
+def flushed(tensor: Tensor) -> Tensor:
+    return torch.nn.functional.hardshrink(tensor, SMALLEST_NORMAL)
+
+
+def _rounding_noise(node: Node, values: Values) -> Tensor:
+    return _rounded_power(node, values).mul_(_ROUNDING)
+
+
+def _rounded_power(node: Node, values: Values) -> Tensor:
+    """The total power of all that is rounded on the way to each element, as it shows there."""
+    result = values[node]
+    if calls(node, LINEAR, *CONVOLUTIONS):
+        return _of_layer(Layer(node), values)
+    if calls(node, aten.bmm.default):
+        return _of_product(node, values)
+    if calls(node, aten.exp.default):
+        return result.square().mul_(2 * values[operand(node)].square() + 2)
+    if calls(node, aten.mean.dim):  # it adds in float32
+        return result.square()
+    if calls(node, aten.softmax.int, aten._softmax.default):
+        return _of_softmax(node, values)
+    if calls(node, aten.avg_pool2d.default):
+        count = math.prod(per_dimension(arguments(node)["kernel_size"], 2))
+        return _of_sum(result, count, values[operand(node)].square().mean() / count, _casts(node))
+    if calls(node, aten.add.Tensor, aten.sub.Tensor):
+        power = result.square()
+        for source, tensor in zip(inputs_among(node.args), _operands(node, values), strict=True):
+            if not runs_half(source):
+                power.addcmul_(tensor, tensor)
+        return power
+    if kind_of(node) in (Kind.CLAMP, Kind.MOVEMENT, Kind.JOIN):
+        return result.square().mul_(min(_casts(node), 1))
+    return result.square().mul_(_ROUNDINGS.get(operator_name(node.target), 1) + _casts(node))
+
+
+def _operands(node: Node, values: Values) -> list[Tensor]:
+    """Of an operator's tensor arguments, in their order."""
+    module: Any = node.graph.owning_module
+    return [values[source] if source in values else evaluate(module, source) for source in inputs_among(node.args)]
+
+
+def _casts(node: Node) -> int:
+    """How many of its inputs are rounded for this operator."""
+    return sum(not runs_half(source) for source in node.all_input_nodes)
+
+
+def _of_sum(result: Tensor, count: float, terms: Tensor, casts: int) -> Tensor:
+    """Of a sum that starts at zero."""
+    return result.square().mul_(count / 3 + 1 / 2).add_(terms * (count / 6 + casts))
+
+
+def _of_layer(layer: Layer, values: Values) -> Tensor:
+    source, weight, *biases = _operands(layer.node, values)
+    result = values[layer.node]
+    grouped = layer.by_channel(weight)
+    count = grouped[0, 0].numel() * int(source.count_nonzero()) / source.numel()  # adding zero is exact
+    if layer.is_linear and source.numel() == source.shape[-1]:
+        count /= _ONE_ROW_LANES
+    terms = term_powers(grouped, channel_powers(source, weight))
+    if layer.is_transposed:  # each position of the result gets only some of the taps
+        strides = math.prod(per_dimension(arguments(layer.node)["stride"], weight.dim() - 2))
+        count, terms = count / strides, terms / strides
+    by_channel = [-1] + [1] * (weight.dim() - 2)
+    casts = 1 if runs_half(layer.input) else 2
+    power = _of_sum(result, count, terms.view(by_channel), casts)
+    if biases:
+        bias = biases[0].view(by_channel)
+        power.addcmul_(result, bias, value=count / 3).add_(bias.square() * (count / 3 + 1))
+    return power
+
+
+def channel_powers(source: Tensor, weight: Tensor) -> Tensor:
+    """The mean square of each channel of a layer's input."""
+    channels = source.movedim(1 - weight.dim(), 0).unsqueeze(-1)
+    norms = torch.linalg.vector_norm(channels, dim=list(range(1, channels.dim())))
+    return norms.square() / max(channels[0].numel(), 1)
+
+
+def term_powers(grouped: Tensor, powers: Tensor) -> Tensor:
+    """For each output channel, the total power of its products. `grouped` is as `Layer.by_channel` gives it."""
+    return (grouped.square().sum(3) @ powers.view(len(grouped), -1, 1)).flatten()
+
+
+def _of_product(node: Node, values: Values) -> Tensor:
+    """The small weights of an average are dropped. If its values have a mean, those errors do not cancel."""
+    left, right = _operands(node, values)
+    terms = left.square().mean(1, keepdim=True) @ right.square()
+    least = (left.sum(2, keepdim=True).abs() * _DROPPED).clamp(min=SMALLEST_NORMAL)
+    dropped = left.where(left.abs() < least, 0).sum(2, keepdim=True)
+    power = _of_sum(values[node], left.shape[-1], terms, _casts(node))
+    return power.addcmul_(dropped.square(), right.mean(1, keepdim=True).square(), value=1 / _ROUNDING)
+
+
+def _of_softmax(node: Node, values: Values) -> Tensor:
+    """An error in a score is a relative one in its exponential. Where one of those is all the sum, it cancels."""
+    scores, result = values[operand(node)].clamp(-LARGEST, LARGEST), values[node]
+    power = (scores - scores.amax(-1, keepdim=True)).square_()
+    if _casts(node):
+        power.addcmul_(scores, scores)
+    squares = result.square()
+    of_the_sum = (power * squares).sum(-1, keepdim=True) + _SOFTMAX_ROUNDINGS + result.shape[-1] / _SOFTMAX_LANES / 3
+    return power.mul_(1 - 2 * result).add_(of_the_sum).mul_(squares)
+
+
+class HalfKernels:
+    """Computes each operator, and a float16 one with that error. The same calls get the same random numbers."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self._seed = seed
+        self._calls = Counter[Node]()
+
+    def __call__(self, node: Node, args: Any, kwargs: Any) -> Any:
+        result = call_operator(node, args, kwargs)
+        if not runs_half(node) or not result.numel():
+            return result
+        values = dict(zip(pytree.tree_leaves(node.args), pytree.tree_leaves(args), strict=True))
+        values[node] = result
+        deviation = _rounding_noise(node, values).clamp_(min=0).sqrt_().nan_to_num_(0, 0)
+        return flushed(torch.addcmul(result, deviation, self._normal(node, result)))
+
+    def _normal(self, node: Node, like: Tensor) -> Tensor:
+        self._calls[node] += 1
+        seed = zlib.crc32(f"{self._seed} {node.name} {self._calls[node]}".encode())
+        return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device)
