@@ -5,7 +5,6 @@
 A phone's are instructions, counted under qemu. x86's are nanoseconds on this machine.
 """
 
-import copy
 import math
 import time
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from scipy.optimize import nnls
 from torch.fx import GraphModule
 
 from benchmarks import instructions, measure
-from benchmarks.probes import CONFIGS, Probe, all_probes
+from benchmarks.probes import CONFIGS, IN_HALF, Probe, all_probes
 from xnnquant import XNNPACKQuantizer
 from xnnquant.annotation import pipeline
 from xnnquant.annotation.planning import cost_table
@@ -49,10 +48,9 @@ class Built:
 
 def build(probe: Probe) -> Built:
     inputs = probe.inputs
-    if probe.precision == "float16":
-        return _wholly_in_half(probe)
     captured = capture_as_is(probe.model, inputs, {}, None)
-    settings = checked_settings(XNNPACKQuantizer().set_global(CONFIGS[probe.precision]), None)
+    quantizer = XNNPACKQuantizer().set_global(CONFIGS[probe.precision]).set_module_name(IN_HALF, torch.float16)
+    settings = checked_settings(quantizer, None)
     pipeline.plan(settings, [captured.graph], reviews=False)
     observed = pipeline.observe(settings, captured.graph)
     with torch.no_grad():
@@ -60,14 +58,6 @@ def build(probe: Probe) -> Built:
     graph = pipeline.convert(observed)
     lowered = lower({"forward": Method(graph, captured).export(with_history=False)})
     return Built(graph, lowered.program, Call("forward", list(inputs)))
-
-
-def _wholly_in_half(probe: Probe) -> Built:
-    """With its inputs too, so that no cast is counted with the operator."""
-    inputs = tuple(tensor.half() for tensor in probe.inputs)
-    exported = torch.export.export(copy.deepcopy(probe.model).half(), inputs)
-    graph = exported.module(check_guards=False)
-    return Built(graph, lower({"forward": exported}).program, Call("forward", list(inputs)))
 
 
 def nanoseconds(probes: Sequence[Built]) -> list[float]:

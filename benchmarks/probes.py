@@ -1,5 +1,6 @@
 """Programs of one operator each, to which `benchmarks.costs` fits its prices. No real model is among them."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -14,7 +15,7 @@ Shape = tuple[int, ...]
 _FOUR_BITS = {"is_per_channel": True, "weight_qmin": -8, "weight_qmax": 7}
 CONFIGS = {
     "float32": None,
-    "float16": None,
+    "float16": torch.float16,
     "static": config(is_per_channel=True),
     "dynamic": config(is_per_channel=True, is_dynamic=True),
     "static 4-bit": config(**_FOUR_BITS),
@@ -23,6 +24,7 @@ CONFIGS = {
 }
 FLOATS = ("float32", "float16")
 ELEMENTWISE = (*FLOATS, "static")
+IN_HALF = "in_half"  # a module of this name is in float16 in any probe
 LAYERS = (*ELEMENTWISE, "dynamic")
 
 
@@ -112,7 +114,10 @@ def _elementwise() -> Iterator[Probe]:
         yield from _probes("mul twice", ELEMENTWISE, lambda x, y: x * y * y, shape, shape)
         yield from _probes("silu", FLOATS, F.silu, shape)
         yield from _probes("to float16", ("float32",), lambda x: x.half(), shape)
-        yield from _probes("to float32", ("float16",), lambda x: x.float(), shape)
+        for names in ((IN_HALF, "last"), ("first", IN_HALF)):
+            pair = nn.Sequential(OrderedDict((name, _Call(lambda x: x * 3)) for name in names))
+            for precision in ("float32", "static"):
+                yield Probe(f"{names} on {shape}", precision, pair.eval(), (_tensor(shape),))
     for shape in ((2, 8), (600, 50), (40, 1000)):
         yield from _probes("softmax", FLOATS, lambda x: x.softmax(-1), shape)
     for shape in ((1, 16, 2, 2), (1, 24, 50, 50), (1, 128, 20, 20), (1, 800, 6, 6), (1, 256, 30, 30)):

@@ -18,6 +18,7 @@ from xnnquant.deploy.report.language import LanguageReport, PictureReport
 from xnnquant.deploy.report.layers import LayerReport
 from xnnquant.deploy.report.report import Report
 from xnnquant.deploy.report.speech import SpeechReport
+from xnnquant.deploy.report.work import WorkReport
 from xnnquant.deploy.verification.outputs import OutputReport
 from xnnquant.deploy.verification.rankings import RankingReport
 
@@ -31,6 +32,7 @@ RESULTS = (
     OutputReport,
     RankingReport,
     ScoreReport,
+    WorkReport,
     CostReport,
     Cost,
     LanguageReport,

@@ -10,11 +10,12 @@ from torch.fx import GraphModule, Node
 from xnnquant.annotation.planning import kernels
 from xnnquant.annotation.planning.cost_table import PRICES
 from xnnquant.annotation.planning.decisions import scheme_of
+from xnnquant.annotation.planning.half import runs_half
 from xnnquant.annotation.planning.kernels import Amounts
 from xnnquant.annotation.planning.operators import Kind, kind_of
-from xnnquant.config.precisions import FLOAT16, FLOAT32, Precision, Processor, activation_dtype
+from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE, Precision, Processor, activation_dtype
 from xnnquant.config.schemes import Scheme
-from xnnquant.graph import layers, marks
+from xnnquant.graph import attributes, layers, marks
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import aten, calls, example_shape, is_tensor, operand, operator_name, rank, value
 from xnnquant.graph.quantized import is_conversion, unconverted
@@ -57,7 +58,14 @@ def graph_work(graph: GraphModule, target: Processor, *, in_float32: bool = Fals
 
 def graph_amounts(graph: GraphModule, *, in_float32: bool = False) -> dict[Node, Amounts]:
     walk = _Walk(in_float32)
-    return {node: walk.visit(node) for node in graph.graph.nodes if _is_work(node)}
+    return {node: walk.visit(node) + _of_bodies(graph, node) for node in graph.graph.nodes if _is_work(node)}
+
+
+def _of_bodies(graph: GraphModule, node: Node) -> Amounts:
+    """A branch counts as its dearer side, and a loop as one turn."""
+    stored = [attributes.fetch(graph, each.target) for each in node.all_input_nodes if each.op == "get_attr"]
+    bodies = [sum(graph_amounts(each).values(), Amounts()) for each in stored if isinstance(each, GraphModule)]
+    return max(bodies, key=lambda amounts: _priced(amounts, PHONE), default=Amounts())
 
 
 def _priced(amounts: Amounts, target: Processor) -> float:
@@ -70,7 +78,7 @@ def _quantizes_its_input(node: Node, precision: Precision) -> bool:
 
 
 def _is_work(node: Node) -> bool:
-    if node.op == "output":
+    if node.op in ("placeholder", "output"):
         return True
     return node.op == "call_function" and not marks.is_constant(node) and not is_conversion(node)
 
@@ -89,12 +97,11 @@ class _Walk:
         self._done: set[tuple[Node, object]] = set()  # the changes of a tensor, which its later readers share
 
     def visit(self, node: Node) -> Amounts:
+        if node.op == "placeholder":
+            return kernels.passing(node, "input") if is_tensor(node) else Amounts()
         precision = self._precision(node)
         sources = [source for source in map(unconverted, node.all_input_nodes) if _is_activation(source)]
         amounts = kernels.amounts_of(node, precision)
-        for source in filter(is_tensor, map(unconverted, node.all_input_nodes)):
-            if source.op == "placeholder" and self._is_new(source, "input"):
-                amounts += kernels.passing(source, "input")
         if node.op == "output":
             for result in filter(_is_activation, node.all_input_nodes):
                 amounts += self._convert(unconverted(result), value(result).dtype)
@@ -119,10 +126,11 @@ class _Walk:
         return amounts
 
     def _precision(self, node: Node) -> Precision:
-        if self._in_float32:
-            return FLOAT32
-        is_half = is_tensor(node) and value(node).dtype == torch.float16
-        return scheme_of(node) or (FLOAT16 if is_half else FLOAT32)
+        is_half = is_tensor(node) and value(node).dtype == torch.float16  # as a cache may be stored
+        if not self._in_float32 and runs_half(node):
+            return FLOAT16
+        scheme = None if self._in_float32 else scheme_of(node)
+        return scheme or (FLOAT16 if is_half else FLOAT32)
 
     def _dtype(self, node: Node) -> torch.dtype:
         if operator_name(node.target).startswith("embedding"):
@@ -151,7 +159,8 @@ class _Walk:
         if self._is_channels_last(tensor) == to_channels_last or not self._is_new(tensor, "layout"):
             return Amounts()
         sizes = example_shape(tensor)
+        dtype = min(self._dtype(tensor), self._dtype(reader), key=lambda each: each.itemsize)
         if to_channels_last:
-            return kernels.transposition(sizes, _TO_CHANNELS_LAST, self._dtype(reader))
+            return kernels.transposition(sizes, _TO_CHANNELS_LAST, dtype)
         stored = [sizes[dim] for dim in _TO_CHANNELS_LAST]
-        return kernels.transposition(stored, _TO_CHANNELS_FIRST, self._dtype(reader))
+        return kernels.transposition(stored, _TO_CHANNELS_FIRST, dtype)

@@ -90,10 +90,10 @@ def passing(tensor: Node, side: str) -> Amounts:
 
 
 def conversion(tensor: Node, source: torch.dtype, result: torch.dtype) -> Amounts:
-    """Between int8 and float16, the way leads through float32."""
+    """From int8 to float16, the way leads through float32."""
     if source == result:
         return Amounts()
-    if torch.float32 not in (source, result):
+    if (source, result) == (torch.int8, torch.float16):
         return conversion(tensor, source, torch.float32) + conversion(tensor, torch.float32, result)
     return _amounts(f"{_TYPE_NAMES[source]} to {_TYPE_NAMES[result]}", calls=1, elements=_elements(tensor))
 

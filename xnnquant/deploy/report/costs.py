@@ -69,14 +69,19 @@ class CostReport:
         ]
 
     def __str__(self) -> str:
-        return "\n".join([format_table(self.rows(), ("", "program", "float", "ratio")), *self.notes])
+        return costs_text(self.rows(), self.notes)
+
+
+def costs_text(rows: Sequence[Sequence[str]], notes: Sequence[str]) -> str:
+    return "\n".join([format_table(rows, ("", "program", "float", "ratio")), *notes]) if rows else ""
 
 
 def _figures(cost: Cost) -> dict[tuple[str, str], float | None]:
-    is_several = len(cost.milliseconds) > 1
+    times = cost.milliseconds.items()
+    is_several = len(times) > 1
     return {
+        **{(f"latency of {name} here" if is_several else "latency here", "ms"): time for name, time in times},
         ("size", "MB"): cost.bytes / 1e6,
-        **{("latency" + f" of {name}" * is_several, "ms"): time for name, time in cost.milliseconds.items()},
         ("load time", "ms"): cost.load_milliseconds,
         ("peak memory", "MB"): None if cost.peak_bytes is None else cost.peak_bytes / 1e6,
     }
@@ -158,7 +163,7 @@ def _measured(programs: Sequence[bytes], workload: Workload, data: bytes | None)
         f"{_sizes([workload.timed[index] for index in own])}."
         for name, own in counted.items()
     ]
-    return costs, ["Measured on this machine, on one thread.", *conditions]
+    return costs, ["The latency, load time and memory are this machine's, on one thread.", *conditions]
 
 
 def _counted(calls: Sequence[Call]) -> dict[str, list[int]]:

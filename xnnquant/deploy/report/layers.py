@@ -1,4 +1,4 @@
-"""The report's rows: what each layer became, and its error, size and time."""
+"""The report's rows: what each layer became, and its error, size, work and time."""
 
 import dataclasses
 import itertools
@@ -20,6 +20,8 @@ from xnnquant.graph.nodes import calls
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.runtime.lowering import kernel_kind
 
+HEADERS = ("layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "work", "ms", "selector", "reason")
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -32,6 +34,7 @@ class LayerReport:
         own_sqnr, accumulated_sqnr: In dB, with exact inputs and with all the error before it.
         low, high, clipped: Its output's range, and the share of values beyond it.
         method: The method that it is in. A layer has a row for each, and its bytes count in the first.
+        work_share: Its part of that method's estimated work on a phone, from 0 to 1.
     """
 
     name: str
@@ -48,6 +51,7 @@ class LayerReport:
     high: float | None = None
     clipped: float | None = None
     method: str = FORWARD
+    work_share: float | None = None
 
 
 def cells(layer: LayerReport) -> list[str]:
@@ -56,12 +60,15 @@ def cells(layer: LayerReport) -> list[str]:
 
     span = "" if layer.low is None else f"{layer.low:.3g}..{layer.high:.3g}"
     errors = number(layer.own_sqnr, ".1f"), number(layer.accumulated_sqnr, ".1f"), span, number(layer.clipped, ".2%")
-    costs = number(layer.bytes or None, ","), number(layer.milliseconds, ".3f")
+    costs = number(layer.bytes or None, ","), number(layer.work_share, ".1%"), number(layer.milliseconds, ".3f")
     return [layer.name, layer.precision, *errors, *costs, layer.selector, layer.reason]
 
 
 def layer_rows(
-    program: Program, events: Mapping[str, Sequence[tuple[str, float]]], errors: Mapping[tuple[str, str], LayerError]
+    program: Program,
+    events: Mapping[str, Sequence[tuple[str, float]]],
+    errors: Mapping[tuple[str, str], LayerError],
+    work_shares: Mapping[tuple[str, str], float],
 ) -> Iterator[LayerReport]:
     lowered, positions, counted = program.plain, itertools.count(), set[object]()
     for method, graph in program.graphs.items():
@@ -71,6 +78,7 @@ def layer_rows(
             if is_notable(decision):
                 size, error = _bytes(graph, node, decision, counted), errors.get((method, decision.name))
                 row = _row(next(positions), method, decision, size, times.get(decision.name), error)
+                row = dataclasses.replace(row, work_share=work_shares.get((method, decision.name)))
                 yield _off_plan(row) if row.name in strays else row
 
 

@@ -10,6 +10,7 @@ from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.costs import MOST_TIMED, Cost, CostReport, Workload, lower_in_float, measure_costs, repeated
 from xnnquant.deploy.report.layer_error import measure_layers
 from xnnquant.deploy.report.layers import LayerReport, layer_rows
+from xnnquant.deploy.report.work import Estimate, WorkReport
 from xnnquant.deploy.verification.outputs import OutputReport
 from xnnquant.deploy.verification.verifier import Verifier
 from xnnquant.errors import ModelError, ProgramError
@@ -80,6 +81,13 @@ class Measurements:
             self._notes.append(str(error))
             return {}
 
+    @functools.cached_property
+    def _estimate(self) -> Estimate:
+        return Estimate(self._program.methods)
+
+    def work(self) -> WorkReport:
+        return self._estimate.report
+
     def notes(self) -> list[str]:
         """The list to which a profile that fails later adds its cause."""
         return self._notes
@@ -115,7 +123,8 @@ class Measurements:
         calls = program.truth.first_calls if self._compares_outputs else program.truth.first_calls[:1]
         with progress.stage("Comparing the layers"):
             errors = {} if program.is_restored else measure_layers(program.float_graphs, program.graphs, calls)
-        return sorted(layer_rows(program, events, errors), key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
+        rows = layer_rows(program, events, errors, self._estimate.shares)
+        return sorted(rows, key=lambda row: (row.own_sqnr is None, row.own_sqnr or 0))
 
 
 def _in_float(program: Program) -> bytes:

@@ -12,12 +12,13 @@ from typing import Any
 
 from xnnquant.annotation.planning.decisions import format_table
 from xnnquant.deploy.program import Program
-from xnnquant.deploy.report.costs import CostReport
+from xnnquant.deploy.report.costs import CostReport, costs_text
 from xnnquant.deploy.report.evaluation import ScoreReport
 from xnnquant.deploy.report.language import LanguageReport
-from xnnquant.deploy.report.layers import LayerReport, cells
+from xnnquant.deploy.report.layers import HEADERS, LayerReport, cells
 from xnnquant.deploy.report.measuring import Measurements, foreign_costs
 from xnnquant.deploy.report.speech import SpeechReport
+from xnnquant.deploy.report.work import WorkReport
 from xnnquant.deploy.verification.foreign import ForeignMethod
 from xnnquant.deploy.verification.outputs import OutputReport
 from xnnquant.deploy.verification.verifier import Verifier
@@ -48,6 +49,7 @@ class Report:
     Attributes:
         outputs: How close each output is to float, worst first.
         score: A `ScoreReport`, if `evaluate` was given.
+        work: A `WorkReport`, with the estimate for a phone; None from `verify`, which has no graph of the program.
         costs: A `CostReport`; None for a language model or a speech model.
         language, speech: For a language model or a speech model, the figures that stand in place of those.
         layers: The rows, worst first by each layer's own SQNR.
@@ -71,6 +73,7 @@ class Report:
     score: ScoreReport | None = None
     # A plain default would be an attribute of the class, and would be found before the costs are measured.
     costs: CostReport | None = dataclasses.field(default_factory=lambda: None)
+    work: WorkReport | None = dataclasses.field(default_factory=lambda: None)
 
     def _measure_later(self, **measures: Callable[[], Any]) -> None:
         """Leave these parts until they are read, so that nobody waits for what they do not use."""
@@ -98,7 +101,14 @@ class Report:
     @property
     def summary(self) -> str:
         """The headline and the costs, which the text and the page open with."""
-        return "\n\n".join(filter(None, [self.headline, str(self.costs or "")]))
+        return "\n\n".join(filter(None, [self.headline, costs_text(self._cost_rows(), self._cost_notes())]))
+
+    def _cost_rows(self) -> list[list[str]]:
+        return [row for part in (self.work, self.costs) if part for row in part.rows()]
+
+    def _cost_notes(self) -> list[str]:
+        notes = [self.work.note()] if self.work else []
+        return notes + (self.costs.notes if self.costs else [])
 
     def __repr__(self) -> str:
         parts = [self.summary, self._layers_text(), self._recovery_text(), "\n".join(self.notes)]
@@ -113,10 +123,9 @@ class Report:
         return "suggestions" not in vars(self)
 
     def _layers_text(self) -> str:
-        headers = "layer", "precision", "own dB", "total dB", "range", "clipped", "bytes", "ms", "selector", "reason"
         skip = int(len({layer.method for layer in self.layers}) < 2)
         rows = [[layer.method, *cells(layer)][skip:] for layer in self.layers[:_WORST_LAYERS]]
-        text = format_table(rows, ("method", *headers)[skip:]) if rows else ""
+        text = format_table(rows, ("method", *HEADERS)[skip:]) if rows else ""
         if len(self.layers) > len(rows):
             which = "first" if self.layers[0].own_sqnr is None else "worst"
             text += f"\nThese are the {which} {len(rows)} of {len(self.layers)} layers. The page and the JSON have all."
@@ -141,14 +150,14 @@ class Report:
         return _written(self._page(), path)
 
     def _page(self, **instead: Any) -> str:
-        texts = {"headline": self.headline, "cost_rows": self.costs.rows() if self.costs else []}
+        texts = {"headline": self.headline, "cost_rows": self._cost_rows(), "cost_notes": self._cost_notes()}
         data = json.dumps(self._as_data(**instead) | texts)
         template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
         # The page's script sets the data only as text. Without a "<", no module name can close that script's element.
         return template.replace("/*REPORT*/", data.replace("<", "\\u003c"))
 
     def _as_data(self, **instead: Any) -> dict[str, Any]:
-        first = {"version": JSON_VERSION} | dict.fromkeys(["outputs", "language", "score", "costs"])
+        first = {"version": JSON_VERSION} | dict.fromkeys(["outputs", "language", "score", "work", "costs"])
         return first | dataclasses.asdict(self._complete(**instead))
 
     def _complete(self, **instead: Any) -> "Report":
@@ -190,6 +199,7 @@ def report_of(
         notes=measurements.notes,
         outputs=measurements.outputs,
         costs=measurements.costs,
+        work=measurements.work,
     )
     if advise and program.dataset.fitted:
         itself = weakref.proxy(report)  # a cycle would keep the graphs in memory after the report has gone
