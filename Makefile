@@ -2,7 +2,7 @@ PYTHON ?= python3
 STACK ?= main
 VENV := $(if $(filter main,$(STACK)),.venv,.venv-$(STACK))
 TESTS ?= tests
-ARM_TESTS ?= tests/runtime tests/annotation/conversion tests/annotation/planning tests/hub/test_programs.py tests/test_hard_cases.py
+ARM_TESTS ?= tests/runtime tests/annotation/conversion tests/annotation/planning tests/hub/test_programs.py tests/hub/test_half_attention.py tests/test_hard_cases.py
 PROCESSORS ?= cortex-a53 cortex-a72 cortex-a76 max,sme=off
 PYTEST := $(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)

@@ -17,6 +17,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 from xnnquant.annotation import modes
 from xnnquant.annotation.conversion import convert_fake_quants
 from xnnquant.annotation.conversion.constant_operands import store_quantized_constants
+from xnnquant.annotation.conversion.half_attention import steady_half_attention
 from xnnquant.annotation.conversion.layouts import separate_1d_weights
 from xnnquant.annotation.norm_factor import weight_edge
 from xnnquant.annotation.observers.distributed import StepReducer
@@ -88,6 +89,7 @@ def convert(observed: GraphModule) -> GraphModule:
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     store_quantized_constants(converted)
+    steady_half_attention(converted)
     # As buffers, since lowering refuses state that a gradient reaches, and as copies, since the prepared model goes on.
     for path in dict.fromkeys(node.target for node in converted.graph.find_nodes(op="get_attr")):
         tensor = attributes.fetch(converted, path)

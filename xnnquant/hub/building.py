@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from xnnquant import progress
 from xnnquant.annotation import pipeline
 from xnnquant.annotation.planning.decisions import decided_nodes
+from xnnquant.config.precisions import PHONE, Processor
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.build import checked_program
 from xnnquant.deploy.method import Method
@@ -15,7 +16,7 @@ from xnnquant.deploy.program import Program
 from xnnquant.engine import ptq
 from xnnquant.hub.memory import give_back_memory
 from xnnquant.hub.task import Task, TaskGraph
-from xnnquant.hub.text import half_cache
+from xnnquant.hub.text import half_attention, half_cache
 
 
 def build(task: Task, settings: Settings) -> Program:
@@ -31,7 +32,8 @@ def program_of(task: Task, result: ptq.Result, settings: Settings) -> Program:
     give_back_memory()
     with progress.stage("Converting"):
         methods: Mapping[str, Method] = {
-            name: _converted(graph, result.in_float[name], result.observed[name]) for name, graph in task.graphs.items()
+            name: _converted(graph, result.in_float[name], result.observed[name], settings.target)
+            for name, graph in task.graphs.items()
         }
     if task.cut:
         methods = task.cut(methods)
@@ -43,11 +45,14 @@ def program_of(task: Task, result: ptq.Result, settings: Settings) -> Program:
     return program
 
 
-def _converted(graph: TaskGraph, in_float: GraphModule, observed: GraphModule) -> Method:
+def _converted(graph: TaskGraph, in_float: GraphModule, observed: GraphModule, target: Processor) -> Method:
+    is_quantized = any(decision.scheme for _, decision in decided_nodes(in_float))
+    if is_quantized and graph.cache_samples and target == PHONE:
+        has_fixed_inputs = not graph.captured.signature.variable_axes()
+        half_attention.attend_in_half(in_float, observed, graph.cache_samples, has_fixed_inputs=has_fixed_inputs)
     converted = pipeline.convert(observed)
     graph.last_edit(converted)
     graph.last_edit(in_float)
-    is_quantized = any(decision.scheme for _, decision in decided_nodes(converted))
     if is_quantized and graph.cache_samples:
         half_cache.store_in_half(converted, half_cache.harmless_in_half(in_float, graph.cache_samples))
     return Method(converted, dataclasses.replace(graph.captured, graph=in_float))

@@ -27,7 +27,7 @@ class TaskGraph:
 
     Attributes:
         last_edit: Changes the converted graph and the float one alike.
-        cache_samples: Show which caches of keys and values may be stored in float16.
+        cache_samples: Show which caches of keys and values may be stored in float16, and which attention may run in it.
     """
 
     captured: Captured

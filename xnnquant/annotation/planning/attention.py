@@ -8,12 +8,13 @@ import math
 
 from torch.fx import GraphModule, Node
 
+from xnnquant.graph import marks
 from xnnquant.graph.attention import Attention, attention_of, attentions
 from xnnquant.graph.nodes import has_fixed_sizes, operand, shape
 from xnnquant.graph.torch_private import size_range
 
 # Arm adds a product's terms in float16, and loses those that are below 2^-11 of the sum so far. On Whisper's 1,500
-# keys, chunks of this length gain 12 to 20 dB over one sum, for 4% more instructions.
+# keys, chunks of this length make that error 12 to 20 dB smaller, for 4% more instructions.
 _TERMS_IN_A_CHUNK = 256
 # Up to here, a term of average size has a bit left.
 _MOST_KEYS_IN_ONE_SUM = 1024
@@ -41,6 +42,8 @@ def _obstacle(attention: Attention, node: Node) -> str | None:
         return "it may sum over too many keys, and a variable size keeps that sum from being cut into chunks"
     if node is attention.result:
         return None
+    if marks.UNSAFE_IN_HALF in attention.scores.meta:
+        return "it reads scores that float16 cannot hold"
     if not attention.is_plain:
         return "it lies between the products of an attention with a mask or a bias"
     return None
@@ -57,6 +60,7 @@ def most_terms(product: Node) -> float:
 
 def chunk_count(product: Node) -> int:
     """How many parts a `bmm` in float16 sums on their own. The delegate slices only tensors of fixed sizes."""
-    if not all(map(has_fixed_sizes, product.all_input_nodes)):
+    is_fixed = marks.FIXED_IN_PROGRAM in product.meta or all(map(has_fixed_sizes, product.all_input_nodes))
+    if not is_fixed:
         return 1
     return max(round(most_terms(product) / _TERMS_IN_A_CHUNK), 1)

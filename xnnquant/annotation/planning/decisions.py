@@ -1,5 +1,6 @@
 """What was decided for each operator. Annotation applies these decisions, and the report prints them."""
 
+import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from xnnquant.config.selectors import FLOAT
 from xnnquant.graph import marks
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.nodes import calls
+
+_STEP = "step"  # the operator of a node that is one of several for a planned one
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,14 @@ def scheme_of(node: Node) -> Scheme | None:
     return decision.scheme if decision else None
 
 
+def mark_as_step(node: Node, planned: Node) -> Node:
+    """Give a new node the precision of the planned one that it helps to compute. No table lists it."""
+    decision = decision_of(planned)
+    if decision:
+        node.meta[marks.DECISION] = dataclasses.replace(decision, operator=_STEP)
+    return node
+
+
 def decided_nodes(module: GraphModule) -> list[tuple[Node, Decision]]:
     return [(node, node.meta[marks.DECISION]) for node in module.graph.nodes if marks.DECISION in node.meta]
 
@@ -66,7 +77,7 @@ def layers_off_plan(module: GraphModule, outside: Collection[str]) -> list[str]:
 
 def is_notable(decision: Decision) -> bool:
     """Whether a table should list it. Data movement, and float glue that nobody asked about, would bury the rest."""
-    is_glue = decision.operator in ("reshape", "permute", "slice")
+    is_glue = decision.operator in ("reshape", "permute", "slice", _STEP)
     return decision.weight is not None or (not is_glue and bool(decision.scheme or decision.is_half or decision.reason))
 
 

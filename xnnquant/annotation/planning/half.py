@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import conditions
+from xnnquant.annotation.planning.attention import attention_obstacle
 from xnnquant.annotation.planning.decisions import decision_of
 from xnnquant.annotation.planning.operators import ROWS, Kind, is_layer
 from xnnquant.annotation.rewrites.activations import FUSABLE, clamp_bounds
@@ -59,6 +60,7 @@ def half_obstacle(node: Node) -> str | None:
     return (
         conditions.any_operator(node)
         or _CONDITIONS[node.target](node)
+        or attention_obstacle(node)
         or _clamp_limits(node)
         or _shared_weight(node)
         or node.meta.get(marks.FRAGILE)

@@ -12,6 +12,7 @@ from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, half_obs
 from xnnquant.annotation.planning.planner import plan_again
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
+from xnnquant.engine.calibration.half_attention import measure_attention
 from xnnquant.engine.calibration.half_noise import channel_powers, flushed, half_noise, term_powers
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
@@ -44,9 +45,12 @@ def unsafe_in_half(
 
 
 def mark_unsafe_in_half(graph: GraphModule, samples: Sequence[Sample], among: Collection[Node] | None = None) -> None:
-    """From here on, `half_obstacle` knows them."""
+    """From here on, `half_obstacle` knows them, and `half_noise` knows each attention as it would be deployed."""
     for node, reason in unsafe_in_half(graph, samples, among).items():
         node.meta[marks.UNSAFE_IN_HALF] = reason
+    if among is None or any(calls(node, aten.bmm.default) for node in among):
+        for node, reason in measure_attention(graph, samples).items():
+            node.meta.setdefault(marks.UNSAFE_IN_HALF, reason)
 
 
 def keep_unsafe_operators_float32(graph: GraphModule, samples: Sequence[Sample], *, is_strict: bool) -> None:

@@ -19,6 +19,7 @@ from torch.fx import Node
 
 from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
+from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
 from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, operand, operator_name, per_dimension
@@ -52,6 +53,8 @@ def half_noise(node: Node, values: Values) -> Tensor:
     `values` has the float32 result and inputs of one call. Constants may be missing.
     """
     result = values[node]
+    if marks.HALF_NOISE in node.meta:  # of an attention, which conversion will steady
+        return node.meta[marks.HALF_NOISE].expand_as(result)
     lost = result - flushed(result)
     return _rounding_noise(node, values).addcmul_(lost, lost)
 
@@ -171,6 +174,9 @@ class HalfKernels:
         result = call_operator(node, args, kwargs)
         if not runs_half(node) or not result.numel():
             return result
+        if marks.HALF_NOISE in node.meta:
+            variance = node.meta[marks.HALF_NOISE].to(result.device)
+            return torch.addcmul(result, variance.sqrt(), self._normal(node, result)) if variance.any() else result
         values = dict(zip(pytree.tree_leaves(node.args), pytree.tree_leaves(args), strict=True))
         values[node] = result
         deviation = _rounding_noise(node, values).clamp_(min=0).sqrt_().nan_to_num_(0, 0)

@@ -1,7 +1,7 @@
 """Keep the cache of keys and values in float16, in each layer where that is harmless.
 
-Attention itself stays float32. In float16 it would add up thousands of small terms in 11 bits, and its scores could
-overflow. So the delegate converts the filled part as it reads it, which costs what the smaller copy saves.
+For a product that stays float32, the delegate converts the filled part as it reads it, which costs what the smaller
+copy saves. `half_attention.py` says which products read it as it is.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -19,7 +19,7 @@ from xnnquant.graph.nodes import aten, calls, calls_to, operand, sole_user
 from xnnquant.hub.text.kv_cache import KEYS
 
 _LARGEST = torch.finfo(torch.float16).max
-_HEADROOM = 16  # over the largest value in calibration
+HEADROOM = 16  # over the largest value in calibration
 _MOST_ERROR = 2.0**-7  # of a score, or as a share of attention's result: about one step of the int8 that follows
 
 
@@ -59,7 +59,7 @@ def harmless_in_half(graph: GraphModule, samples: Sequence[Sample]) -> set[str]:
             exact, rows = values.pop(cache.read), values.pop(operand(node))
             error = evaluate(graph, node, {cache.read: exact.half().float() - exact, operand(node): rows})
             size = 1.0 if KEYS in cache.path else value.square().mean().sqrt()
-            if not (error.square().mean().sqrt() <= _MOST_ERROR * size and exact.abs().max() * _HEADROOM < _LARGEST):
+            if not (error.square().mean().sqrt() <= _MOST_ERROR * size and exact.abs().max() * HEADROOM < _LARGEST):
                 harmless.discard(cache.path)
 
     for sample in samples:
