@@ -140,13 +140,14 @@ def test_a_basis_before_a_logarithm_stays_float():
         assert precisions(quantize(model, samples, quantizer=everywhere(STATIC)).module)["fourier"] == "static int8"
 
 
-@pytest.mark.parametrize(("width", "stays_quantized"), [(64, False), (576, True)])
-def test_a_model_that_is_only_harmed_does_not_grow_by_much(width, stays_quantized):
-    model = chain(*(nn.Linear(width, width, bias=False) for _ in range(5)))
+@pytest.mark.parametrize(("depth", "precision"), [(5, "float16"), (2, "dynamic int8")])
+def test_a_model_that_is_only_harmed_keeps_to_a_third_of_its_size(depth, precision):
+    width = 64
+    model = chain(*(nn.Linear(width, width, bias=False) for _ in range(depth)))
     model[0].weight.data[:, 0] = 20 / width**0.5  # it takes most of each row's range, and meets only zeros
     samples = [torch.randn(4, width) * (torch.arange(width) > 0) for _ in range(8)]
     result = quantize(model, samples, recovery=Recovery(smooth=False, optimize_rounding=False))
-    assert (precisions(result.module)["0"] != "float") == stays_quantized
+    assert precisions(result.module)["0"] == precision
 
 
 def test_sampling_coordinates_keep_their_fine_steps():

@@ -19,7 +19,7 @@ class Recovery:
         check_ranges: Choose each static range by its effect on the output.
         rotate: Rotate a transformer's residual stream, and mix other inputs of linears with a Hadamard transform. Both
             are tried for 4-bit weights per channel.
-        mix_precisions: Make a few operators dynamic or float, where xnnquant chooses and int8 would harm them.
+        mix_precisions: Search for the precisions that xnnquant chooses. Otherwise convs are static, linears dynamic.
     """
 
     equalize: bool | None = None

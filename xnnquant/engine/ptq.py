@@ -4,7 +4,6 @@ A technique works on copies of the graphs. They take the place of the old ones o
 dataset's judging samples and loses little on shifted copies of them, or if a switch of `Recovery` forces it.
 """
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -19,12 +18,10 @@ from xnnquant.annotation.conversion.range_check import harmed_operators
 from xnnquant.annotation.conversion.wiring import take_apart
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.planner import plan_again
-from xnnquant.config.recovery import Recovery
 from xnnquant.config.settings import Settings
 from xnnquant.engine.algorithms import (
     equalization,
     hadamard,
-    mixed_precision,
     outliers,
     ranges,
     rotation,
@@ -42,7 +39,7 @@ from xnnquant.engine.calibration.sample_counts import affordable
 from xnnquant.engine.calibration.shift_judge import Scored, ShiftJudge
 from xnnquant.engine.calibration.simulation import copy_observed, with_fake_quants
 from xnnquant.engine.calibration.statistics import ByTensor, channel_statistics
-from xnnquant.errors import quietly
+from xnnquant.engine.search.default import DefaultSearch, Version, is_open
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.closeness import RUINED_DB
@@ -83,46 +80,17 @@ def _judged_alike(methods: Graphs, dataset: Dataset) -> list[Graphs]:
 
 
 def _run_alike(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
-    """Where static convolutions were xnnquant's own choice, and no technique saves them, it tries dynamic ones."""
-    recovery = settings.recovery
-    if recovery.mix_precisions is False or not any(map(mixed_precision.has_chosen_static, methods.values())):
-        return _run_steps(methods, dataset, settings)
-    best = result = _run_steps(_copies(methods), dataset, settings)
-    if result.sqnr < mixed_precision.POOR_DB and recovery != Recovery():  # so that no other switch decides this
-        best = _run_steps(_copies(methods), dataset, dataclasses.replace(settings, recovery=Recovery()))
-    if best.sqnr >= mixed_precision.POOR_DB:
-        return result
-    with quietly():  # the first run has given the warnings
-        dynamic = _run_steps(
-            {name: mixed_precision.as_dynamic(each) for name, each in methods.items()}, dataset, settings
-        )
-    if dynamic.sqnr < max(result.sqnr + mixed_precision.MENDING_GAIN_DB, RUINED_DB):
-        return result
-    dynamic.gains.append(Gain("dynamic ranges", "all convolutions", dynamic.sqnr - result.sqnr))
-    dynamic.notes.append(
-        f"Static int8 gave only {result.sqnr:.0f} dB, so the convolutions are dynamic, and depthwise ones are float. "
-        "That is slower. For a static program, pass a quantizer with a static config, and fine-tune with prepare_qat."
-    )
-    return dynamic
-
-
-def _copies(graphs: Graphs) -> Graphs:
-    return {name: copy_graph(graph) for name, graph in graphs.items()}
-
-
-def _run_steps(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
     engine = _Engine(methods, dataset, settings)
-    with progress.stage("Choosing scales and precisions"):
-        engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
-        engine.choose_precisions()  # 2. Take out of static int8 what it would harm.
-    in_float = engine.observe()  # 3. Insert the fake quantizers, and give them ranges.
-    engine.search_ranges()  # 4. Choose each range by its effect on the output.
+    engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
+    engine.observe()  # 2. Insert the fake quantizers, and give them ranges.
+    engine.search_ranges()  # 3. Choose each range by its effect on the output.
+    engine.choose_precisions()  # 4. The search, for the operators that no selector has decided.
     engine.round_weights()  # 5. GPTQ and bias correction, layer by layer.
-    return Result(in_float, engine.graphs, engine.gains, engine.notes, engine.score.sqnr)
+    engine.correct_precisions()  # 6. The search again, if the result falls short of what it has expected.
+    return Result(engine.in_float, engine.graphs, engine.gains, engine.notes, engine.score.sqnr)
 
 
 @torch.no_grad()
-@progress.stage("Rescaling channels")
 def rescale(methods: Graphs, dataset: Dataset, settings: Settings) -> tuple[Graphs, list[Gain]]:
     """Only the first step, for a search that ranks the layers afterwards."""
     rescaled: dict[str, GraphModule] = {}
@@ -168,6 +136,8 @@ class _Engine:
         self.graphs, self.dataset, self.settings, self.recovery = graphs, dataset, settings, settings.recovery
         self.gains, self.notes = list[Gain](), list[str]()
         self.shift_judge = ShiftJudge(dataset)
+        self.in_float: dict[str, GraphModule] = {}  # once `graphs` are observed
+        self._searches: dict[str, DefaultSearch] = {}
         self._trial: Trial | None = None
         self._score: Score | None = None
 
@@ -188,6 +158,7 @@ class _Engine:
         self._score = self._score or self.judge.score(self.graphs)
         return self._score
 
+    @progress.stage("Rescaling channels")
     def rescale_channels(self) -> None:
         for name, graph in self.graphs.items():
             unvaried_inputs.apply(graph, self.dataset.unvaried.get(name, ()), is_strict=self.settings.strict)
@@ -258,15 +229,9 @@ class _Engine:
         self.gains += dict.fromkeys(gains)  # a shared layer gains the same in each method
         return []
 
-    def choose_precisions(self) -> None:
-        for name, graph in self.graphs.items():
-            is_wanted = self.recovery.mix_precisions is not False and name not in self.dataset.judged_by_kl
-            if is_wanted and self.dataset.only(name).judging and mixed_precision.is_open(graph):
-                self.gains += mixed_precision.apply(self.trial, name)
-
-    def observe(self) -> Graphs:
-        """Returns the float graphs, which verification and the report need."""
-        in_float, self._trial = self.graphs, None
+    def observe(self) -> None:
+        in_float = self.in_float = dict(self.graphs)
+        self._trial = None
         self.graphs = observed = {
             name: pipeline.observe(self.settings, copy_graph(each)) for name, each in in_float.items()
         }
@@ -277,7 +242,6 @@ class _Engine:
                 if _keep_harmed_operators_float(in_float[name], graph):
                     observed[name] = pipeline.observe(self.settings, copy_graph(in_float[name])).eval()
                     observe(observed[name], own, own.fitted)
-        return in_float
 
     @progress.stage("Choosing ranges")
     def search_ranges(self) -> None:
@@ -293,6 +257,32 @@ class _Engine:
         if self.recovery.check_ranges or (gain > 0 and not self.shift_judge.harmed_samples(self.graphs, before, after)):
             self.graphs, self._score = edited, after.score
             self.gains.append(Gain("ranges by their effect", f"{changed} tensors", gain))
+
+    @progress.stage("Choosing precisions")
+    def choose_precisions(self) -> None:
+        if self.recovery.mix_precisions is False:
+            return
+        for name, graph in self.in_float.items():
+            if self.dataset.only(name).judging and name not in self.dataset.judged_by_kl and is_open(graph):
+                search = self._searches[name] = DefaultSearch(name, self._version(name), self.judge, self.settings)
+                self._take(name, search.choose())
+
+    @progress.stage("Correcting precisions")
+    def correct_precisions(self) -> None:
+        for name, search in self._searches.items():
+            self._take(name, search.correct(self._version(name)))
+            self.gains += search.gains()
+
+    def _version(self, method: str) -> Version:
+        observed = self.graphs[method]
+        score = self.score if len(self.graphs) == 1 else self.judge.score({method: observed})
+        return Version(self.in_float[method], observed, score)
+
+    def _take(self, method: str, version: Version) -> None:
+        if version.observed is not self.graphs[method]:
+            self.in_float[method] = version.in_float
+            self.graphs = {**self.graphs, method: version.observed}
+            self._score = version.score if len(self.graphs) == 1 else None
 
     def round_weights(self) -> None:
         with progress.stage("Rounding weights", weights.steps(self.graphs, self.recovery)) as bar:

@@ -24,5 +24,9 @@ def record_factors(node: Node, role: Literal["before", "inputs", "outputs", "aft
     node.meta[_KEY] = edits | {role: factors * edits.get(role, 1)}
 
 
+def forget_multiply(node: Node, role: Literal["before", "after"]) -> None:
+    node.meta[_KEY] = {name: tensor for name, tensor in edits_of(node).items() if name != role}
+
+
 def record_shift(node: Node, shift: Tensor) -> None:
     node.meta[_KEY] = {**edits_of(node), "shift": shift + edits_of(node).get("shift", 0)}

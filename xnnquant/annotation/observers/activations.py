@@ -1,5 +1,6 @@
 """The fake quantizers of activations: a static one finds a range, and a dynamic one leaves that to the runtime."""
 
+import copy
 import functools
 import math
 from typing import Any
@@ -79,6 +80,13 @@ class ActivationFakeQuant(FakeQuant):
         if self.extremes is None:
             self.extremes = self.bounds
         self.set_bounds(ends)
+
+    def take_range_of(self, other: "ActivationFakeQuant") -> None:
+        """Go on from all that another one has seen of the same tensor."""
+        self.set_bounds(other.bounds)
+        self.histogram = copy.deepcopy(other.histogram)
+        self.observer = copy.deepcopy(other.observer)
+        self.extremes = other.extremes
 
     def hold(self) -> None:
         """Keep the range that training starts from, until the batches grow past it or shrink to under half of it."""

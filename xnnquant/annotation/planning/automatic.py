@@ -1,15 +1,17 @@
-"""The precision of each operator that no selector decides, when xnnquant is left to choose.
+"""The precision that each operator starts from, when xnnquant is left to choose. The search may then change it.
 
 Convolutions, and the operators that lead from one to the next, are static. Linears are dynamic: a
 transformer's activations have outliers that no single range holds, and a classifier's logits stay
 exact. What follows the last convolution stays float, where it costs little.
 """
 
+import functools
+
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.rewrites.patches import cuts_patches
 from xnnquant.config.presets import get_symmetric_quantization_config
-from xnnquant.config.schemes import read_config
+from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.layers import CONVOLUTIONS, weight_of
@@ -18,8 +20,13 @@ from xnnquant.graph.nodes import aten, calls, operator_name, tensor_inputs
 _STRETCH_BREAKERS = ("layer_norm", "rms_norm", "softmax", "attention", "matmul", "bmm", "einsum", "pow", "sqrt")
 
 
+@functools.cache
+def dynamic_scheme() -> Scheme:
+    return read_config(get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True))
+
+
 def dynamic_choice() -> Choice:
-    return Choice(read_config(get_symmetric_quantization_config(is_per_channel=True, is_dynamic=True)), AUTOMATIC)
+    return Choice(dynamic_scheme(), AUTOMATIC)
 
 
 def choose_automatically(module: GraphModule, *, has_data: bool) -> None:

@@ -12,7 +12,7 @@ from xnnquant.annotation.planning.operators import Kind, Row, is_layer, kind_of,
 from xnnquant.annotation.planning.rows import is_selected_by_its_name, layer_name, row_names
 from xnnquant.annotation.rewrites.activations import FUSABLE
 from xnnquant.config.schemes import Scheme
-from xnnquant.config.selectors import Choice, choice_of
+from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer, any_weight_of, own_weight_path, weight_of
@@ -74,6 +74,8 @@ def _decide(node: Node, name: str, row: Row | None, fragility: str | None, all_e
     if choice.is_half:
         obstacle = half_obstacle(node)
         return stays_float(f"float32, because {obstacle}") if obstacle else dataclasses.replace(decision, is_half=True)
+    if choice.scheme is None and choice.selector == AUTOMATIC:
+        return stays_float("the search found int8 not worth its noise here" if has_weights else "", asked=False)
     if choice.scheme is None:
         reason = "excluded by its selector" if choice.is_veto else "no selector gives it a config"
         return stays_float(reason if has_weights or choice.is_veto else "", asked=False)

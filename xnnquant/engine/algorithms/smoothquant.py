@@ -25,9 +25,10 @@ from xnnquant.engine.calibration.statistics import ByTensor, ChannelStatistics, 
 from xnnquant.graph import edits, history, marks
 from xnnquant.graph.call_names import SMOOTHING
 from xnnquant.graph.closeness import decibels
-from xnnquant.graph.editing import Builder
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.editing import Builder, bypass, tidy
 from xnnquant.graph.layers import Layer, layers
-from xnnquant.graph.nodes import arguments, aten, calls, rank, shape
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, rank, shape
 
 # How much of the activations' imbalance moves into the weights: an even grid, of which each tensor takes its best.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -40,6 +41,7 @@ _CLEAN_DB = 45.0  # a layer this accurate is not worth a multiply
 _POOR_CONV_DB = 33.0  # the same for a conv
 _FEWEST_ROWS = 16
 _STEADY_FACTOR = 2.0  # a channel that moves by more against the others takes over a bit from them, or loses one
+_ADDED = "added by smoothing"  # why a multiply stays float
 _MOVEMENT = (aten.reshape.default, aten.permute.default, aten.slice.Tensor)
 
 
@@ -88,6 +90,31 @@ def steady(statistics: ByTensor, shifted: ByTensor) -> ByTensor:
             if change.max() <= _STEADY_FACTOR and change.min() >= 1 / _STEADY_FACTOR:
                 kept[key] = found
     return kept
+
+
+def undo_idle_multiplies(module: GraphModule) -> None:
+    """Fold each multiply back whose layers have since left int8, so that it only costs time."""
+    for product in [node for node in calls_to(module, aten.mul.Tensor) if node.meta.get(marks.KEEP_FLOAT) == _ADDED]:
+        source = operand(product)
+        factors = evaluate(module, operand(product, 1)).flatten()
+        if "after" in edits.edits_of(source):
+            layer = source if Layer.of(source) else operand(source)
+            if scheme_of(layer) or any(map(runs_static, product.users)):
+                continue
+            rescale(module, ChannelGroup(len(factors), [layer]), 1 / factors)
+            edits.forget_multiply(source, "after")
+            history.hand_over(product, source)
+        else:
+            readers = [layer for layer in map(Layer.of, product.users) if layer and not scheme_of(layer.node)]
+            if len(readers) < len(product.users):
+                continue
+            layout = {product: Layout(readers[0].channel_dim)}
+            rescale(module, ChannelGroup(len(factors), [], readers, layout), factors)
+            for reader in readers:
+                edits.forget_multiply(reader.node, "before")
+        bypass(product, source)
+    tidy(module)
+    plan_again(module)
 
 
 class _Rescaling(NamedTuple):
@@ -188,7 +215,7 @@ class _Smoother:
 
     def multiply(self, before: Node, source: Node, factors: Tensor, dim: int, like: Node | None = None) -> Node:
         emit = Builder(self.module, before)
-        emit.keep_float("added by smoothing")
+        emit.keep_float(_ADDED)
         emit.add_for(SMOOTHING, like)
         product = emit(aten.mul.Tensor, source, emit.constant(_along(factors, source, dim)))
         product.meta[marks.OPERATOR], self.is_planned = aten.mul.Tensor, False

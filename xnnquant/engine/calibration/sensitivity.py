@@ -82,6 +82,8 @@ def gradients(
     wanted: Collection[Node],
     projection: Projection | None = None,
     readings: Sequence[Reading] | None = None,
+    *,
+    seed: int = 0,
 ) -> Iterator[Gradients]:
     """One backward pass for each sample, in float. A constant is left out.
 
@@ -94,7 +96,7 @@ def gradients(
     projections = (
         dict.fromkeys(answers.returned(graph), projection) if projection else _by_part(graph, samples, readings)
     )
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     with scratch.few_pages():
         for sample in samples:
             yield (found := _backward(graph, sample, set(wanted), projections, generator))

@@ -1,0 +1,131 @@
+"""The search under the default budget, on models, in both flows."""
+
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import xnnquant
+from tests.kit import (
+    STATIC,
+    calibrate,
+    chain,
+    conv,
+    convert_pt2e,
+    draws,
+    everywhere,
+    exported,
+    least_sqnr,
+    lower,
+    operators,
+    precisions,
+    prepare_pt2e,
+    sqnr,
+)
+from xnnquant import Recovery, XNNPACKQuantizer
+from xnnquant.engine.algorithms import weights
+from xnnquant.errors import quietly
+from xnnquant.runtime.summary import summarize
+
+BODY = ("2", "4", "6")
+
+
+def edge_finder():
+    """Its stem sees only the differences between pixels, which are small beside a picture's brightness."""
+    stem = conv(4, 16, padding=0)
+    stem.weight.data -= stem.weight.data.mean((2, 3), keepdim=True)
+    body = conv(16, 48, bias=False), nn.ReLU(), conv(48, 48, bias=False), nn.ReLU(), conv(48, 8, 1, bias=False)
+    return chain(stem, nn.ReLU(), *body)
+
+
+def pictures(count=24, loudness=1.0):
+    return [(loudness * (torch.randn(1, 4, 16, 16) + level),) for level in torch.linspace(-60, 60, count)]
+
+
+def quantize(model, samples, **options):
+    return xnnquant.quantize(model, samples[0], samples, **options)
+
+
+def body_of(graph):
+    return {precisions(graph)[name] for name in BODY}
+
+
+def test_a_noisy_stem_alone_becomes_float16_and_the_weights_are_rounded_once(monkeypatch):
+    roundings = []
+    original = weights.best_rounding
+    monkeypatch.setattr(weights, "best_rounding", lambda *args: roundings.append(1) or original(*args))
+    model = edge_finder()
+    result = quantize(model, pictures())
+    assert len(roundings) == 1
+    assert precisions(result.module)["0"] == "float16"
+    assert body_of(result.module) == {"static int8"}
+    assert least_sqnr(model, result.to_pte(), pictures(4)) > 25
+    assert summarize(result.to_pte()).delegates == 1
+    assert [gain.layer for gain in result.report.recovery if gain.technique == "mixed precision"] == ["0"]
+    with quietly():
+        static = quantize(model, pictures(), recovery=Recovery(mix_precisions=False))
+    assert sqnr(model(*(unseen := pictures(3)[1])), static.module(*unseen)) < 20
+
+
+def test_float16_is_not_taken_where_it_would_overflow():
+    model = edge_finder()
+    result = quantize(model, pictures(loudness=1000))
+    assert precisions(result.module)["0"] == "float"
+    assert least_sqnr(model, result.to_pte(), pictures(4, loudness=1000)) > 25
+
+
+@pytest.mark.parametrize("options", [{"target": "x86"}, {"quantizer": XNNPACKQuantizer.automatic(target="x86")}])
+def test_x86_gets_no_float16(options):
+    model = edge_finder()
+    result = quantize(model, pictures(), **options)
+    assert "float16" not in precisions(result.module).values()
+    assert sqnr(model(*(unseen := pictures(3)[1])), result.module(*unseen)) > 25
+    assert pickle.loads(pickle.dumps(result.quantizer)).target == "x86"
+
+
+def test_an_unknown_target_is_named():
+    with pytest.raises(xnnquant.ConfigError, match="target='arm' is unknown"):
+        quantize(edge_finder(), pictures(), target="arm")
+
+
+def test_the_automatic_quantizer_is_the_default():
+    model, samples = edge_finder(), pictures()
+    assert (
+        quantize(model, samples, quantizer=XNNPACKQuantizer.automatic()).to_pte() == quantize(model, samples).to_pte()
+    )
+
+
+def test_a_prepare_pt2e_script_gets_the_search_with_its_exceptions():
+    model, samples = edge_finder(), pictures()
+    quantizer = XNNPACKQuantizer.automatic().set_module_name("6", None)
+    converted = convert_pt2e(calibrate(prepare_pt2e(exported(model, samples[0]), quantizer), *samples))
+    assert [precisions(converted)[name] for name in ("0", *BODY)] == ["float", "static int8", "static int8", "float"]
+    program = lower(converted, samples[0])
+    assert least_sqnr(model, program, pictures(4)) > 25
+    assert summarize(program).delegates == 1
+
+
+def test_a_selector_is_never_overruled():
+    with quietly():
+        result = quantize(
+            edge_finder(), pictures(), quantizer=XNNPACKQuantizer.automatic().set_module_name("0", STATIC)
+        )
+    assert precisions(result.module)["0"] == "static int8"
+
+
+def test_a_good_model_is_left_as_it_is():
+    model, samples = edge_finder(), draws(1, 4, 16, 16, count=24)
+    result = quantize(model, samples)
+    assert operators(result.module) == operators(quantize(model, samples, quantizer=everywhere(STATIC)).module)
+
+
+def test_a_multiply_that_smoothing_added_goes_when_its_layer_leaves_int8():
+    sizes = torch.tensor([1, 10, 100, 1000.0]).view(4, 1, 1) / 100
+    model, samples = edge_finder(), [(x * sizes,) for (x,) in pictures()]
+    model[0].weight.data /= sizes
+    result = quantize(model, samples)
+    assert "smoothing with a multiply" in {gain.technique for gain in result.report.recovery}
+    assert precisions(result.module)["0"].startswith("float")
+    assert torch.ops.aten.mul.Tensor not in operators(result.module)
+    assert least_sqnr(model, result.to_pte(), samples[:2]) > 25

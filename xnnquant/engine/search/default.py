@@ -1,0 +1,186 @@
+"""The search for the precisions of one method that no selector has decided, under the default budget.
+
+It chooses once before the weights are rounded. If the judging samples then show too much noise, it takes a few more
+units out of int8, and all the other layers keep their integers.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch.fx import GraphModule, Node
+
+from xnnquant.annotation.planning.decisions import decided_nodes
+from xnnquant.annotation.planning.half import half_obstacle
+from xnnquant.annotation.planning.planner import layer_name, runs_static
+from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE
+from xnnquant.config.selectors import AUTOMATIC
+from xnnquant.config.settings import Settings
+from xnnquant.engine.algorithms import smoothquant
+from xnnquant.engine.calibration.gains import Gain
+from xnnquant.engine.calibration.half_limits import mark_unsafe_in_half
+from xnnquant.engine.calibration.judge import Judge, Score
+from xnnquant.engine.calibration.sample_counts import enough
+from xnnquant.engine.search import goal
+from xnnquant.engine.search.choice import Budget, choose
+from xnnquant.engine.search.measuring import Measurement, present_choice
+from xnnquant.engine.search.observing_again import observed_like, static_ranges
+from xnnquant.engine.search.sizes import weight_bytes
+from xnnquant.engine.search.table import Chosen
+from xnnquant.engine.search.units import Unit, give_precisions, units_of
+from xnnquant.graph.attributes import copy_graph
+from xnnquant.graph.closeness import decibels
+from xnnquant.graph.layers import weight_of
+
+# Each costs a backward pass. A few show what is cheap, and it takes more to know a model's noise to within a decibel.
+_SAMPLES_FOR_A_GOOD_MODEL = 2
+_SAMPLES_FOR_A_POOR_MODEL = 16
+_CLEAN_DB = 45.0  # no change that costs work is worth measuring
+# The table does not know what GPTQ will gain.
+_EXPECTED_FROM_ROUNDING_DB = 0.0
+_MISJUDGED_DB = 1.5  # a loss that the table cannot have meant
+_MOST_CORRECTIONS = 3
+
+
+class Version(NamedTuple):
+    """A method under one plan."""
+
+    in_float: GraphModule
+    observed: GraphModule
+    score: Score
+
+
+def is_open(graph: GraphModule) -> bool:
+    """Whether xnnquant has chosen any of this graph's precisions."""
+    return any(each.scheme and each.selector == AUTOMATIC for _, each in decided_nodes(graph))
+
+
+class DefaultSearch:
+    """`start` has its ranges, and plainly rounded weights. It stays as it is."""
+
+    def __init__(self, method: str, start: Version, judge: Judge, settings: Settings) -> None:
+        self._method = method
+        self._start = start
+        self._graph = start.in_float
+        self._judge = judge
+        self._dataset = judge.dataset.only(method)
+        self._settings = settings
+        # Only data can show that float16 will not overflow, and only xnnquant's own lowering has its casts.
+        with_half = settings.target == PHONE and bool(self._dataset.fitted) and not settings.user_lowers
+        self._units = units_of(self._graph, with_half=with_half)
+        self._measurement = Measurement(self._graph, self._units, settings.target, static_ranges(start.observed))
+        self._checked_for_half: set[Node] = set()
+        self._sample_count = 0
+        self._table = self._measurement.table()
+        self._chosen = present_choice(self._table)
+
+    def choose(self) -> Version:
+        chosen = self._first_choice()
+        if chosen == self._chosen:
+            return self._start
+        version = self._built(chosen, self._start)
+        is_harmed = version.score.sqnr < min(self._start.score.sqnr - _MISJUDGED_DB, goal.AMPLE_DB - _MISJUDGED_DB)
+        if is_harmed:
+            return self._start
+        self._chosen = chosen
+        return version
+
+    def _first_choice(self) -> Chosen:
+        plain = self._start.score.sqnr
+        is_good = plain >= goal.GOAL_DB
+        is_clean = plain >= _CLEAN_DB or not any(map(runs_static, self._graph.graph.nodes))
+        if is_good and is_clean and not self._can_save_work():
+            return self._chosen
+        self._measure(_SAMPLES_FOR_A_GOOD_MODEL if is_good else _SAMPLES_FOR_A_POOR_MODEL)
+        expected = decibels(1, self._table.cost(self._chosen).noise) + _EXPECTED_FROM_ROUNDING_DB
+        if is_good or expected >= goal.GOAL_DB:
+            return self._safely(lambda: goal.for_a_good_model(self._table, self._chosen, plain))
+        return self._safely(lambda: goal.for_a_poor_model(self._table, self._chosen, expected, self._float_bytes))
+
+    def correct(self, version: Version) -> Version:
+        """`version` is what `choose` gave, with its weights rounded."""
+        for _ in range(_MOST_CORRECTIONS):
+            sqnr = version.score.sqnr
+            if not sqnr < goal.GOAL_DB:
+                break
+            self._measure(_SAMPLES_FOR_A_POOR_MODEL)
+            chosen = self._safely(functools.partial(self._finer_choice, sqnr))
+            if chosen == self._chosen:
+                break
+            corrected = self._built(chosen, version)
+            if not self._badness(chosen, corrected) < self._badness(self._chosen, version):
+                break
+            self._chosen = chosen
+            version = corrected
+        return version
+
+    def _finer_choice(self, sqnr: float) -> Chosen:
+        finer = goal.with_only_finer_options(self._table, self._chosen)
+        return goal.for_a_poor_model(finer, self._chosen, sqnr, self._float_bytes)
+
+    def _badness(self, chosen: Chosen, version: Version) -> float:
+        return goal.badness(self._table.cost(chosen).work, version.score.sqnr)
+
+    def _built(self, chosen: Chosen, earlier: Version) -> Version:
+        in_float = copy_graph(self._graph)
+        give_precisions(in_float, self._units, {unit: option.precision for unit, option in chosen.items()})
+        smoothquant.undo_idle_multiplies(in_float)
+        observed = observed_like(in_float, earlier.observed, self._dataset, self._settings)
+        return Version(in_float, observed, self._judge.score({self._method: observed}))
+
+    def gains(self) -> list[Gain]:
+        """What the layers that have changed their precision gain, as the table predicts it."""
+        start = present_choice(self._table)
+        changed = [unit for unit in self._units if self._chosen[unit.name] != start[unit.name]]
+        if not changed:
+            return []
+        return [Gain("mixed precision", _names(changed), goal.gain(self._table, start, self._chosen))]
+
+    def _can_save_work(self) -> bool:
+        least = self._table.cost(choose(self._table, Budget("work"))).work
+        return least < (1 - goal.SPARE_WORK) * self._table.cost(self._chosen).work
+
+    def _measure(self, usual_count: int) -> None:
+        """Samples that the ranges were not fitted to come first, since they also show what those clip."""
+        samples = list(dict.fromkeys([*self._dataset.judging, *reversed(self._dataset.fitted)]))
+        count = enough(self._graph, usual_count)
+        if count <= self._sample_count:
+            return
+        repeated = [samples[index % len(samples)] for index in range(self._sample_count, count)]
+        self._measurement.add(repeated, self._judge.readings[self._method])
+        self._sample_count = count
+        self._update_table()
+
+    def _update_table(self) -> None:
+        self._table = self._measurement.table()
+        self._chosen = {unit: self._table.option(unit, option.precision) for unit, option in self._chosen.items()}
+
+    def _safely(self, choosing: Callable[[], Chosen]) -> Chosen:
+        """Choose again until calibration shows no risk in what is to be float16. Most choices need no such check."""
+        while True:
+            chosen = choosing()
+            halves = [unit for unit in self._units if chosen[unit.name].precision is FLOAT16 and unit.is_open]
+            nodes = {node for unit in halves for node in unit.nodes} - self._checked_for_half
+            if not nodes:
+                return chosen
+            if self._sample_count > _SAMPLES_FOR_A_GOOD_MODEL:  # more choices will follow, and one run serves for all
+                nodes = {node for unit in self._units if FLOAT16 in unit.precisions for node in unit.nodes}
+            self._checked_for_half |= nodes
+            suited = {node for node in nodes if not half_obstacle(node)}
+            mark_unsafe_in_half(self._graph, self._dataset.fitted, suited)
+            unsafe = set(filter(half_obstacle, suited))
+            if not unsafe:
+                return chosen
+            for unit in self._units:
+                if unit.is_open and FLOAT16 in unit.precisions[1:] and not unsafe.isdisjoint(unit.nodes):
+                    unit.precisions.remove(FLOAT16)
+            self._update_table()
+
+    @functools.cached_property
+    def _float_bytes(self) -> float:
+        return sum(weight_bytes(node, FLOAT32) for node in self._graph.graph.nodes)
+
+
+def _names(units: list[Unit]) -> str:
+    layers = [unit for unit in units if weight_of(unit.head)] or units
+    return layer_name(layers[0].head) if len(layers) == 1 else f"{len(layers)} layers"

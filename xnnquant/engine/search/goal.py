@@ -1,0 +1,105 @@
+"""The default budget: the least work that gives a model enough accuracy. It sees only a `Table`."""
+
+import dataclasses
+import math
+
+import torch
+
+from xnnquant.config.schemes import Scheme
+from xnnquant.engine.search.choice import Budget, choose
+from xnnquant.engine.search.table import Chosen, Cost, Table
+
+# Trained classifiers keep float's top-1 from about here, and detectors their boxes.
+GOAL_DB = 25.0
+_MOST_OF_FLOAT_SIZE = 1 / 3
+# Below this a program is of little use, so it may be as large as it must be.
+_POOR_DB = 16.0
+# What a decibel is worth, as a share of the work. The first is low enough to leave a good model's speed as it is. At
+# the second, a model that gains 14 dB or more may go all the way from int8 to float32.
+_WORTH_ABOVE_THE_GOAL = 0.03
+_WORTH_BELOW_THE_GOAL = 0.1
+# What a good model may lose for less work, and pay for less noise. A change must gain more than one of them too.
+_SPARE_DB = 0.3
+SPARE_WORK = 0.02
+_SPARE_BYTES = 0.005
+# Above this, the noise of a program is less than that of a 7-bit input, and can be traded freely.
+AMPLE_DB = 42.0
+_SHORTFALLS_DB = (0, 1, 2, 4, 8)  # tried in turn, where the last decibels may cost more than they are worth
+
+
+def for_a_good_model(table: Table, present: Chosen, sqnr: float) -> Chosen:
+    """Less work at all but the same accuracy, and more accuracy at all but the same work."""
+    now = table.cost(present)
+    spare_db = max(_SPARE_DB, min(sqnr, 2 * AMPLE_DB) - AMPLE_DB)
+    budget = Budget(
+        "work",
+        bytes=now.bytes * (1 + _SPARE_BYTES),
+        work=now.work * (1 + SPARE_WORK),
+        noise=now.noise * _power(spare_db),
+        least_worth_of_noise=_worth_of_noise(now) if sqnr < AMPLE_DB else 0.0,
+    )
+    chosen = choose(table, budget)
+    cost = table.cost(chosen)
+    is_faster = cost.work < now.work * (1 - SPARE_WORK)
+    is_cleaner = cost.noise * _power(_SPARE_DB) < now.noise
+    return chosen if budget.is_met_by(cost) and (is_faster or is_cleaner) else present
+
+
+def for_a_poor_model(table: Table, present: Chosen, sqnr: float, float_bytes: float) -> Chosen:
+    """The least work for the goal, or for as much of it as is worth its work. `sqnr` is that of the present choice."""
+    most_bytes = max(_MOST_OF_FLOAT_SIZE * float_bytes, table.cost(present).bytes * (1 + _SPARE_BYTES))
+    chosen = _towards(table, present, sqnr, most_bytes)
+    if sqnr + gain(table, present, chosen) >= _POOR_DB:
+        return chosen
+    return _towards(table, present, sqnr, math.inf)
+
+
+def _towards(table: Table, present: Chosen, sqnr: float, most_bytes: float) -> Chosen:
+    def badness_of(chosen: Chosen) -> float:
+        return badness(table.cost(chosen).work, sqnr + gain(table, present, chosen))
+
+    noise = table.cost(present).noise
+    best = None
+    for shortfall in _SHORTFALLS_DB:
+        chosen = choose(table, Budget("work", bytes=most_bytes, noise=noise / _power(GOAL_DB - shortfall - sqnr)))
+        reaches_it = sqnr + gain(table, present, chosen) >= GOAL_DB - shortfall
+        if best is None or badness_of(chosen) < badness_of(best):
+            best = chosen
+        elif reaches_it:
+            break
+    return min(present, best or present, key=badness_of)
+
+
+def badness(work: float, sqnr: float) -> float:
+    """Of two programs, the one with less of this is to be preferred."""
+    return math.log(max(work, 1)) + _WORTH_BELOW_THE_GOAL * max(GOAL_DB - sqnr, 0)
+
+
+def gain(table: Table, before: Chosen, after: Chosen) -> float:
+    """In decibels, as the table predicts it."""
+    old = table.cost(before).noise
+    new = table.cost(after).noise
+    return 10 * math.log10(old / max(new, 1e-12 * old)) if old > 0 else 0.0
+
+
+def with_only_finer_options(table: Table, present: Chosen) -> Table:
+    """For weights that are rounded already. A layer that has left int8 has no integers to go back to."""
+    units = {}
+    for unit, options in table.units.items():
+        now = present[unit]
+        is_quantized = isinstance(now.precision, Scheme)
+        units[unit] = [
+            each
+            for each in options
+            if each == now or not isinstance(each.precision, Scheme) or (is_quantized and each.dtype is not torch.int8)
+        ]
+    return dataclasses.replace(table, units=units)
+
+
+def _worth_of_noise(cost: Cost) -> float:
+    per_decibel = cost.noise * math.log(10) / 10
+    return _WORTH_ABOVE_THE_GOAL * cost.work / per_decibel if per_decibel else 0.0
+
+
+def _power(decibels: float) -> float:
+    return 10 ** (decibels / 10)

@@ -1,0 +1,173 @@
+"""The noise that each precision of each unit would send to the output, from a few backward passes.
+
+An error e in a tensor whose gradient is g adds (g e)^2. Neighbouring pixels err alike, so a conv's products are summed
+over each channel before they are squared. Bias correction takes a channel's mean error away, so that is left out.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant
+from xnnquant.annotation.planning.operators import Kind, kind_of
+from xnnquant.annotation.planning.planner import fused_chain
+from xnnquant.annotation.rewrites.activations import visible_range
+from xnnquant.config.grids import ActivationGrid, simulate_dynamic
+from xnnquant.config.precisions import FLOAT16, Precision, activation_dtype
+from xnnquant.config.schemes import Scheme
+from xnnquant.engine.calibration.half_limits import half_noise
+from xnnquant.engine.calibration.sensitivity import Gradients
+from xnnquant.engine.calibration.simulation import rounding_of
+from xnnquant.engine.search.units import Unit
+from xnnquant.graph import marks
+from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import Layer
+from xnnquant.graph.nodes import aten, is_float32, operand, tensor_inputs
+
+Ranges = Mapping[str, ActivationFakeQuant]  # by the name of their tensor
+
+_INT8 = ActivationGrid(-128, 127)
+
+
+class _Source:
+    """The noise of one rounding, over several samples."""
+
+    def __init__(self) -> None:
+        self._independent = 0.0
+        self._by_channel: list[Tensor] = []  # for each sample: the sums of g e and of g, and the mean of e
+
+    def add_variance(self, variance: Tensor, gradient: Tensor) -> None:
+        self._independent += float((gradient.square() * variance).nansum())
+
+    def add_error(self, error: Tensor, gradient: Tensor, *, is_map: bool) -> None:
+        if not is_map:
+            self._independent += float((error * gradient).square_().nansum())
+            return
+        positions = tuple(range(2, error.dim()))
+        sums = (error * gradient).nansum(positions), gradient.sum(positions), error.nanmean(positions)
+        self._by_channel.append(torch.stack(sums))
+
+    def total(self) -> float:
+        if not self._by_channel:
+            return self._independent
+        if len({each.shape[2] for each in self._by_channel}) > 1:  # a variable size is no channel
+            return self._independent + sum(float(each[0].square().sum()) for each in self._by_channel)
+        effects, gradients, means = torch.cat(self._by_channel, 1)
+        plain = effects.square().sum(0)
+        corrected = (effects - gradients * means.mean(0)).square().sum(0)
+        return self._independent + float(plain.fmin(corrected).sum() if len(means) > 2 else plain.sum())
+
+
+class Noises:
+    """Gathers them sample by sample. Each is a mean over those, as a share of the output's power.
+
+    A tensor that is not among the `ranges` is rounded between each sample's extremes.
+    """
+
+    def __init__(self, graph: GraphModule, units: Sequence[Unit], crossing: Sequence[Node], ranges: Ranges) -> None:
+        """`crossing` are the tensors that a reader may want in int8, though their writer is not."""
+        self._graph = graph
+        self._units = [unit for unit in units if unit.is_open or isinstance(unit.precisions[0], Scheme)]
+        self._roundings = {name: rounding_of(each) for name, each in ranges.items()}
+        own = (tensor for unit in self._units if any(map(_is_static, unit.precisions)) for tensor in _rounded(unit))
+        self._rounded = list(dict.fromkeys([*own, *crossing]))
+        self._maps = _feature_maps(graph)
+        self._sources: dict[Hashable, _Source] = defaultdict(_Source)
+        self.samples = 0
+
+    @property
+    def wanted(self) -> set[Node]:
+        """The tensors whose values and gradients `add` needs."""
+        nodes = {node for unit in self._units for node in unit.nodes}
+        nodes.update(source for node in list(nodes) for source in tensor_inputs(node))
+        return {node for node in nodes.union(self._rounded) if is_float32(node) and not marks.is_constant(node)}
+
+    def add(self, found: Gradients) -> None:
+        self.samples += 1
+        for tensor in self._rounded:
+            if tensor in found:
+                self._add_error(tensor, tensor, self._rounding_error(tensor, found[tensor][0]), found)
+        values = {node: value for node, (value, _) in found.items()}
+        for unit in self._units:
+            for precision in unit.precisions:
+                self._add_unit(unit, precision, found, values)
+
+    def _add_unit(self, unit: Unit, precision: Precision, found: Gradients, values: Mapping[Node, Tensor]) -> None:
+        key = unit.name, precision
+        if isinstance(precision, Scheme) and kind_of(unit.head) in (Kind.LAYER, Kind.EMBEDDING) and unit.head in found:
+            self._add_error(key, unit.head, self._layer_error(unit.head, precision, values), found)
+        if precision is not FLOAT16:
+            return
+        for node in unit.nodes:
+            if node in found and values[node].numel() and unit.precision_of(node, precision) is FLOAT16:
+                self._sources[key].add_variance(half_noise(node, values), found[node][1])
+
+    def _add_error(self, key: Hashable, tensor: Node, error: Tensor, found: Gradients) -> None:
+        self._sources[key].add_error(error, found[tensor][1], is_map=tensor in self._maps)
+
+    def _rounding_error(self, tensor: Node, exact: Tensor) -> Tensor:
+        limits = visible_range(tensor)
+        if limits:
+            exact = exact.clamp(*limits)
+        if tensor.name in self._roundings:
+            return self._roundings[tensor.name](exact).sub_(exact)
+        return _INT8.simulate(exact, *exact.aminmax()) - exact if exact.numel() else exact
+
+    def _layer_error(self, node: Node, scheme: Scheme, values: Mapping[Node, Tensor]) -> Tensor:
+        """Of its weight, and of a dynamic layer's input."""
+        exact = values[node]
+        if not exact.numel():
+            return exact
+        if node.target == aten.embedding.default:
+            rows = exact.reshape(-1, exact.shape[-1])
+            return (scheme.weights.simulate(rows) - rows).view_as(exact)
+        layer = Layer(node)
+        source = values[layer.input]
+        if scheme.is_dynamic:
+            source = simulate_dynamic(source, -layer.channel_dim)
+        weight = scheme.weights.simulate(evaluate(self._graph, layer.weight))
+        bias = evaluate(self._graph, layer.bias) if layer.bias else None
+        return layer.apply(source, weight, bias).sub_(exact)
+
+    def of_rounding(self, tensor: Node) -> float:
+        return self._mean(tensor)
+
+    def of_unit(self, unit: Unit, precision: Precision) -> float:
+        """A static unit's includes the rounding of its results."""
+        noise = self._mean((unit.name, precision))
+        if _is_static(precision):
+            noise += sum(map(self._mean, _rounded(unit)))
+        return noise
+
+    def _mean(self, key: Hashable) -> float:
+        return self._sources[key].total() / self.samples if key in self._sources else 0.0
+
+
+def _is_static(precision: Precision) -> bool:
+    return activation_dtype(precision) is torch.int8
+
+
+def _rounded(unit: Unit) -> list[Node]:
+    """The results that a static unit rounds. What only moves or joins int8 tensors keeps their steps."""
+    computing = [node for node in unit.nodes if kind_of(node) in (Kind.LAYER, Kind.ARITHMETIC, Kind.TABLE)]
+    return [fused_chain(node)[-1] for node in computing]
+
+
+def _feature_maps(graph: GraphModule) -> set[Node]:
+    """The tensors that have a conv's layout: a batch, channels, and then positions."""
+    maps: set[Node] = set()
+    for node in graph.graph.nodes:
+        layer = Layer.of(node)
+        if layer and not layer.is_linear:
+            maps.update(each for each in (node, operand(node)) if _rank(each) == 1 - layer.channel_dim)
+        keeps_layout = layer is None and kind_of(node) is not Kind.MOVEMENT
+        if keeps_layout and any(source in maps and _rank(source) == _rank(node) for source in node.all_input_nodes):
+            maps.add(node)
+    return maps
+
+
+def _rank(node: Node) -> int:
+    return node.meta["val"].dim() if is_float32(node) else 0
