@@ -18,6 +18,7 @@ from xnnquant.graph.closeness import MASK_MAGNITUDE, is_inexact
 from xnnquant.graph.nodes import arguments, calls, operator_name
 from xnnquant.graph.quantized import QUANTIZE, is_quantization
 from xnnquant.graph.running import Compute, call_operator, run_graph
+from xnnquant.graph.shortcuts import attention_functions
 from xnnquant.graph.torch_private import pytree, schema
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.targets import Call
@@ -36,7 +37,7 @@ def simulate(
     As in a program, the inputs that a method writes to come first. Without noise, the random numbers are the model's.
     """
     if noise_seed is None:
-        return _run(graphs, sequence, lambda _: call_operator, seed=0)
+        return _run(graphs, sequence, _Exact, seed=0)
     generator = torch.Generator().manual_seed(noise_seed)
     return _run(graphs, sequence, functools.partial(_Noisy, generator=generator), seed=noise_seed + 1)
 
@@ -74,6 +75,16 @@ def _run(
                 changed = [inputs[position] for position in written[method]]
                 results.append(copied([*changed, *pytree.tree_leaves(outputs)]))  # an output may be the state itself
     return results
+
+
+class _Exact:
+    def __init__(self, module: GraphModule) -> None:
+        self._attention = attention_functions(module)
+
+    def __call__(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if node in self._attention:
+            return self._attention[node](*args)
+        return call_operator(node, args, kwargs)
 
 
 class _Rival:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from xnnquant.graph import torch_private
 
-_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+HAS_ONEDNN = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
 _PLAIN = Tensor, torch.nn.Parameter
 _LEAST_WORK = 1 << 22  # multiplications
 _ROWS_AT_ONCE, _BAND = 1024, 512
@@ -20,7 +20,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     is_large = is_plain and weight.dim() == 2 and input.dim() > 1 and input.numel() * len(weight) >= _LEAST_WORK
     has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     fits = is_large and input.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
-    if fits and not has_gradient and _IS_X86 and torch.backends.mkldnn.is_available():
+    if fits and not has_gradient and HAS_ONEDNN:
         # With gaps between a weight's rows or columns, it would take a kernel that is a hundred times slower.
         dense = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
         return torch_private.onednn_linear(input, dense, None if bias is None else bias.contiguous())

@@ -84,6 +84,18 @@ def onednn_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor 
     return torch.ops.mkldnn._linear_pointwise(input, weight, bias, "none", [], "")
 
 
+def onednn_conv_weight(weight: torch.Tensor, options: tuple[Any, ...], sizes: torch.Size) -> torch.Tensor:
+    """In the layout that suits an input of these sizes. The options are the padding, stride, dilation and groups."""
+    return torch.ops.mkldnn._reorder_convolution_weight(weight, *options, list(sizes))
+
+
+def onednn_conv(
+    input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, options: tuple[Any, ...]
+) -> torch.Tensor:
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._convolution_pointwise(input, weight, bias, *options, "none", [], "")
+
+
 def has_fast_bfloat16() -> bool:
     """Whether this processor multiplies bfloat16 itself. Emulation is slower than float32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

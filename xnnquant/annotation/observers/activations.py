@@ -137,7 +137,7 @@ class ActivationFakeQuant(FakeQuant):
         if not in_training and self.trained:
             return
         tensor = self._clipped(tensor)
-        batch = torch.stack(tensor.aminmax())
+        batch = torch.stack([tensor.amin(), tensor.amax()])  # aminmax would copy a channels-last tensor
         if self.observer is not None and not self.is_held and batch.isfinite().all():
             observing_part(self.observer)(tensor)
             self.agreed.copy_(self.agreed.new_tensor(NO_RANGE))

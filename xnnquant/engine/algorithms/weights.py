@@ -178,9 +178,9 @@ def _add_moments(graph: GraphModule, samples: Sequence[Sample], readers: Mapping
     """Run the graph in float, and add each tensor to the moments that read it."""
 
     def add(node: Node, tensor: Tensor) -> None:
-        if node in readers and tensor.numel():
+        if tensor.numel():
             for moments in readers[node]:
                 moments.add(tensor * moments.row_factors(tensor))
 
     if readers:
-        runner.run(graph, samples, add)
+        runner.run(graph, samples, add, watched=readers)

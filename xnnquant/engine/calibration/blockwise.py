@@ -90,11 +90,11 @@ def layer_inputs(
         held_out = held_out[: max(count // _HELD_OUT_ONE_IN, 1)]
         fitted = fitted[: count - len(held_out)]
         notes[f"The weights were rounded on {len(fitted)} samples, since more would take over {room >> 20} MB."] = None
-    runs = [Runner(attributes.copy_graph(graph), [*fitted, *held_out], device=dataset.device)]
+    runs = [Runner(attributes.copy_graph(graph), [*fitted, *held_out], device=dataset.device, watched=())]
     coarse = [each for each in layers if runs_static(each.node) or each.fake_quant.grid.qmax < 127]
     # Dynamic int8 leaves too little to inherit. A few 4-bit layers among those leave much.
     if 2 * len(coarse) >= len(layers) or not all(runs_static(each.node) for each in coarse):
-        runs.append(Runner(graph, [*fitted, *held_out], rounding_of, dataset.device))
+        runs.append(Runner(graph, [*fitted, *held_out], rounding_of, dataset.device, watched=()))
     is_held_out = [False] * len(fitted) + [True] * len(held_out)
     for stop, members in zip(stops, groups.values(), strict=True):
         for run in runs:

@@ -80,6 +80,12 @@ class Judge:
         fitted = self.dataset.only(method).fitted
         return readings_of(graph, self._judged(method, graph, Flow(graph)), fitted, self._expected[method].answers)
 
+    def answered(self, method: str) -> list[Sample]:
+        """The samples to which the float graph gives numbers. Minus infinity counts as one, since masks set it."""
+        answers = self._expected[method].answers
+        samples = enumerate(self.samples[method])
+        return [sample for index, sample in samples if all(_has_numbers(each[index]) for each in answers)]
+
     def _run(self, method: str, graph: GraphModule, through: runner.Through, like: _Run | None = None) -> _Run:
         flow = Flow(graph)
         found: dict[Node, list[Tensor]] = {node: [] for node in self._judged(method, graph, flow)}
@@ -96,7 +102,10 @@ class Judge:
         call = HalfKernels() if through is rounding_of and has_half(graph) else None
         with same_random_numbers():
             torch.default_generator.manual_seed(0)
-            runner.run(graph, self.samples[method], keep, through, device=self.dataset.device, call=call)
+            watched = {*found, *chosen}
+            runner.run(
+                graph, self.samples[method], keep, through, device=self.dataset.device, call=call, watched=watched
+            )
         return _Run(list(found.values()), list(chosen.values()))
 
     def score(self, observed: Graphs) -> Score:
@@ -120,6 +129,10 @@ class Judge:
                 yield torch.tensor([_divergence(*pair) for pair in pairs], dtype=torch.float64).reshape(-1, 2).T
             elif pairs:
                 yield from torch.stack([_powers(self.readings[method][index], *pair) for pair in pairs], 2)
+
+
+def _has_numbers(answer: Tensor) -> bool:
+    return not answer.is_floating_point() or bool((answer < math.inf).all())
 
 
 def _with_choice(own: Any, given: Any) -> Any:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 from torchao.quantization.pt2e import ObserverBase
 
-from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant, fake_quant_at
+from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, FakeQuant, PassThroughFakeQuant, fake_quant_at
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.rewrites.activations import clamp_bounds
 from xnnquant.engine.calibration import runner
@@ -30,19 +31,25 @@ def observe(
     sizes = Counter[Node]()
 
     def count(node: Node, value: Any) -> None:
-        if node.op == "call_module":
-            sizes[operand(node)] += value.numel()
+        sizes[operand(node)] += value.numel()
         if node is observers[-1]:
             on_sample()
 
     samples = list(dict.fromkeys([*fitted, *dataset.covered]))
     later = (node.name for node in graph.graph.nodes if node > observers[-1] and node.op == "call_function")
-    runner.run(graph, samples, count, lambda module: module, end=next(later, None))
+    runner.run(graph, samples, count, _observing, end=next(later, None), watched=set(observers))
     if not dataset.unseen:
         return
     for tensor, fake_quant in open_ranges(graph).items():
         if sizes[tensor] < FEW_VALUES:
             _add_headroom(fake_quant, tensor, sizes[tensor])
+
+
+def _observing(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    """An observer that is not ours may rely on the usual strides."""
+    if isinstance(module, FakeQuant) and not getattr(module, "observer", None):
+        return module
+    return lambda tensor: module(tensor.contiguous())
 
 
 def _keeps_ranges(graph: GraphModule, node: Node) -> bool:

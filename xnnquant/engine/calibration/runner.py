@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +10,22 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.observers.fake_quant import WeightFakeQuant, fake_quant_at
+from xnnquant.annotation.planning.half import runs_half
 from xnnquant.engine.calibration.dataset import CPU, Sample
+from xnnquant.engine.measure.forms import before_observers
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.nodes import is_tensor, operand, value, written_inputs
 from xnnquant.graph.quantized import lean
 from xnnquant.graph.running import Compute, Values, last_reads, run_nodes
+from xnnquant.graph.shortcuts import attention_functions, conv_functions
 from xnnquant.graph.torch_private import pytree
 
 _BLOCK_WEIGHTS = 1 << 24  # a block's weights are rounded once for all samples, and are in memory together
+# Fewer stay in the cache from one sample to the next, which saves a quarter of ResNet-50's time. But at a block's end
+# the values of all samples are in memory together, so a block ends that early only where those are few.
+_CACHED_WEIGHTS = 1 << 20
+_FEW_VALUES = 1 << 24
 _SAMPLES_AT_ONCE = 8
 
 Visit = Callable[[Node, Any], Any]  # sees each value, and may return another to go on with
@@ -39,12 +46,17 @@ class Runner:
         through: Through = in_float,
         device: torch.device = CPU,
         call: Compute | None = None,
+        watched: Collection[Node] | None = None,
     ) -> None:
         """On another device than the CPU, a weight is there only while its block runs.
 
-        `call` computes the operators in place of PyTorch.
+        Args:
+            call: Computes the operators in place of PyTorch.
+            watched: The only nodes that a visitor sees, which is quicker. Their values may then have any strides.
         """
         self._call = call
+        self._watched = watched
+        self._shortcuts = _shortcuts(graph, watched, call) if watched is not None and device == CPU else {}
         self._graph, self._samples, self._through, self._device = graph, samples, through, device
         self._state = attributes.state_paths(graph)
         self._positions = {node: index for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
@@ -52,7 +64,9 @@ class Runner:
         # Each sample has its own copy of the state. Read just before their use, the caches are not all held at once.
         steps.sort(key=lambda node: (min(node.users, default=node), 0) if node.op == "get_attr" else (node, 1))
         self._writes = any(map(written_inputs, steps))
+        self._draws = any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in steps)
         self._waiting = steps[::-1]
+        self._alive: dict[str, Node] = {}
         self._last_read = last_reads(steps)
         self.values: list[Values] = [{} for _ in samples]  # those that a later operator reads
 
@@ -84,7 +98,8 @@ class Runner:
         kwargs: Any,
     ) -> Any:
         result = _call(functions[node], args, kwargs) if node in functions else self._given(node, sample)
-        replacement = visit(node, result) if visit else None
+        is_watched = self._watched is None or node in self._watched
+        replacement = visit(node, result) if visit and is_watched else None
         return result if replacement is None else replacement
 
     def _blocks(self, end: str | None) -> Iterator[list[Node]]:
@@ -93,16 +108,26 @@ class Runner:
             block.append(node := self._waiting.pop())
             sources = (operand(each) if each.op == "call_module" else each for each in node.all_input_nodes)
             weights += sum(elements(source) for source in sources if source.op == "get_attr")
-            if weights > _BLOCK_WEIGHTS:
+            self._alive[node.name] = node
+            for name in self._last_read[node]:
+                self._alive.pop(name, None)
+            if weights > _BLOCK_WEIGHTS or (weights > _CACHED_WEIGHTS and self._may_pause()):
                 yield block
                 block, weights = [], 0
         yield block
+
+    def _may_pause(self) -> bool:
+        """Not among random numbers, since two forms of a graph could then hand them to the samples in another order."""
+        tensors = map(before_observers, self._alive.values())
+        return not self._draws and len(self._samples) * sum(map(elements, tensors)) <= _FEW_VALUES
 
     def _function(self, node: Node) -> Callable[..., Any]:
         if node.op == "call_module":
             return self._through(self._graph.get_submodule(str(node.target)))
         if self._device != CPU and torch.device in map(type, (*node.args, *node.kwargs.values())):
             return lambda *args, **kwargs: node.target(*map(self._moved, args), **pytree.tree_map(self._moved, kwargs))  # type: ignore[operator]
+        if node in self._shortcuts:
+            return self._shortcuts.pop(node)  # a conv's holds its weight, until the block ends
         if call := self._call:
             return lambda *args, **kwargs: call(node, args, kwargs)
         return lean(node.target)
@@ -128,6 +153,14 @@ class Runner:
         return self._moved(item.detach()) if isinstance(item, Tensor) else item
 
 
+def _shortcuts(graph: GraphModule, watched: Collection[Node], call: Compute | None) -> dict[Node, Callable[..., Any]]:
+    """Where a `call` models float16, that gets the convs in float16, and all attention."""
+    convs = conv_functions(graph)
+    if call:
+        return {conv: function for conv, function in convs.items() if not runs_half(conv)}
+    return convs | attention_functions(graph, watched)
+
+
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     try:
         return function(*args, **kwargs)
@@ -143,15 +176,16 @@ def run(
     end: str | None = None,
     device: torch.device = CPU,
     call: Compute | None = None,
+    watched: Collection[Node] | None = None,
 ) -> None:
-    """Show `visit` every value before the node named `end`. Each node's values come in the order of the samples."""
+    """Show `visit` the `watched` values, or all, before the node named `end`. Each node's come in order."""
     for start in range(0, len(samples), _SAMPLES_AT_ONCE):
-        Runner(graph, samples[start : start + _SAMPLES_AT_ONCE], through, device, call).run_up_to(end, visit)
+        Runner(graph, samples[start : start + _SAMPLES_AT_ONCE], through, device, call, watched).run_up_to(end, visit)
 
 
 def peak_bytes(graph: GraphModule, sample: Sample, stops: Sequence[str]) -> int:
     """The most memory that one sample's values take at any of these nodes, which are in running order."""
-    runner, most = Runner(graph, [sample]), 1
+    runner, most = Runner(graph, [sample], watched=()), 1
     for name in stops:
         runner.run_up_to(name)
         most = max(most, sum(leaf.nbytes for leaf in pytree.tree_leaves(runner.values) if isinstance(leaf, Tensor)))

@@ -64,9 +64,7 @@ def readings_of(
         missing = max(count - min(map(len, values), default=count), 0)
         found = dict(zip(nodes, values, strict=True))
         with torch.no_grad(), same_random_numbers():
-            runner.run(
-                graph, waiting[:missing], lambda node, value: found[node].append(value) if node in found else None
-            )
+            runner.run(graph, waiting[:missing], lambda node, value: found[node].append(value), watched=found)
         del waiting[:missing]
         return [Reading.of(own, cuts_of(node)) for node, own in found.items()]
 
@@ -161,7 +159,7 @@ def _backward(
         return result
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep.unless_weight, lambda kept: kept):
-        Runner(graph, [sample]).run_up_to(None, track)
+        Runner(graph, [sample], watched={*wanted, *projections}).run_up_to(None, track)
     try:
         if outputs and values:
             directions = [projections[node](output.detach(), generator) for node, output in outputs.items()]

@@ -4,15 +4,11 @@ import contextlib
 import dataclasses
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.engine.calibration.judge import Graphs, Judge, Score
 from xnnquant.engine.calibration.sample_counts import enough
@@ -23,6 +19,8 @@ from xnnquant.graph.closeness import RUINED_DB
 # These are rules of thumb, in round amounts of noise.
 _TOLERATED_LOSS_DB = 3.0  # twice the noise
 _MARGIN_OF_A_GLANCE_DB = _TOLERATED_LOSS_DB  # one copy may show far less of a loss, so any loss gets a closer look
+# In ResNet-18 and Whisper-tiny, one copy lost up to 0.9 dB by chance. So small a loss needs only a second copy.
+_MARGIN_OF_TWO_GLANCES_DB = _TOLERATED_LOSS_DB / 2
 _AMPLE_DB = 6.0  # a copy that keeps a whole bit more than the samples themselves have is not harmed
 
 
@@ -41,7 +39,7 @@ class ShiftJudge:
 
     def __init__(self, dataset: Dataset) -> None:
         self._dataset = dataset
-        self._made: dict[tuple[str, Shift, int], _Copies] = {}
+        self._made: dict[tuple[str, Shift, range], _Copies] = {}
 
     def harmed_samples(
         self, in_float: Graphs, before: Scored, after: Scored, *, is_strict: bool = False
@@ -51,21 +49,31 @@ class ShiftJudge:
         `in_float` give the model's own answers, when any fake quantizers in them are left out. With `is_strict`, a
         loss counts in full even on copies that `before` ruins too.
         """
+
+        def excess_loss(copies: _Copies) -> float:
+            return copies.excess_loss(before, after, is_strict=is_strict)
+
         for method, graph in in_float.items():
             for shift in shifts_for(graph, self._dataset.only(method)):
-                glance = self._copies(method, graph, shift, glance_count(graph))
-                if glance.excess_loss(before, after, is_strict=is_strict) < -_MARGIN_OF_A_GLANCE_DB:
+                count = glance_count(graph)
+                first = excess_loss(self._copies(method, graph, shift, range(count)))
+                if first < -_MARGIN_OF_A_GLANCE_DB:
                     continue
-                close_look = self._copies(method, graph, shift, enough(graph, MOST_COPIES))
-                if close_look.excess_loss(before, after, is_strict=is_strict) > 0:
+                if count == 1 and first < -_MARGIN_OF_TWO_GLANCES_DB:
+                    second = excess_loss(self._copies(method, graph, shift, range(1, 2)))
+                    if second < -_MARGIN_OF_TWO_GLANCES_DB:
+                        continue
+                close_look = self._copies(method, graph, shift, range(enough(graph, MOST_COPIES)))
+                if excess_loss(close_look) > 0:
                     return close_look.samples
         return []
 
-    def _copies(self, method: str, graph: GraphModule, shift: Shift, count: int) -> "_Copies":
-        key = method, shift, count
+    def _copies(self, method: str, graph: GraphModule, shift: Shift, places: range) -> "_Copies":
+        """Of the samples in these places."""
+        key = method, shift, places
         if key not in self._made:
-            samples = shifted(graph, self._dataset.only(method), shift, count)
-            self._made[key] = _Copies(method, graph, self._dataset, samples)
+            samples = shifted(graph, self._dataset.only(method), shift, places.stop)
+            self._made[key] = _Copies(method, graph, self._dataset, samples[places.start :])
         return self._made[key]
 
 
@@ -73,12 +81,9 @@ class _Copies:
     """Shifted samples of one method, without those to which the float model has no answer."""
 
     def __init__(self, method: str, graph: GraphModule, dataset: Dataset, samples: Sequence[Sample]) -> None:
-        self.samples = _answered(graph, samples, dataset.device)
         self._method = method
-        self._judge: Judge | None = None
-        if self.samples:
-            # Without fitted samples, it learns how to read the answers from the copies alone.
-            self._judge = Judge({method: graph}, dataclasses.replace(dataset, fitted=(), judging=self.samples))
+        self._judge = _judge_of(method, graph, dataset, samples)
+        self.samples = list(self._judge.samples[method]) if self._judge else []
         self._scores = weakref.WeakKeyDictionary[GraphModule, Score]()  # one step's result is the next one's start
 
     def excess_loss(self, before: Scored, after: Scored, *, is_strict: bool) -> float:
@@ -104,17 +109,16 @@ class _Copies:
         return self._scores.get(graph)
 
 
-def _answered(graph: GraphModule, samples: Sequence[Sample], device: torch.device) -> list[Sample]:
-    """Those on which the float model runs, and gives numbers. Minus infinity counts as one, since masks set it."""
-    outputs = set(graph.graph.output_node().all_input_nodes)
-    verdicts = defaultdict[Node, list[bool]](list)
-
-    def check(node: Node, value: Any) -> None:
-        if node in outputs and isinstance(value, Tensor) and value.is_floating_point():
-            verdicts[node].append(not value.isnan().any() and not value.isposinf().any())
-
+def _judge_of(method: str, graph: GraphModule, dataset: Dataset, samples: Sequence[Sample]) -> Judge | None:
+    """On those of the samples that the float model answers. None if there are none, or if it fails on one."""
+    if not samples:
+        return None
     try:
-        runner.run(graph, samples, check, device=device)
+        # Without fitted samples, it learns how to read the answers from the copies alone.
+        judge = Judge({method: graph}, dataclasses.replace(dataset, fitted=(), judging=samples))
     except CalibrationError:
-        return []
-    return [sample for index, sample in enumerate(samples) if all(each[index] for each in verdicts.values())]
+        return None
+    answered = judge.answered(method)
+    if len(answered) < len(judge.samples[method]):
+        return _judge_of(method, graph, dataset, answered)
+    return judge

@@ -116,11 +116,12 @@ def channel_statistics(graph: GraphModule, samples: Sequence[Sample], requests: 
         collectors[node.name][dim] = _Collector(dim, len(samples), is_per_token=is_per_token)
 
     def visit(node: Node, tensor: Any) -> None:
-        if node.name in collectors and tensor.numel():
+        if tensor.numel():
             for collector in collectors[node.name].values():
                 collector.add(tensor, generator)
 
-    runner.run(graph, samples if collectors else (), visit)
+    watched = {node for node in graph.graph.nodes if node.name in collectors}
+    runner.run(graph, samples if collectors else (), visit, watched=watched)
     found = {(name, dim): each.result() for name, own in collectors.items() for dim, each in own.items() if each.rows}
     return {key: each for key, each in found.items() if each.magnitude.isfinite().all()}
 
