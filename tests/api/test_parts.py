@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.kit import STATIC, Net, assert_same_state, chain, conv, everywhere, run, sqnr
-from xnnquant import CalibrationError, ConfigError, quantize_submodules
+from xnnquant import CalibrationError, ConfigError, ModelError, Recovery, quantize_submodules
 
 
 class Head(nn.Module):
@@ -62,6 +63,62 @@ def test_parts_train():
     assert sqnr(result.model.eval().backbone(data[1]), run(result.to_pte(), [data[1]], "backbone")[0]) > 38
 
 
+def test_parts_train_from_what_the_engine_makes_of_them():
+    model, data, unseen = Detector(), photos(), torch.cat(photos()).split(1)
+    factors = torch.tensor([0.1, 1, 2, 0.3])
+    model.backbone[0].weight.data *= factors.view(4, 1, 1, 1)
+    model.backbone[0].bias.data *= factors
+    model.backbone[2].weight.data /= factors.view(1, 4, 1, 1)
+    quantizer = everywhere(STATIC).set_module_name("head.out", None)
+
+    def accuracy(**options):
+        result = quantize_submodules(model, ["backbone", "head"], data, quantizer=quantizer, **options)
+        return sqnr(*(torch.cat([each.backbone(image) for image in unseen]) for each in (model, result.model)))
+
+    start = accuracy(qat=True)
+    assert start == pytest.approx(accuracy(), abs=0.5)
+    assert start > accuracy(recovery=Recovery(False, False, False, False, False)) + 6
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_validation_and_evaluate_are_of_the_whole_model(qat):
+    model, unseen = Detector(), photos()[:5]
+
+    def evaluate(candidate):
+        return -sum(float((candidate(image) - model(image)).square().mean()) for image in unseen)
+
+    result = quantize_submodules(model, ["backbone"], photos(), qat=qat, validation=iter(unseen), evaluate=evaluate)
+    if qat:
+        result.model.head.out.bias.data += 1
+    report = result.report
+    assert [(each.basis, each.samples, each.is_held_out) for each in report.outputs] == [("validation", 5, True)]
+    assert report.score.float_model == 0
+    assert report.score.program == pytest.approx(evaluate(result.model), rel=0.2)
+    assert pickle.loads(pickle.dumps(result)).model(unseen[0]).shape == model(unseen[0]).shape
+
+
+def test_bad_validation_and_evaluate_fail_early():
+    with pytest.raises(CalibrationError, match=r"alidation.* empty"):
+        quantize_submodules(Detector(), ["backbone"], photos(), validation=[])
+    with pytest.raises(ConfigError, match="must return one number"):
+        quantize_submodules(Detector(), ["backbone"], photos(), evaluate=lambda _: "good")
+
+
+def test_a_part_that_does_not_export_gets_advice_that_is_left_to_follow():
+    with pytest.raises(ModelError, match="Name the submodules or methods within it") as raised:
+        quantize_submodules(chain(Detector()), ["0"], photos())
+    assert "quantize_submodules" not in str(raised.value)
+    with pytest.raises(CalibrationError, match="carries over") as raised:
+        cache = Net(
+            lambda m, x: m.fc(x) + m.rows[m.at.add_(1)],
+            fc=nn.Linear(2, 2),
+            rows=torch.ones(3, 2),
+            at=torch.zeros(1).long(),
+        )
+        quantize_submodules(chain(cache), ["0"], torch.randn(4, 1, 2).unbind())
+    assert "quantize_submodules" not in str(raised.value)
+
+
 @pytest.mark.parametrize(
     ("names", "error", "message"),
     [
@@ -105,6 +162,14 @@ def decode(m, token):
     last = torch.zeros(2, 8)
     m.decoder(token, last)
     return m.decoder(token, last) + last
+
+
+@pytest.mark.parametrize("qat", [False, True])
+def test_evaluate_scores_parts_whose_state_the_model_resets(qat):
+    model, data = Net(decode, decoder=Decoder()), [torch.randn(2, 8) for _ in range(20)]
+    expected = copy.deepcopy(model)(data[0])
+    result = quantize_submodules(model, ["decoder"], data, qat=qat, evaluate=lambda m: sqnr(expected, m(data[0])))
+    assert 25 < result.report.score.program < 70
 
 
 @pytest.mark.parametrize("qat", [False, True])

@@ -154,11 +154,13 @@ def test_one_module_under_two_names():
     assert 30 < sqnr(model(x), parts.model(x)) < 70
 
 
-def test_qat_does_not_equalize_a_weight_that_another_part_reads():
+def test_qat_starts_a_weight_that_two_parts_read_alike_in_both():
     first = nn.Linear(8, 8)
     model = Net(lambda m, x: (m.a(x), m.b(x)), a=chain(first), b=chain(first, nn.ReLU(), nn.Linear(8, 8)))
-    with pytest.warns(xnnquant.XnnquantWarning, match="does not equalize"):
-        parts = quantize_submodules(model, ["a", "b"], [torch.randn(4, 8)], qat=True, recovery=xnnquant.Recovery(True))
+    data = [torch.randn(4, 8) for _ in range(16)]
+    parts = quantize_submodules(model, ["a", "b"], data, qat=True, recovery=xnnquant.Recovery(True))
+    a, b = (each.weights[f"{name}.0.weight"] for name, each in parts.parts.items())
+    assert torch.equal(a.data, b.data) and torch.equal(a.scale, b.scale)
     assert torch.equal(parts.model.a.get_submodule("0").weight, first.weight)
 
 

@@ -20,10 +20,9 @@ from xnnquant.deploy.report.accuracy_gate import simulated_ruin, warn_of_a_poor_
 from xnnquant.deploy.report.evaluation import Evaluate, Evaluation
 from xnnquant.deploy.verification.truth import Truth, ask_the_model, require_faithful_export
 from xnnquant.engine.calibration.dataset import Dataset, Sample
-from xnnquant.engine.calibration.recording import Recording, record
+from xnnquant.engine.calibration.recording import Recording, record, validation_calls
 from xnnquant.errors import CalibrationError, quietly
 from xnnquant.graph.tracing import exclusively
-from xnnquant.runtime.targets import Call
 
 
 class Job:
@@ -40,7 +39,7 @@ class Job:
     @progress.stage("Running the model")
     def truth(self, dataset: Dataset, validation: Iterable[Any] | None = None) -> Truth:
         """Also gives each size without a limit room for all the samples."""
-        scored = [] if validation is None else self._validation(validation)
+        scored = [] if validation is None else validation_calls(lambda: self.read(validation))
         seen = [sample.inputs for sample in dataset.everything] + [call.inputs for call in scored]
         signature = self.planned.signature.with_room_for(seen)
         self.exported = dataclasses.replace(self.exported, signature=signature)
@@ -52,14 +51,6 @@ class Job:
     def evaluation(self, evaluate: Evaluate | None) -> Evaluation | None:
         exported = self.exported
         return None if evaluate is None else Evaluation(evaluate, exported.signature, self.reference, exported.graph)
-
-    def _validation(self, data: Iterable[Any]) -> list[Call]:
-        try:
-            found = self.read(data)
-        except CalibrationError as error:
-            message = str(error).replace("Calibration", "Validation").replace("calibration", "validation")
-            raise CalibrationError(message) from None
-        return list(found.opening) or [sample.call for sample in found.everything]
 
 
 def quantized(planned: Captured, dataset: Dataset, truth: Truth, settings: Settings) -> Program:

@@ -32,6 +32,7 @@ from xnnquant.runtime.dtypes import require_usable_inputs
 
 Model = nn.Module | ExportedProgram
 FORWARD = "forward"  # the method of a program that has only one
+TRY_PARTS = "If only some of its parts can be exported, use quantize_submodules."
 Copies = dict[object, tuple[Tensor, Tensor]]  # each of the caller's tensors, and the one copy that all methods read
 
 
@@ -149,8 +150,7 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
             model = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)  # type: ignore[arg-type]
         except Exception as error:
             raise ModelError(
-                f"torch.export could not trace the model on the example inputs. {summary(error)}\n"
-                "If only some of its parts can be exported, use quantize_submodules."
+                f"torch.export could not trace the model on the example inputs. {summary(error)}\n{TRY_PARTS}"
             ) from error
     try:
         graph = attributes.copy_graph(model.module() if isinstance(model, ExportedProgram) else model)  # type: ignore[arg-type]

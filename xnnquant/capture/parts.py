@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.export import ShapesCollection
 
 from xnnquant.annotation.rewrites.regions import inline_regions
-from xnnquant.capture.exporting import Captured, Copies, Place, capture, in_mode
+from xnnquant.capture.exporting import TRY_PARTS, Captured, Copies, Place, capture, in_mode
 from xnnquant.capture.functions import no_hooks, with_forward
 from xnnquant.capture.signature import size_up_to
 from xnnquant.errors import ConfigError, ModelError, closest
@@ -162,7 +162,8 @@ def capture_parts(
             with in_mode(module := part.as_module(model), training=False):
                 captured[part] = capture(module, example.inputs, example.dynamic_shapes, copies)
         except ModelError as error:
-            raise ModelError(f"In {part.name!r}: {error}") from error
+            advice = "Name the submodules or methods within it that do export, and keep the rest in your app."
+            raise ModelError(f"In {part.name!r}: {str(error).replace(TRY_PARTS, advice)}") from error
     names: dict[int, str] = {}
     for part, each in captured.items():
         inline_regions(each.graph)  # a write may be within `no_grad`

@@ -155,11 +155,12 @@ def run_in_batches(signature: Signature, flat: Flat, run: Callable[[Flat], list[
     return [None if parts[0] is None else torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
 
-def carried_over(state: Sequence[str], earlier_samples: int) -> str:
+def carried_over(state: Sequence[str], earlier_samples: int, *, has_parts: bool = False) -> str:
     if not state or not earlier_samples:
         return ""
+    way = "pass a model" if has_parts else "use quantize_submodules on a model"
     return (
         f"Its state ({', '.join(map(repr, state[:3]))}) carries over from sample to sample, so the {earlier_samples} "
-        "before may have filled a cache. Pass no more samples than it holds, or use quantize_submodules on a model "
+        f"before may have filled a cache. Pass no more samples than it holds, or {way} "
         "whose forward resets the state and then runs a whole sequence. "
     )

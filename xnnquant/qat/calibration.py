@@ -1,7 +1,7 @@
 """What is done to a model before its training starts: post-training quantization, or without data equalization."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,7 @@ from xnnquant.annotation.rewrites.regions import inline_regions
 from xnnquant.capture.exporting import FORWARD, export_graph, in_mode
 from xnnquant.capture.labels import read_samples
 from xnnquant.capture.reference import Reference
+from xnnquant.config.settings import Settings
 from xnnquant.engine import ptq
 from xnnquant.engine.algorithms import equalization
 from xnnquant.engine.algorithms.structure.channels import ChannelGroup, scaled_arguments
@@ -52,18 +53,44 @@ class Calibrated(NamedTuple):
 @torch.no_grad()
 def calibrate(model: nn.Module, deployment: Deployment, calibration: Iterable[Any] | Dataset) -> Calibrated:
     """`model` is a private float copy on the CPU."""
-    plain = deployment.plan(model, Start(), reviews=True)
+    plain = _planned(model, deployment)
+    if not isinstance(calibration, Dataset):
+        dataset = record(plain.captured, read_samples(calibration, plain.captured, Reference(model, is_private=True)))
+    elif deployment.place:  # other parts may write its state, so its own calls could not find that again
+        dataset = calibration
+    else:  # its states are those of other weights
+        samples = calibration.opening or calibration.everything
+        dataset = record(plain.captured, enumerate(each.inputs for each in samples))
+    result = _run_engine({FORWARD: plain}, dataset, deployment.settings)
+    return _calibrated(plain, result.observed[FORWARD], result, dataset)
+
+
+@torch.no_grad()
+def calibrate_parts(
+    parts: Mapping[str, tuple[nn.Module, Deployment]], dataset: Dataset, settings: Settings
+) -> dict[str, Calibrated]:
+    """In one run of the engine, which then knows the weights that they share."""
+    plain = {name: _planned(model, deployment) for name, (model, deployment) in parts.items()}
+    result = _run_engine(plain, dataset, settings)
+    return {name: _calibrated(plain[name], result.observed[name], result, dataset.as_forward(name)) for name in parts}
+
+
+def _planned(model: nn.Module, deployment: Deployment) -> Deployed:
+    plain = deployment.plan(model, Start(), reviews=not deployment.place)
     for name, node in plain.nodes.items():
         node.meta[_NAME] = name
     fold_constants(plain.captured.graph)
-    if isinstance(calibration, Dataset):  # its states are those of other weights
-        samples: Iterable[Any] = enumerate(each.inputs for each in calibration.opening or calibration.everything)
-    else:
-        samples = read_samples(calibration, plain.captured, Reference(model, is_private=True))
-    dataset = record(plain.captured, samples)
-    settings = dataclasses.replace(deployment.settings, quantizer=None).with_recovery(rotate=False)
-    result = ptq.run({FORWARD: plain.captured.copy().graph}, dataset, settings)
-    start, observed = Start(), result.observed[FORWARD]
+    return plain
+
+
+def _run_engine(methods: Mapping[str, Deployed], dataset: Dataset, settings: Settings) -> ptq.Result:
+    graphs = {name: each.captured.copy().graph for name, each in methods.items()}
+    return ptq.run(graphs, dataset, dataclasses.replace(settings, quantizer=None).with_recovery(rotate=False))
+
+
+def _calibrated(plain: Deployed, observed: GraphModule, result: ptq.Result, dataset: Dataset) -> Calibrated:
+    """One of the result's graphs, as a start. `observed` is used up."""
+    start = Start()
     for name, node in _by_name(observed).items():
         if edits := edits_of(node):
             start.tensors[name] = {role: tensor.contiguous().clone() for role, tensor in edits.items()}

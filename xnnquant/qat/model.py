@@ -38,7 +38,7 @@ from xnnquant.engine.measure.forms import Form
 from xnnquant.errors import ConfigError
 from xnnquant.graph.torch_private import may_be_joining, pytree, running_ddp
 from xnnquant.qat import checks, peft, scoping
-from xnnquant.qat.calibration import calibrate, equalize_in_place
+from xnnquant.qat.calibration import Calibrated, calibrate, equalize_in_place
 from xnnquant.qat.conversion import Conversion
 from xnnquant.qat.deployment import Deployed, Deployment, plain_torch
 from xnnquant.qat.formulas import ExportedModel
@@ -61,12 +61,28 @@ def prepare(
     dynamic_shapes: Any,
     *,
     calibration: Iterable[Any] | None = None,
+) -> "Training":
+    training = new_training(model, example_inputs, settings, dynamic_shapes, gets_a_start=calibration is not None)
+    deployed = training.begin(calibration, reviews=True)
+    if isinstance(model, nn.Module) and not is_exported(model):
+        checks.require_true_copy(model, deployed)
+        peft.keep_state_with_adapters(training.model)
+    return training
+
+
+def new_training(
+    model: Model,
+    example_inputs: Any,
+    settings: Settings,
+    dynamic_shapes: Any,
+    *,
+    gets_a_start: bool,
     place: Place | None = None,
 ) -> "Training":
-    """With a `place`, the model is a part of a private copy, and goes on sharing its tensors with the other parts."""
+    """It has yet to begin. With a `place`, the model is a part of a private copy, and goes on sharing its tensors."""
     check_model(model)
     recovery = settings.recovery
-    if calibration is None and (recovery.smooth or recovery.correct_bias or recovery.optimize_rounding):
+    if not gets_a_start and (recovery.smooth or recovery.correct_bias or recovery.optimize_rounding):
         raise ConfigError(
             "In QAT, smoothing, bias correction and rounding need calibration=. Pass it, or leave them unset: "
             "training does their work."
@@ -78,14 +94,9 @@ def prepare(
     args, kwargs = pytree.tree_map_only(Tensor, lambda tensor: tensor.detach().cpu().clone(), example)
     source: Any = export_graph(model, (), {}, None) if is_exported(model) else model
     live = copy_model(source, _tensors_and_their_holders(source) if place else None)
-    gains = equalize_in_place(live, args, kwargs) if recovery.equalize and calibration is None else []
+    gains = equalize_in_place(live, args, kwargs) if recovery.equalize and not gets_a_start else []
     deployment = Deployment(settings, (args, kwargs), dynamic_shapes, place, PLAIN_VERSION)
-    training = Training(ExportedModel(live) if is_exported(model) else live, deployment, gains)
-    deployed = training.begin(calibration, reviews=not place)
-    if not place and not is_exported(model):
-        checks.require_true_copy(source, deployed)
-        peft.keep_state_with_adapters(live)
-    return training
+    return Training(ExportedModel(live) if is_exported(model) else live, deployment, gains)
 
 
 def _tensors_and_their_holders(model: nn.Module) -> dict[int, Any]:
@@ -115,12 +126,17 @@ class Training:
     def begin(self, calibration: Iterable[Any] | Dataset | None, *, reviews: bool = False) -> Deployed:
         """Plan for the weights as they are now, with new ranges."""
         with outside_all_models(), plain_torch():
-            if calibration is None:
-                self.start, deployed = None, self.deployment.plan(self.float_copy(), None, reviews=reviews)
-            else:
-                found = calibrate(self.float_copy(), self.deployment, calibration)
-                self.start, deployed, self.gains, self._first_sqnr, self._dataset = found
-                self.state.freeze_norms()  # the integers and ranges were chosen for these statistics
+            if calibration is not None:
+                return self.begin_from(calibrate(self.float_copy(), self.deployment, calibration))
+            deployed = self.deployment.plan(self.float_copy(), None, reviews=reviews)
+        self.start = None
+        self._has_met_the_ranks = False
+        self._follow(deployed, keeps_ranges=False)
+        return deployed
+
+    def begin_from(self, calibrated: Calibrated) -> Deployed:
+        self.start, deployed, self.gains, self._first_sqnr, self._dataset = calibrated
+        self.state.freeze_norms()  # the integers and ranges were chosen for these statistics
         self._has_met_the_ranks = False
         self._follow(deployed, keeps_ranges=False)
         return deployed

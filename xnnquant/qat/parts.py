@@ -1,85 +1,69 @@
 """QAT for the submodules of a model that does not export whole."""
 
 import dataclasses
-from typing import Any
-
-from torch import nn
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from xnnquant.capture.exporting import FORWARD
-from xnnquant.capture.parts import Arguments, Part
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.accuracy_gate import simulated_ruin, warn_of_a_poor_result
 from xnnquant.deploy.verification.truth import Answered, ask_the_graphs
-from xnnquant.engine.calibration.dataset import State
 from xnnquant.engine.calibration.whole_model import WholeModel
-from xnnquant.errors import warn
-from xnnquant.graph.origins import is_within
-from xnnquant.qat.model import prepare
+from xnnquant.qat.calibration import calibrate_parts
+from xnnquant.qat.deployment import plain_torch
+from xnnquant.qat.interception import outside_all_models
+from xnnquant.qat.model import Training, new_training
+from xnnquant.runtime.targets import Call
 
 
 class TrainableParts:
-    """Prepares and calibrates each part, and puts it into the whole model. They share what their modules shared."""
+    """Puts each part into the whole model, to train from what the engine made of it. They go on sharing tensors."""
 
-    def __init__(self, whole: WholeModel, settings: Settings) -> None:
-        modes = {part: part.owner(whole.model).training for part in whole.parts}
-        self._settings, self._trainings = settings, {}
-        for part, example in whole.examples.items():
-            owner, place = part.owner(whole.model), whole.places[part]
-            self._trainings[part.name] = prepare(
-                owner, example.inputs, _for_part(settings, whole.model, part), example.dynamic_shapes, place=place
-            )
-        first_state = {part: _copy(whole.state_of(part, whole.model)) for part in whole.parts}
-        models = {name: training.model.eval() for name, training in self._trainings.items()}
+    _validation: Sequence[Call] = ()  # for an earlier release's pickle
 
-        def calibrate(part: Part, arguments: Arguments, running: nn.Module) -> None:
-            _restore(whole.state_of(part, whole.model), whole.state_of(part, running))
-            models[part.name](*arguments[0], **arguments[1])
-
-        dataset = whole.read(calibrate)
+    def __init__(self, whole: WholeModel, settings: Settings, validation: Sequence[Call]) -> None:
+        self._settings = settings
+        self._validation = validation
+        self._trainings: dict[str, Training] = {}
+        dataset = whole.read()
         self._calls = list(dataset.opening) or [each.call for each in dataset.smaller().everything]
+        for part, example in whole.examples.items():
+            self._trainings[part.name] = new_training(
+                part.owner(whole.model),
+                example.inputs,
+                settings,
+                example.dynamic_shapes,
+                gets_a_start=True,
+                place=whole.places[part],
+            )
+        with outside_all_models(), plain_torch():
+            in_float = {name: (each.float_copy(), each.deployment) for name, each in self._trainings.items()}
+            calibrated = calibrate_parts(in_float, dataset, settings)
         for part in whole.parts:
-            _restore(whole.state_of(part, whole.model), first_state[part])
-        for part in whole.parts:
-            whole.model.set_submodule(part.path, models[part.name].train(modes[part]))
+            training = self._trainings[part.name]
+            training.begin_from(calibrated[part.name])
+            whole.model.set_submodule(part.path, training.model.train(part.owner(whole.model).training))
 
     def __getstate__(self) -> dict[str, Any]:
         """The samples may be private."""
-        return vars(self) | {"_calls": []}
+        return vars(self) | {"_calls": [], "_validation": ()}
 
     def convert(self) -> Program:
         """Each part is held to its own module first."""
         alone = {name: training.convert() for name, training in self._trainings.items()}
         methods = {name: each.methods[FORWARD] for name, each in alone.items()}
-        gains = [gain for each in alone.values() for gain in each.gains]
-        truth = ask_the_graphs({name: method.source for name, method in methods.items()}, self._calls)
+        gains = list(dict.fromkeys(gain for each in alone.values() for gain in each.gains))
+        truth = ask_the_graphs({name: method.source for name, method in methods.items()}, self._calls, self._validation)
         program = Program(
             methods, self._settings, truth, gains, [note for each in alone.values() for note in each.notes]
         )
         program.fault = next(filter(None, (each.fault for each in alone.values())), None)
         if self._calls:  # each part has been judged on its own last batches
             is_sound = not any(map(simulated_ruin, alone.values()))
-            program.truth = dataclasses.replace(truth, basis="calibration", float_is_a_means=is_sound)
+            basis: Literal["validation", "calibration"] = "validation" if self._validation else "calibration"
+            program.truth = dataclasses.replace(truth, basis=basis, float_is_a_means=is_sound)
         elif not all(each.truth.scored.calls for each in alone.values()):  # after a pickle, their examples are zeros
             program.truth = dataclasses.replace(truth, scored=Answered())
         warn_of_a_poor_result(program)
         return program
-
-
-def _for_part(settings: Settings, whole: nn.Module, part: Part) -> Settings:
-    """Equalization changes the parameters themselves, and knows only of their readers within the part."""
-    own = set(part.owner(whole).parameters())
-    named = whole.named_parameters(remove_duplicate=False)
-    if settings.recovery.equalize and any(each in own and not is_within(path, part.path) for path, each in named):
-        warn(f"{part.name!r} shares parameters with the rest of the model, so QAT does not equalize it.")
-        return settings.with_recovery(equalize=False)
-    return settings
-
-
-def _copy(state: State) -> State:
-    return {path: tensor.clone() for path, tensor in state.items()}
-
-
-def _restore(state: State, values: State) -> None:
-    for path, tensor in state.items():
-        tensor.copy_(values[path])

@@ -56,22 +56,45 @@ class Evaluation:
         run = simulation(exported, signature) if exported and state_paths(exported) else model
         with progress.stage("Evaluating the model"), reference.borrowed():
             self.of_the_model = self.score(run)
-        if self.of_the_model == -math.inf:
-            raise ConfigError("evaluate gave NaN or an infinity for the float model. It must return a finite score.")
+        _require_finite(self.of_the_model)
 
     def score(self, run: Run) -> float:
-        """Minus infinity stands for all that is not finite."""
-        with same_random_numbers():  # a loader that shuffles gives each candidate the same samples
-            score = self._evaluate(_Candidate(self._signature, run))
-        try:
-            return float(score) if math.isfinite(score) else -math.inf
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise ConfigError(f"evaluate must return one number, and it returned {score!r}.") from error
+        return _score(self._evaluate, _Candidate(self._signature, run))
 
     def report(self, run: Run) -> ScoreReport:
         with progress.stage("Evaluating the program"):
             score = self.score(run)
         return ScoreReport(score if math.isfinite(score) else None, self.of_the_model)
+
+
+class WholeEvaluation:
+    """The same for a whole model whose parts are quantized. `evaluate` gets copies of the model itself."""
+
+    def __init__(self, evaluate: Evaluate, in_float: nn.Module) -> None:
+        self._evaluate = evaluate
+        with progress.stage("Evaluating the model"), torch.no_grad():
+            self._of_the_model = _score(evaluate, in_float)
+        _require_finite(self._of_the_model)
+
+    def report(self, quantized: nn.Module) -> ScoreReport:
+        with progress.stage("Evaluating the program"), torch.no_grad():
+            score = _score(self._evaluate, quantized)
+        return ScoreReport(score if math.isfinite(score) else None, self._of_the_model)
+
+
+def _score(evaluate: Evaluate, candidate: nn.Module) -> float:
+    """Minus infinity stands for all that is not finite."""
+    with same_random_numbers():  # a loader that shuffles gives each candidate the same samples
+        score = evaluate(candidate)
+    try:
+        return float(score) if math.isfinite(score) else -math.inf
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ConfigError(f"evaluate must return one number, and it returned {score!r}.") from error
+
+
+def _require_finite(of_the_model: float) -> None:
+    if of_the_model == -math.inf:
+        raise ConfigError("evaluate gave NaN or an infinity for the float model. It must return a finite score.")
 
 
 def simulation(graph: GraphModule, signature: Signature) -> Run:

@@ -183,11 +183,14 @@ def _survivable(graphs: Mapping[str, GraphModule], sequence: Sequence[Call]) -> 
     return [call for call, found in zip(sequence, simulate(graphs, sequence), strict=True) if found is not None]
 
 
-def ask_the_graphs(methods: Mapping[str, Captured], recorded: Sequence[Call] = ()) -> Truth:
+def ask_the_graphs(
+    methods: Mapping[str, Captured], recorded: Sequence[Call] = (), validation: Sequence[Call] = ()
+) -> Truth:
     """For a program that has no model to be held to. These graphs stand in for one."""
     graphs = runnable_copies({name: method.graph for name, method in methods.items()})
     reference = Reference(torch.nn.ModuleList(graphs.values()), lambda _, name: graphs[name], is_private=True)
-    return dataclasses.replace(ask_the_model(reference, methods, Dataset(opening=recorded)), basis="example")
+    truth = ask_the_model(reference, methods, Dataset(opening=recorded), validation)
+    return truth if validation else dataclasses.replace(truth, basis="example")
 
 
 def _scored_samples(dataset: Dataset, graphs: Sequence[GraphModule]) -> list[Sample]:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.signature import Flat, content_key
 from xnnquant.runtime.dtypes import STORAGE_DTYPES
 from xnnquant.runtime.targets import Call
@@ -101,6 +102,18 @@ class Dataset:
             covered=own(self.covered),
             opening=(),
             judged_by_kl=self.judged_by_kl.intersection(methods),
+        )
+
+    def as_forward(self, method: str) -> "Dataset":
+        """One method's samples, for a program that has only that method."""
+        own = self.only(method)
+        renamed = {sample: replace(sample, method=FORWARD) for sample in own.everything}
+        return Dataset(
+            fitted=[renamed[sample] for sample in own.fitted],
+            judging=[renamed[sample] for sample in own.judging],
+            scored=[renamed[sample] for sample in own.scored],
+            covered=[renamed[sample] for sample in own.covered],
+            unvaried={FORWARD: self.unvaried.get(method, ())},
         )
 
 

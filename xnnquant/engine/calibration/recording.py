@@ -1,6 +1,6 @@
 """From the calls of one method to its `Dataset`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from xnnquant import progress
@@ -38,6 +38,16 @@ class Recording:
         if keeps:
             self.collector.add(Call(FORWARD, inputs), state, number, is_in_order=bool(state))
         return outputs
+
+
+def validation_calls(read: Callable[[], Dataset]) -> list[Call]:
+    """The calls of samples that are only scored. `read` reads them as if for calibration."""
+    try:
+        found = read()
+    except CalibrationError as error:
+        message = str(error).replace("Calibration", "Validation").replace("calibration", "validation")
+        raise CalibrationError(message) from None
+    return list(found.opening) or [sample.call for sample in found.everything]
 
 
 @progress.stage("Reading the samples")

@@ -15,6 +15,7 @@ from xnnquant.capture.parts import Arguments, Example, Part, capture_parts, chan
 from xnnquant.capture.reference import Reference, copied
 from xnnquant.capture.signature import split_call
 from xnnquant.engine.calibration.dataset import Collector, Dataset, State
+from xnnquant.engine.calibration.recording import validation_calls
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph.torch_private import pytree
 from xnnquant.runtime.targets import Call
@@ -69,9 +70,24 @@ class WholeModel:
         parts = {part.name: part for part in self.parts}
         return Reference(self.model, lambda model, name: parts[name].function(model), is_private=True)
 
+    def read(self) -> Dataset:
+        """Run the model on all the calibration data, which ends it."""
+        return self._read(itertools.chain(self._first, self._stream))
+
+    def read_validation(self, data: Iterable[Any]) -> list[Call]:
+        """The calls that the parts get on these samples."""
+
+        def read() -> Dataset:
+            dataset = self._read(samples.as_iterable(data))
+            if not dataset.everything:
+                raise CalibrationError(samples.EMPTY)
+            return dataset
+
+        return validation_calls(read)
+
     @progress.stage("Reading the samples")
-    def read(self, hear: Hear = lambda *_: None) -> Dataset:
-        """Run the model on all the data, which ends it. The opening lasts until the model's own code resets state."""
+    def _read(self, data: Iterable[Any]) -> Dataset:
+        """The opening lasts until the model's own code resets state."""
         collector, has_state = Collector(len(self.parts)), any(place.state for place in self.places.values())
         left = self._all_state(self.model)
 
@@ -80,12 +96,11 @@ class WholeModel:
                 collector.end_opening()
             for call in self._calls_of(part, arguments):
                 collector.add(call, self.state_of(part, running), self._number, is_in_order=has_state)
-            hear(part, arguments, running)
 
         def after(running: nn.Module) -> None:
             left[:] = copied(self._all_state(running)) if collector.is_opening else []
 
-        self._run(itertools.chain(self._first, self._stream), before, after)
+        self._run(data, before, after)
         return collector.dataset()
 
     def _calls_of(self, part: Part, arguments: Arguments) -> Iterator[Call]:
@@ -111,7 +126,8 @@ class WholeModel:
                 try:
                     running(*args, **kwargs)
                 except (RuntimeError, TypeError, IndexError) as error:
-                    state = samples.carried_over(list(changed_tensors(self.model, running)), self._number)
+                    changed = list(changed_tensors(self.model, running))
+                    state = samples.carried_over(changed, self._number, has_parts=True)
                     raise CalibrationError(
                         f"The model fails on calibration sample {self._number}. {state}{summary(error)}"
                     ) from error
