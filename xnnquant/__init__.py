@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
     from xnnquant.api.loading import load_state
     from xnnquant.api.parts import quantize_submodules
-    from xnnquant.api.plugin import equalize, fold_batch_norm, prepare_pt2e
+    from xnnquant.api.plugin import equalize, fold_batch_norm, prepare_pt2e, report
     from xnnquant.api.quantizing import prepare, quantize
     from xnnquant.api.results import QuantizedModel
     from xnnquant.api.training import convert, freeze_batch_norm, freeze_observers, prepare_qat, sync_observers
@@ -52,6 +52,7 @@ _HOMES = {
     "sync_observers": "xnnquant.api.training",
     "equalize": "xnnquant.api.plugin",
     "fold_batch_norm": "xnnquant.api.plugin",
+    "report": "xnnquant.api.plugin",
     "QuantizedModel": "xnnquant.api.results",
     "load_state": "xnnquant.api.loading",
     "quantize_submodules": "xnnquant.api.parts",
@@ -94,6 +95,7 @@ __all__ = [
     "quantize_language_model",
     "quantize_speech_model",
     "quantize_submodules",
+    "report",
     "sync_observers",
     "tune",
     "verify",

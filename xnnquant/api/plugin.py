@@ -1,6 +1,7 @@
-"""For a script in the plugin flow: a safer `prepare_pt2e`, and steps that keep the float result, to run before it."""
+"""For a script in the plugin flow: a safer `prepare_pt2e`, steps to run before it, and a report after conversion."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
@@ -12,7 +13,10 @@ from xnnquant.annotation.rewrites import fold_norms, normalize
 from xnnquant.annotation.rewrites.misfolds import prevent_misfolds
 from xnnquant.annotation.rewrites.movement import unify_movement
 from xnnquant.annotation.rewrites.regions import inline_regions
+from xnnquant.deploy.report.converted import converted_report
+from xnnquant.deploy.report.report import Report
 from xnnquant.engine.algorithms import equalization
+from xnnquant.engine.plugin_outcome import OUTCOME
 from xnnquant.errors import ConfigError, ModelError
 from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import tidy
@@ -30,6 +34,26 @@ def prepare_pt2e(model: GraphModule, quantizer: Quantizer) -> GraphModule:
         if isinstance(graph, GraphModule):
             prevent_misfolds(graph)
     return quantize_pt2e.prepare_pt2e(model, quantizer)
+
+
+@exclusively
+def report(converted: GraphModule, validation: Iterable[Any] | None = None) -> Report:
+    """What `convert_pt2e` did: the techniques that it kept, the accuracy against float, and the worst layers.
+
+    Nothing is lowered, so the `Report` has no program and no timings.
+
+    Args:
+        converted: What `convert_pt2e` returned in this process, or a deep copy of it.
+        validation: Samples to measure the accuracy on. By default it is those that conversion has held out.
+    """
+    outcome = converted.meta.get(OUTCOME) if isinstance(converted, GraphModule) else None
+    if outcome is None:
+        raise ModelError(
+            f"This {type(converted).__name__} has no record of a conversion by xnnquant. Pass what convert_pt2e "
+            "returned for an XNNPACKQuantizer that quantizes something, before any pickling. A result of quantize "
+            "has its own .report, and xnnquant.verify measures a program."
+        )
+    return converted_report(converted, outcome, validation)
 
 
 @exclusively

@@ -39,9 +39,11 @@ from xnnquant.engine import ptq
 from xnnquant.engine.algorithms.smoothquant import may_add_a_multiply
 from xnnquant.engine.calibration import loaded_ranges
 from xnnquant.engine.calibration.dataset import Dataset
+from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.input_recorder import RECORDER, InputRecorder
 from xnnquant.engine.calibration.quantized_layers import quantized_layers
 from xnnquant.engine.calibration.simulation import copy_observed
+from xnnquant.engine.plugin_outcome import OUTCOME, Outcome
 from xnnquant.errors import CalibrationError, warn
 from xnnquant.graph import attributes, hooks, marks
 from xnnquant.graph.closeness import RUINED_DB
@@ -192,13 +194,28 @@ def _convert(module: GraphModule) -> None:
 
 def _convert_in_place(module: GraphModule) -> None:
     recorder: InputRecorder | None = getattr(module, RECORDER, None)
+    outcome = Outcome(_without_rounding(module), recorder.collector.dataset() if recorder else Dataset())
     if recorder and _has_a_better_result(module, recorder):
         recorder.loaded.restore_result(module)
-        return
-    _take_recorder(module)
-    if recorder and not _has_trained(module):
-        _apply_techniques(module, recorder)
-    convert_fake_quants(module, user_lowers=True)
+        outcome.is_restored = True
+    else:
+        _take_recorder(module)
+        if recorder and not _has_trained(module):
+            _apply_techniques(module, recorder, outcome)
+        convert_fake_quants(module, user_lowers=True)
+    module.meta[OUTCOME] = outcome
+
+
+def _without_rounding(prepared: GraphModule) -> GraphModule:
+    """A copy that calls no observer, of any quantizer."""
+    graph = attributes.copy_graph(prepared)
+    _take_recorder(graph)
+    for node in graph.graph.find_nodes(op="call_module"):
+        if is_observer(graph, node):
+            bypass(node, operand(node))
+    graph.delete_all_unused_submodules()
+    graph.recompile()
+    return graph
 
 
 def _is_on_cpu(module: GraphModule) -> bool:
@@ -241,12 +258,12 @@ def _samples_stand_for_all(module: GraphModule, recorder: InputRecorder) -> bool
     return loaded_ranges.covers(loaded_ranges.ranges_of(trial), recorder.loaded_ranges)
 
 
-def _apply_techniques(module: GraphModule, recorder: InputRecorder) -> None:
-    dataset = recorder.collector.dataset()
+def _apply_techniques(module: GraphModule, recorder: InputRecorder, outcome: Outcome) -> None:
+    dataset = outcome.dataset
     if not _is_on_cpu(module):
         warn("The accuracy techniques run on the CPU, and were left out. Call .cpu() before convert_pt2e.")
     elif _samples_stand_for_all(module, recorder):
-        _improve(module, dataset, recorder)
+        _improve(module, recorder, outcome)
         if not dataset.fitted and (recorder.loaded.samples or recorder.has_skipped_calls):
             warn(
                 "The accuracy techniques that need samples were left out. Before convert_pt2e, call this graph on a "
@@ -275,12 +292,15 @@ def _refuse_unvaried(module: GraphModule, positions: Sequence[int]) -> None:
     )
 
 
-def _improve(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> None:
+def _improve(module: GraphModule, recorder: InputRecorder, outcome: Outcome) -> None:
     planned = _without_fake_quants(module) if recorder.may_observe_anew else None
     if planned is None:
-        _refine_in_place(module, dataset, recorder)
+        outcome.gains = _refine_in_place(module, outcome.dataset, recorder)
         return
-    result = ptq.run({FORWARD: planned}, dataset, recorder.settings)
+    result = ptq.run({FORWARD: planned}, outcome.dataset, recorder.settings)
+    outcome.in_float = result.in_float[FORWARD]
+    outcome.gains = result.gains
+    outcome.notes = result.notes
     observed = result.observed[FORWARD]
     for node in observed.graph.nodes:
         if node.op in ("get_attr", "call_module"):
@@ -289,7 +309,7 @@ def _improve(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> 
     if result.sqnr < RUINED_DB:
         warn(
             f"The quantized output is poor: {result.sqnr:.1f} dB against float on the calibration samples. "
-            "xnnquant.quantize names the cause and the worst layers, and xnnquant.verify checks a program."
+            "xnnquant.report(converted) names the worst layers, and xnnquant.verify checks a program."
         )
 
 
@@ -325,7 +345,7 @@ def _remove_dropout(graph: GraphModule) -> None:
         plan_again(graph)
 
 
-def _refine_in_place(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> None:
+def _refine_in_place(module: GraphModule, dataset: Dataset, recorder: InputRecorder) -> list[Gain]:
     """Change only ranges, integers and biases. torchao holds the nodes of other observers, which it converts later."""
     widened = attributes.copy_graph(module)
     modes.switch_to_eval(widened)
@@ -334,7 +354,8 @@ def _refine_in_place(module: GraphModule, dataset: Dataset, recorder: InputRecor
         each.disable_fake_quant()
     if recorder.has_stale_ranges:
         loaded_ranges.observe_again(widened, dataset)
-    refined = ptq.refine({FORWARD: widened}, dataset, recorder.settings)[FORWARD]
+    graphs, gains = ptq.refine({FORWARD: widened}, dataset, recorder.settings)
+    refined = graphs[FORWARD]
     for old, new in zip(quantized_layers(module), quantized_layers(refined), strict=True):
         if old.layer and new.layer and new.layer.bias:
             bias = evaluate(refined, new.layer.bias).to(old.weight.dtype)
@@ -342,3 +363,4 @@ def _refine_in_place(module: GraphModule, dataset: Dataset, recorder: InputRecor
     for node in module.graph.find_nodes(op="call_module"):
         if fake_quant_at(module, node):
             module.set_submodule(node.target, refined.get_submodule(node.target))
+    return gains

@@ -104,12 +104,12 @@ def rescale(methods: Graphs, dataset: Dataset, settings: Settings) -> tuple[Grap
 
 
 @torch.no_grad()
-def refine(observed: Graphs, dataset: Dataset, settings: Settings) -> Graphs:
+def refine(observed: Graphs, dataset: Dataset, settings: Settings) -> tuple[Graphs, list[Gain]]:
     """Only the last two steps, for graphs that have their observers and ranges already."""
     engine = _Engine(observed, dataset, settings)
     engine.search_ranges()
     engine.round_weights()
-    return engine.graphs
+    return engine.graphs, engine.gains
 
 
 def _keep_harmed_operators_float(in_float: GraphModule, observed: GraphModule) -> bool:

@@ -18,7 +18,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.attributes import runnable_copies
 from xnnquant.graph.closeness import powers, sqnr
 from xnnquant.graph.constants import evaluate
-from xnnquant.graph.nodes import arguments, calls, inputs_among, is_float32, operand, sole_user
+from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, is_float32, operand, sole_user
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
 from xnnquant.graph.running import watch
 from xnnquant.runtime.targets import Call
@@ -45,16 +45,30 @@ def _rounded_result(node: Node) -> Node:
     if (reader := sole_user(node)) and reader.meta.get(marks.SEPARATE_BIAS):
         return reader
     quantize = sole_user(_result(node)) if runs_static(node) else None
-    return next(iter(quantize.users)) if calls(quantize, QUANTIZE[Unit.TENSOR]) else _result(node)
+    if not calls(quantize, QUANTIZE[Unit.TENSOR]):
+        return _result(node)
+    rounded = next(iter(quantize.users))
+    sliced = sole_user(rounded)
+    has_a_spare_channel = calls(sliced, aten.slice.Tensor) and sliced.meta.get(marks.KEEPS_SCALE)
+    return next(iter(next(iter(sliced.users)).users)) if sliced and has_a_spare_channel else rounded
+
+
+def _unrounded(source: Node) -> Node | None:
+    """None for a weight. It also looks past padding, by which conversion may have given a layer spare channels."""
+    while True:
+        if calls(source, *DEQUANTIZE.values()):
+            if not calls(source.args[0], *QUANTIZE.values()):
+                return None
+            source = operand(operand(source))
+        if not calls(source, aten.constant_pad_nd.default):
+            return source
+        source = operand(source)
 
 
 def _inputs(node: Node) -> list[Node]:
     """The tensors that an operator reads at run time, as they are before any quantization for it."""
     sources = []
-    source: Node | None
-    for source in inputs_among((node.args, node.kwargs)):
-        if calls(source, *DEQUANTIZE.values()):
-            source = operand(operand(source)) if calls(source.args[0], *QUANTIZE.values()) else None
+    for source in map(_unrounded, inputs_among((node.args, node.kwargs))):
         if isinstance(source, Node) and source.op != "get_attr" and not marks.is_constant(source):
             sources.append(source)
     return sources
