@@ -9,6 +9,7 @@ from tests.hub.kit import quantized, sqnr_in_pieces, tiny_model
 from tests.kit import TARGETS
 from xnnquant.annotation.planning.half import runs_half
 from xnnquant.graph.attention import attentions
+from xnnquant.runtime.summary import summarize
 
 
 def half_products(result):
@@ -25,6 +26,8 @@ def test_it_is_as_good_as_in_float32_which_x86_keeps():
     assert half_products(for_x86) == [(False, False)] * 2
     least = sqnr_in_pieces(for_x86._program.graphs, model, 16) - 2
     program = for_a_phone._program.build().program
+    summaries = summarize(program), summarize(for_x86._program.build().program)
+    assert len({(each.delegates, str(each.operators_outside)) for each in summaries}) == 1
     for target in TARGETS:
         assert sqnr_in_pieces(functools.partial(target.run, program), model, 16) > least
 

@@ -13,15 +13,16 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.annotation.planning.attention import chunk_count
 from xnnquant.annotation.planning.decisions import mark_as_step
 from xnnquant.annotation.planning.half import LARGEST, has_half, runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.graph import marks
-from xnnquant.graph.attention import attentions
+from xnnquant.graph.attention import Attention, attentions
 from xnnquant.graph.editing import Builder
-from xnnquant.graph.nodes import aten, calls_to, operand, shape
+from xnnquant.graph.nodes import aten, calls_to, operand, shape, value
 
 
 def steady_half_attention(module: GraphModule) -> None:
@@ -31,30 +32,35 @@ def steady_half_attention(module: GraphModule) -> None:
     if not has_half(module):
         return
     by_product = {product: each for each in attentions(module) for product in (each.scores, each.result)}
-    masked = {product for product, each in by_product.items() if not each.is_plain}
+    padded = {product for product, each in by_product.items() if _may_be_padded(each)}
     for product in filter(runs_half, calls_to(module, aten.bmm.default)):
         steps = _Steps(module, product)
         if product in by_product and by_product[product].scores is product:
-            result = _scores(steps, product, is_masked=product in masked)
+            result = _scores(steps, product, is_padded=product in padded)
         else:
-            result = _sum_of_values(steps, product, is_masked=product in masked)
+            result = _sum_of_values(steps, product, is_padded=product in padded)
         result.meta[marks.DECISION] = product.meta[marks.DECISION]
         steps.replace(result)
     module.recompile()
 
 
-def _scores(steps: "_Steps", product: Node, *, is_masked: bool) -> Node:
+def _may_be_padded(attention: Attention) -> bool:
+    """A length that the data decides, as a cache's, has no padding. The delegate would take no clamp of it either."""
+    return not attention.is_plain and not has_free_unbacked_symbols(value(attention.scores))
+
+
+def _scores(steps: "_Steps", product: Node, *, is_padded: bool) -> Node:
     queries = operand(product)
     keys = steps.centred(operand(product, 1), product.meta.get(marks.KEY_CENTRE))
-    if not is_masked:
+    if not is_padded:
         return steps.in_half(aten.bmm.default, queries, keys)
     return steps.bounded(steps.in_half(aten.bmm.default, steps.bounded(queries), steps.bounded(keys)))
 
 
-def _sum_of_values(steps: "_Steps", product: Node, *, is_masked: bool) -> Node:
+def _sum_of_values(steps: "_Steps", product: Node, *, is_padded: bool) -> Node:
     centre = product.meta.get(marks.VALUE_CENTRE)
     values = steps.centred(operand(product, 1), centre)
-    if is_masked:
+    if is_padded:
         values = steps.bounded(values)
     result = steps.product_in_chunks(operand(product), values)
     return result if centre is None else steps.in_half(aten.add.Tensor, result, steps.constant(centre))

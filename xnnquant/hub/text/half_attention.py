@@ -30,8 +30,8 @@ from xnnquant.graph.nodes import aten, calls, operand, shape
 from xnnquant.hub.text.half_cache import HEADROOM
 
 # The variance of a score, or a share of the result's power at the context's end. The next layer's int8 adds as much to
-# a token whose largest value is 7 deviations.
-_MOST_NOISE = 2.0**-12
+# a token whose largest value is 10 deviations.
+_MOST_NOISE = 2.0**-11
 # Beyond this, a sum's average term is under half a step of float16. Trying would only take time.
 _MOST_TERMS = 4096
 
