@@ -21,6 +21,7 @@ CONFIGS = {
     "symmetric": config(True, symmetric_activations=True, power_of_two=True),
     "qat": QAT,
     "float": None,
+    "float16": torch.float16,
 }
 
 

@@ -154,7 +154,7 @@ def runs_in_float(graph):
     clear_state(model)
     try:
         program = lower(copy.deepcopy(model), inputs, dynamic_shapes=shapes)
-        calls = calls_of(program, exported(copy.deepcopy(model), inputs, dynamic_shapes=shapes), [inputs])
+        calls = calls_of(exported(copy.deepcopy(model), inputs, dynamic_shapes=shapes), [inputs])
         return least_sqnr(model, program, calls) > 40
     except Exception:
         return False

@@ -27,7 +27,7 @@ from xnnquant.config.precisions import PHONE, Processor, checked_target
 from xnnquant.config.presets import get_symmetric_quantization_config
 from xnnquant.config.recovery import Recovery, checked_recovery
 from xnnquant.config.schemes import read_config
-from xnnquant.config.selectors import Name, Selectors
+from xnnquant.config.selectors import Config, Name, Selectors
 from xnnquant.config.settings import Settings
 from xnnquant.engine.plugin import PluginFlow
 from xnnquant.errors import ConfigError, ModelError, warn
@@ -43,7 +43,8 @@ class XNNPACKQuantizer(Quantizer):
     """Annotates an exported graph for ExecuTorch's XNNPACK delegate.
 
     The filter function can veto; otherwise module name beats module type beats operator type beats
-    global, the innermost module wins within a kind, and None means float at every level.
+    global, the innermost module wins within a kind, and None means float at every level. A config may also be
+    `torch.float16`.
 
     Args:
         strict: Raise an error for any layer that cannot have what its selector asks for.
@@ -57,10 +58,10 @@ class XNNPACKQuantizer(Quantizer):
         super().__init__()
         self.strict = strict
         self.recovery = checked_recovery(recovery)
-        self.global_config: QuantizationConfig | None = None
-        self.operator_type_config: dict[Any, QuantizationConfig | None] = {}
-        self.module_type_config: dict[Any, QuantizationConfig | None] = {}
-        self.module_name_config: dict[Name, QuantizationConfig | None] = {}
+        self.global_config: Config = None
+        self.operator_type_config: dict[Any, Config] = {}
+        self.module_type_config: dict[Any, Config] = {}
+        self.module_name_config: dict[Name, Config] = {}
         self.filter_fn: Callable[[Node], bool] | None = None
         self._is_automatic = False  # whether xnnquant chooses for the operators that no selector decides
 
@@ -78,13 +79,13 @@ class XNNPACKQuantizer(Quantizer):
         quantizer._is_automatic = True
         return quantizer
 
-    def set_global(self, quantization_config: QuantizationConfig | None) -> Self:
+    def set_global(self, quantization_config: Config) -> Self:
         """The config for every operator that no other selector matches."""
         self.global_config = _checked(quantization_config)
         self._is_automatic = False
         return self
 
-    def set_operator_type(self, operator_type: Any, quantization_config: QuantizationConfig | None) -> Self:
+    def set_operator_type(self, operator_type: Any, quantization_config: Config) -> Self:
         """Select an operator, given as an overload or a packet: `torch.ops.aten.linear`."""
         if not isinstance(operator_type, OpOverload | OpOverloadPacket):
             raise ConfigError(
@@ -93,13 +94,13 @@ class XNNPACKQuantizer(Quantizer):
             )
         return self._set(self.operator_type_config, operator_type, quantization_config)
 
-    def set_module_type(self, module_type: Any, quantization_config: QuantizationConfig | None) -> Self:
+    def set_module_type(self, module_type: Any, quantization_config: Config) -> Self:
         """Select every module of exactly this class, and all below it."""
         if not isinstance(module_type, type | str):
             raise ConfigError(f"{module_type!r} is not a class. Pass one such as torch.nn.Linear.")
         return self._set(self.module_type_config, module_type, quantization_config)
 
-    def set_module_name(self, module_name: Name, quantization_config: QuantizationConfig | None) -> Self:
+    def set_module_name(self, module_name: Name, quantization_config: Config) -> Self:
         """Select a module and all below it: by its path, a pattern with `*`, or a compiled regular expression."""
         if not isinstance(module_name, str | re.Pattern):
             raise ConfigError(f"{module_name!r} is not a name. Pass a path from named_modules(), such as 'blocks.0'.")
@@ -112,7 +113,7 @@ class XNNPACKQuantizer(Quantizer):
         self.filter_fn = filter_fn
         return self
 
-    def _set(self, configs: dict[Any, Any], key: Any, config: QuantizationConfig | None) -> Self:
+    def _set(self, configs: dict[Any, Any], key: Any, config: Config) -> Self:
         config = _checked(config)
         configs.pop(key, None)  # a repeated key counts as set last
         configs[key] = config
@@ -187,7 +188,7 @@ def _plugin_flow(quantizer: XNNPACKQuantizer) -> PluginFlow:
     return PluginFlow(quantizer, settings)
 
 
-def _checked(config: QuantizationConfig | None) -> QuantizationConfig | None:
+def _checked(config: Config) -> QuantizationConfig | None:
     if config is None or config is torch.float16:
         return config
     if isinstance(config, torch.dtype):

@@ -9,7 +9,20 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.kit import FOUR_BIT, PER_TENSOR, Net, assert_same_state, chain, conv, everywhere, images, norm, sqnr, tokens
+from tests.kit import (
+    FOUR_BIT,
+    PER_TENSOR,
+    Net,
+    assert_same_state,
+    chain,
+    conv,
+    everywhere,
+    images,
+    norm,
+    precisions,
+    sqnr,
+    tokens,
+)
 from xnnquant import CalibrationError, convert, prepare_qat, quantize
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -85,3 +98,14 @@ def test_version_2_deploys_a_weight_that_had_outgrown_its_steps_as_it_did():
 def test_empty_calibration_is_refused():
     with pytest.raises(CalibrationError, match="empty"):
         prepare_qat(chain(conv()), images(), calibration=[])
+
+
+def test_float16_is_checked_at_the_start_and_again_after_training():
+    model, data = chain(conv(), conv(), conv(), conv()), [images() for _ in range(8)]
+    model[3].weight.data *= 1e5
+    quantizer = everywhere(torch.float16).set_module_name("0", PER_TENSOR)
+    prepared = prepare_qat(model, data[0], quantizer, calibration=data)
+    assert list(precisions(convert(prepared).module).values())[1:] == ["float16", "float16", "float"]
+
+    prepared.get_submodule("2").bias.data += 1e4
+    assert list(precisions(convert(prepared).module).values())[1:] == ["float16", "float", "float"]

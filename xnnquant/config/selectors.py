@@ -52,10 +52,10 @@ def choice_of(node: Node) -> Choice:
 
 @dataclass
 class Selectors:
-    global_config: QuantizationConfig | None = None
-    operator_types: dict[Any, QuantizationConfig | None] = field(default_factory=dict)
-    module_types: dict[Any, QuantizationConfig | None] = field(default_factory=dict)
-    module_names: dict[Name, QuantizationConfig | None] = field(default_factory=dict)
+    global_config: Config = None
+    operator_types: dict[Any, Config] = field(default_factory=dict)
+    module_types: dict[Any, Config] = field(default_factory=dict)
+    module_names: dict[Name, Config] = field(default_factory=dict)
     filter_fn: Callable[[Node], bool] | None = None
     is_automatic: bool = False  # xnnquant chooses for the operators that no selector decides
 
@@ -68,7 +68,7 @@ class _Match(NamedTuple):
     depth: int
     order: int  # when the selector was set, among those of its kind
     label: str
-    config: QuantizationConfig | None
+    config: Config
     is_direct: bool
 
 

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchao.quantization.pt2e.quantizer import QuantizationConfig, Quantizer
+from torchao.quantization.pt2e.quantizer import Quantizer
 
 from xnnquant.config.precisions import PHONE, Processor
 from xnnquant.config.recovery import Recovery
-from xnnquant.config.selectors import Selectors
+from xnnquant.config.selectors import Config, Selectors
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Settings:
     def with_selectors(self, **changes: object) -> "Settings":
         return dataclasses.replace(self, selectors=dataclasses.replace(self.selectors, **changes))  # type: ignore[arg-type]
 
-    def with_names(self, configs: Mapping[str, QuantizationConfig | None]) -> "Settings":
+    def with_names(self, configs: Mapping[str, Config]) -> "Settings":
         """These selectors count as set last."""
         kept = {name: config for name, config in self.selectors.module_names.items() if name not in configs}
         return self.with_selectors(module_names=kept | dict(configs))
