@@ -47,7 +47,6 @@ FUNCTIONS = [
     lambda x: x / x.sigmoid(),
     lambda x: x.maximum(x.tanh()).minimum(x.sigmoid()),
     lambda x: x - x.mean((2, 3), keepdim=True),
-    lambda x: F.prelu(x, torch.tensor([0.1, 0.2, 0.3, 0.4])),
     lambda x: F.avg_pool2d(x, 2),
     lambda x: F.max_pool2d(x, 2),
     lambda x: F.interpolate(x, scale_factor=2, mode="bilinear"),

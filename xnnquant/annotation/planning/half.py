@@ -25,7 +25,6 @@ from xnnquant.graph.nodes import (
     calls,
     has_fixed_sizes,
     is_float32,
-    operand,
     per_dimension,
     rank,
     sole_user,
@@ -134,15 +133,11 @@ def _bilinear(node: Node) -> str | None:
     return None if has_fixed_sizes(node) else "the delegate resizes only to a fixed size"
 
 
-def _prelu(node: Node) -> str | None:
-    is_plain = rank(node) == 4 and marks.is_constant(operand(node, 1))
-    return None if is_plain else "the delegate has it only for 4-D tensors, with constant slopes"
-
-
 def _square(node: Node) -> str | None:
     return None if node.args[1] == 2 else "the delegate has no other power than the square"
 
 
+# PReLU is left out: its float16 form is wrong on Arm with the runtime of executorch 1.5.
 _IN_INT8_TOO = (Kind.LAYER, Kind.ARITHMETIC, Kind.JOIN, Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
 _FUNCTIONS = ("silu", "abs", "neg", "exp", "square")
 _CONDITIONS: dict[Any, Callable[[Node], str | None]] = {
@@ -153,6 +148,5 @@ _CONDITIONS: dict[Any, Callable[[Node], str | None]] = {
     **dict.fromkeys((aten.softmax.int, aten._softmax.default), _softmax),
     aten.avg_pool2d.default: _average_pool,
     aten.upsample_bilinear2d.vec: _bilinear,
-    aten.prelu.default: _prelu,
     aten.pow.Tensor_Scalar: _square,
 }

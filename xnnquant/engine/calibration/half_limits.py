@@ -13,7 +13,7 @@ from xnnquant.annotation.planning.planner import plan_again
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.half_attention import measure_attention
-from xnnquant.engine.calibration.half_noise import channel_powers, flushed, half_noise, term_powers
+from xnnquant.engine.calibration.half_noise import channel_powers, flushed, term_powers
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
@@ -21,8 +21,6 @@ from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operator_name, per_dimension
 from xnnquant.graph.running import call_operator
 from xnnquant.graph.torch_private import pytree
-
-__all__ = ["half_noise", "keep_unsafe_operators_float32", "mark_unsafe_in_half", "unsafe_in_half"]
 
 # Room for inputs that are 4 times as loud as any sample, which makes a product of two activations 16 times as large.
 _HEADROOM = 16

@@ -18,7 +18,7 @@ from xnnquant.annotation.rewrites.activations import visible_range
 from xnnquant.config.grids import ActivationGrid, simulate_dynamic
 from xnnquant.config.precisions import FLOAT16, Precision, activation_dtype
 from xnnquant.config.schemes import Scheme
-from xnnquant.engine.calibration.half_limits import half_noise
+from xnnquant.engine.calibration.half_noise import half_noise
 from xnnquant.engine.calibration.sensitivity import Gradients
 from xnnquant.engine.calibration.simulation import rounding_of
 from xnnquant.engine.search.units import Unit
