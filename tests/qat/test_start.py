@@ -16,6 +16,7 @@ from tests.kit import (
     assert_same_state,
     chain,
     conv,
+    draws,
     everywhere,
     images,
     norm,
@@ -23,7 +24,7 @@ from tests.kit import (
     sqnr,
     tokens,
 )
-from xnnquant import CalibrationError, convert, prepare_qat, quantize
+from xnnquant import CalibrationError, Recovery, convert, prepare_qat, quantize
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -109,3 +110,32 @@ def test_float16_is_checked_at_the_start_and_again_after_training():
 
     prepared.get_submodule("2").bias.data += 1e4
     assert list(precisions(convert(prepared).module).values())[1:] == ["float16", "float", "float"]
+
+
+def noisy_stem():
+    stem = conv(4, 16, padding=0)
+    stem.weight.data -= stem.weight.data.mean((2, 3), keepdim=True)
+    model = chain(stem, nn.ReLU(), conv(16, 48, bias=False), nn.ReLU(), conv(48, 48, bias=False))
+    return model, [(torch.randn(1, 4, 16, 16) + level,) for level in torch.linspace(-60, 60, 24)], "0"
+
+
+def long_attention():
+    def forward(m, x):
+        return m.out(F.scaled_dot_product_attention(m.query(x), m.key(x), m.value(x)))
+
+    model = Net(forward, **{name: nn.Linear(32, 32) for name in ("query", "key", "value", "out")})
+    return model, draws(1, 200, 32, count=16), "scaled_dot_product_attention"
+
+
+@pytest.mark.parametrize("case", [noisy_stem, long_attention])
+def test_the_float16_that_the_search_chose_is_deployed_from_a_checkpoint(case):
+    model, data, name = case()
+    chosen = precisions(quantize(model, data[0], data, recovery=Recovery(rotate=False)).module)
+    assert "float16" in {precision for key, precision in chosen.items() if key.startswith(name)}
+    prepared = prepare_qat(model, data[0], calibration=data)
+    assert precisions(convert(prepared).module) == chosen
+
+    resumed = prepare_qat(model, data[0])
+    resumed.load_state_dict(safetensors.torch.load(safetensors.torch.save(prepared.state_dict())))
+    resumed.train()(*data[0])
+    assert precisions(convert(resumed).module) == chosen

@@ -173,5 +173,6 @@ def test_the_report_has_the_error_of_sums_in_float16_and_their_size():
     result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(HALF))
     report = result.report
     assert 37 < report.outputs[0].sqnr < 43  # cortex-a76 gives 40, and x86 68
+    assert 37 < report.layers[0].own_sqnr < 43
     assert least_sqnr(model, result.to_pte(), samples) > 37
     assert [(row.precision, row.bytes) for row in report.layers] == [("float16", 2 * 4097 * 32)]

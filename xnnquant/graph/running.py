@@ -79,7 +79,9 @@ def run_graph(
     return map_arg(nodes[-1].args[0], lambda node: values[node.name])
 
 
-def watch(module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any], None]) -> None:
+def watch(
+    module: GraphModule, inputs: Sequence[Any], visit: Callable[[str, Any], None], call: Compute = call_operator
+) -> None:
     """Run a graph on copies of flat inputs, and show `visit` each node's name and value."""
     with torch.no_grad():
-        run_graph(module, pytree.tree_map_only(Tensor, Tensor.clone, list(inputs)), visit=visit)
+        run_graph(module, pytree.tree_map_only(Tensor, Tensor.clone, list(inputs)), call, visit)

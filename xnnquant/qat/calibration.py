@@ -99,10 +99,14 @@ def _calibrated(plain: Deployed, observed: GraphModule, result: ptq.Result, data
         for each in observed.modules()
         if isinstance(each, ActivationFakeQuant) and each.method != "minmax"  # an answer must not be clipped
     }
-    final = _by_name(converted := pipeline.convert(observed))
-    for name, node in _by_name(plain.captured.graph).items():
+    planned = _by_name(plain.captured.graph)
+    halves = _changes_of_float16(planned, _by_name(observed))  # conversion replaces the products of an attention
+    converted = pipeline.convert(observed)
+    final = _by_name(converted)
+    for name, node in planned.items():
         if name in final and (precision := _changed_precision(node, final[name])):
             start.precisions[name] = precision
+    start.precisions.update(halves)
     deployed = Deployed(plain.planned, plain.exported, plain.recorder, start)
     _take_weights(start, deployed, converted)
     _take_ranges(deployed, final, extremes)
@@ -114,13 +118,19 @@ def _by_name(module: GraphModule) -> dict[str, Node]:
     return {node.meta[_NAME]: node for node in module.graph.nodes if _NAME in node.meta}
 
 
+def _changes_of_float16(planned: dict[str, Node], chosen: dict[str, Node]) -> dict[str, dict[str, Any]]:
+    changes: dict[str, dict[str, Any]] = {}
+    for name, node in chosen.items():
+        if runs_half(node) and not runs_half(planned[name]):
+            changes[name] = {"is_half": True}
+        elif runs_half(planned[name]) and marks.UNSAFE_IN_HALF in node.meta:
+            changes[name] = {"unsafe_in_half": node.meta[marks.UNSAFE_IN_HALF]}
+    return changes
+
+
 def _changed_precision(planned: Node, final: Node) -> dict[str, Any] | None:
     old, new, decision = scheme_of(planned), scheme_of(final), decision_of(final)
     follows = kind_of(planned) in (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)  # the others decide for it
-    if runs_half(final) and not runs_half(planned):
-        return {"is_half": True}
-    if runs_half(planned) and marks.UNSAFE_IN_HALF in final.meta:
-        return {"unsafe_in_half": final.meta[marks.UNSAFE_IN_HALF]}
     if old and not new and decision and (decision.reason or not follows):
         return {"reason": decision.reason or "calibration found it better so"}
     if new and not follows and (not old or (old.is_dynamic, old.weights) != (new.is_dynamic, new.weights)):

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.annotation.planning.decisions import Decision, decided_nodes
+from xnnquant.annotation.planning.half import runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import fused_chain, runs_static
 from xnnquant.annotation.rewrites.activations import visible_range
+from xnnquant.engine.calibration.half_noise import HalfKernels
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import runnable_copies
 from xnnquant.graph.closeness import powers, sqnr
@@ -104,10 +106,11 @@ class _Comparison:
         self.totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros(6, dtype=torch.float64))
         self.ranges: dict[str, tuple[float, float]] = {}
         self.exact: dict[str, Any] = {}
+        self._half_kernels = HalfKernels()
 
     def add(self, inputs: Sequence[Any]) -> None:
         watch(self.reference, inputs, self._keep)
-        watch(self.converted, inputs, self._compare)
+        watch(self.converted, inputs, self._compare, self._half_kernels)
         self.exact.clear()
 
     def _keep(self, node_name: str, value: Any) -> None:
@@ -122,7 +125,7 @@ class _Comparison:
         result, sources = _rounded_result(after), zip(_inputs(after), _inputs(before), strict=False)
         known = {source: self.exact[in_float.name] for source, in_float in sources}
         is_alone = len(_inputs(after)) == len(_inputs(before))
-        own = evaluate(self.converted, result, known) if is_alone else actual
+        own = self._computed_from(known, result) if is_alone else actual
         if limits := visible_range(self.ends[name]):  # what its reader cannot tell apart is no error
             expected, own, actual = (tensor.clamp(*limits) for tensor in (expected, own, actual))
         low, high, margin = _range_of(result, expected, self.ranges.get(name))
@@ -131,6 +134,12 @@ class _Comparison:
         self.totals[name] += torch.cat(
             [powers(expected, own), powers(expected, actual), torch.tensor([clipped, expected.numel()])]
         )
+
+    def _computed_from(self, known: dict[Node, Any], result: Node) -> Any:
+        if not runs_half(result):
+            return evaluate(self.converted, result, known)
+        args, kwargs = map_arg((result.args, result.kwargs), lambda source: evaluate(self.converted, source, known))
+        return self._half_kernels(result, args, kwargs)
 
     def errors(self) -> dict[str, LayerError]:
         return {
