@@ -49,6 +49,7 @@ from xnnquant.graph.editing import tidy
 _SAMPLES_FOR_STATISTICS = 32
 _WINDOWS_FOR_STATISTICS = 8  # a window of text has hundreds of rows
 _TRIES_OF_SMOOTHING = 3
+_LEAST_GAIN_DB = 0.1  # a smaller one is within rounding's chance, and not worth the runs on shifted copies
 
 
 class Result(NamedTuple):
@@ -219,7 +220,7 @@ class _Engine:
             return []
         if not switch and self.dataset.judging and self.trial.score().sqnr > judged_above:
             trial = Trial(edited, self.judge)
-            if not trial.score().gain_over(self.trial.score()) > 0:
+            if not trial.score().gain_over(self.trial.score()) > _LEAST_GAIN_DB:
                 return []
             harmed = self.shift_judge.harmed_samples(self.graphs, _simulated(self.trial), _simulated(trial))
             if harmed:
@@ -254,7 +255,9 @@ class _Engine:
         before = Scored(self.graphs, self.score)
         after = Scored(edited, self.judge.score(edited))
         gain = after.score.gain_over(before.score)
-        if self.recovery.check_ranges or (gain > 0 and not self.shift_judge.harmed_samples(self.graphs, before, after)):
+        if self.recovery.check_ranges or (
+            gain > _LEAST_GAIN_DB and not self.shift_judge.harmed_samples(self.graphs, before, after)
+        ):
             self.graphs, self._score = edited, after.score
             self.gains.append(Gain("ranges by their effect", f"{changed} tensors", gain))
 

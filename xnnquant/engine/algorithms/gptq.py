@@ -28,12 +28,15 @@ from xnnquant.graph.closeness import decibels
 _BLOCK = 128  # columns, as in the authors' code; it changes the time, and not the result
 _MOST_AT_ONCE = 1 << 23  # weights; the work takes several times their memory
 _DAMPING = 0.01  # of the diagonal's median; the authors' code adds this share of its mean
-# The rest are rules of thumb. Compensation takes time cubic in the width.
+# These bound the time, which is cubic in the width. In RegNetY-200MF, patches of up to 150 gave 0.05 dB less, and
+# asking for only one row for each input gave no more.
 _WIDEST_CHEAP = 2048
 _WIDEST_CHEAP_PATCH = 400
 _WIDEST_PATCH = 2304  # 3 x 3 taps of 256 channels; a wider conv has few positions to learn from
 _AMPLE_ROWS_PER_INPUT = 4
-_LEAST_IMPORTANCE = 0.05  # of the typical input's: one that was silent in calibration may not stay so
+# Of the typical input's: one that was silent in calibration may not stay so. Without this floor, RegNetY-200MF and
+# EfficientNet-Lite0 lose 0.2 and 0.3 dB.
+_LEAST_IMPORTANCE = 0.05
 
 
 class _Compensation:
@@ -163,7 +166,10 @@ def _importance(moments: InputMoments, *, is_cautious: bool) -> Tensor:
 
 
 def _adjusted(weight: Tensor, compensation: _Compensation, inherited: Inherited, outputs: slice) -> Tensor:
-    """The weights that cancel the inherited error, as far as held-out rows bear it out."""
+    """The weights that cancel the inherited error, as far as held-out rows bear it out.
+
+    That is worth about 1 dB in RegNetY-200MF and EfficientNet-Lite0.
+    """
     if inherited.cross is None or not inherited.held_out_patches.numel():
         return weight
     change = compensation.least_squares(inherited.cross[..., outputs])

@@ -3,11 +3,11 @@
 Errors in different channels are taken as independent, so each noise is a vector of powers.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import scheme_of
 from xnnquant.annotation.planning.planner import fused_chain, runs_static
@@ -70,6 +70,19 @@ def relative_magnitude(magnitude: Tensor) -> Tensor:
     return torch.where(magnitude > 0, magnitude / alive.median(), 1.0).clamp(min=_QUIETEST)
 
 
+class _Rounded(NamedTuple):
+    """A tensor of a group that is rounded to int8."""
+
+    whole: ChannelStatistics
+    halves: list[ChannelStatistics]  # each crossed with the other
+    scheme: Scheme
+    reach: Tensor  # for each channel, the factor by which its noise reaches the consumers' outputs
+
+    @staticmethod
+    def of(found: ChannelStatistics, scheme: Scheme, reach: Tensor) -> "_Rounded":
+        return _Rounded(found, [found.crossed(0), found.crossed(1)], scheme, reach)
+
+
 class GroupNoise:
     """The noise in a group's consumers' outputs, as a function of the channel scales."""
 
@@ -77,10 +90,11 @@ class GroupNoise:
 
     def __init__(self, module: GraphModule, group: ChannelGroup, consumers: list[Layer], statistics: ByTensor) -> None:
         self.group = group
-        self.consumers: list[tuple[Layer, Tensor, float, ChannelStatistics, Tensor]] = []
+        self.consumers: list[tuple[Layer, Tensor, float, ChannelStatistics]] = []
         self.producers: list[tuple[Layer, Tensor, Scheme, Tensor]] = []  # those with per-tensor weights
         self.reach = torch.zeros(group.channels)
         self.signal, columns = 0.0, []
+        inputs: dict[tuple[Node, int, Scheme], _Rounded] = {}  # layers that round one tensor alike share its noise
         for layer in consumers:
             found = statistics[layer.input.name, layer.channel_dim]
             weight = evaluate(module, layer.weight)
@@ -90,14 +104,18 @@ class GroupNoise:
             largest = layer.by_channel(weight).amax((1, 3)).maximum(-layer.by_channel(weight).amin((1, 3)))
             columns.append(self.per_channel(largest.flatten()).amax(1))
             sample = weight[:: -(-len(weight) // self._MOST_OUTPUTS)] if layer.is_linear else weight
-            self.consumers.append((layer, sample, len(weight) / len(sample), found, reach))
+            self.consumers.append((layer, sample, len(weight) / len(sample), found))
+            key = layer.input, layer.channel_dim, _scheme(layer)
+            if key not in inputs:
+                inputs[key] = _Rounded.of(found, _scheme(layer), torch.zeros_like(reach))
+            inputs[key].reach.add_(reach)
         self.columns = torch.stack(columns).amax(0)
-        self.inner = []  # int8 tensors of the group that no layer reads, such as the branches of a residual sum
+        self.rounded = list(inputs.values())
         for layer in group.producing_layers:
             scheme, last = scheme_of(layer.node), fused_chain(layer.node)[-1]
             made, fed = (statistics.get((tensor.name, layer.channel_dim)) for tensor in (last, layer.input))
             if made and scheme and runs_static(layer.node) and all(last is not other.input for other in consumers):
-                self.inner.append((made, scheme))
+                self.rounded.append(_Rounded.of(made, scheme, self.reach))  # such as a branch of a residual sum
             if scheme and scheme.weights.axis is None and fed:
                 self.producers.append((layer, evaluate(module, layer.weight), scheme, fed.power))
 
@@ -108,12 +126,10 @@ class GroupNoise:
         """From the extremes of one half of the sample, or of all of it."""
         if not strength:
             return torch.ones(self.group.channels)
-        seen = [found for _, _, _, found, _ in self.consumers] + [found for found, _ in self.inner]
-        seen = [
-            (found if half is None else found.crossed(half)).rescaled(1.0, 0.0 if shift is None else shift)
-            for found in seen
-        ]
-        magnitude = torch.stack([self.per_channel(found.magnitude).amax(1) for found in seen]).amax(0)
+        seen = [each.whole if half is None else each.halves[half] for each in self.rounded]
+        centre = 0.0 if shift is None else shift
+        magnitudes = [(found.high - centre).maximum(centre - found.low) for found in seen]
+        magnitude = torch.stack([self.per_channel(each).amax(1) for each in magnitudes]).amax(0)
         return relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
 
     def noise(self, strength: float, shift: Tensor | None) -> float:
@@ -121,16 +137,15 @@ class GroupNoise:
         total, moved = torch.zeros(()), 0.0 if shift is None else shift
         for half in (0, 1):
             scale = self.scale_for(strength, shift, half)
-            for layer, _, _, found, reach in self.consumers:
-                factors = self.group.spread(layer, scale)
-                total += activation_noise(found.crossed(half), _scheme(layer), factors, moved) @ reach / 2
-            for found, scheme in self.inner:
-                total += activation_noise(found.crossed(half), scheme, scale, moved) @ self.reach / 2
+            for each in self.rounded:
+                factors = scale.repeat_interleave(len(each.reach) // len(scale))
+                total += activation_noise(each.halves[half], each.scheme, factors, moved) @ each.reach / 2
         scale = self.scale_for(strength, shift)
-        for layer, weight, share, found, _ in self.consumers:
+        for layer, weight, share, found in self.consumers:
             factors = self.group.spread(layer, scale)
             scaled = layer.scaled(weight, inputs=factors)
-            total += share * weight_noise(layer, scaled, _scheme(layer), found.rescaled(factors, moved).power).sum()
+            power = found.power if shift is None else (found.rows - shift).square_().mean(0)
+            total += share * weight_noise(layer, scaled, _scheme(layer), power / factors.square()).sum()
         for layer, weight, scheme, power in self.producers:
             lost = weight_noise(layer, layer.scaled(weight, outputs=1 / scale), scheme, power)
             total += (lost * scale.square()) @ self.reach

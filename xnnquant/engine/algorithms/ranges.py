@@ -54,7 +54,10 @@ def _weighed_histograms(
             values = values.clamp(*clip) if (clip := tensors[tensor].clip) else values
             weights = gradient.square().mul_(values != 0)  # no grid rounds a zero
             low, high = spans[tensor]
-            sums[tensor] += torch.histogram(values.clamp(low, high), _BINS, range=(low, high), weight=weights).hist
+            # As torch.histogram, which takes several times as long.
+            places = values.sub(low).mul_(_BINS / (high - low)).nan_to_num_(0).clamp_(0, _BINS - 1).to(torch.int16)
+            order = places.dim_order()
+            sums[tensor] += places.permute(order).flatten().bincount(weights.permute(order).flatten(), _BINS)
         if count < _FEWEST_BACKWARD_PASSES:
             continue
         if count * min(values.numel() for values, _ in found.values()) >= _AMPLE_VALUES:
