@@ -22,13 +22,13 @@ import timm
 import torch
 import torch.nn.functional as F
 import torchvision
+from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
 from PIL import Image
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 from torchvision.transforms import v2
 
 import xnnquant
-from benchmarks.memory import peak_megabytes
 from xnnquant.errors import quietly
 
 CALIBRATION_SAMPLES, TIMED_STEPS = 32, 7
@@ -142,17 +142,42 @@ def activations(data: Path, steps: int) -> None:
     print(f"QAT, after {minutes:.1f} CPU minutes: {top1(xnnquant.convert(prepared), unseen, labels):.1f}%")
 
 
-def step(data: Path, _: int) -> None:
-    """MobileNetV2's forward and backward pass on 8 photos, in CPU time, beside the float model's."""
-    model, batch = mobilenet_v2(data).train(), photos(data, torch.arange(8))
-    for name, each in {"float": model, "QAT": xnnquant.prepare_qat(model, batch)}.items():
-        times = []
-        for _ in range(1 + TIMED_STEPS):
+def trainable_forms(model: nn.Module, batch: Tensor, *, is_dynamic: bool) -> dict[str, nn.Module]:
+    """The model in float, and prepared with one config in three ways."""
+    options = {"is_per_channel": True, "is_qat": True, "is_dynamic": is_dynamic}
+    theirs = stock.XNNPACKQuantizer().set_global(stock.get_symmetric_quantization_config(**options))
+    ours = xnnquant.XNNPACKQuantizer().set_global(xnnquant.get_symmetric_quantization_config(**options))
+
+    def exported() -> nn.Module:
+        return torch.export.export(copy.deepcopy(model), (batch,)).module()
+
+    return {
+        "float": model,
+        "stock": xnnquant.prepare_qat_pt2e(exported(), theirs),
+        "prepare_qat_pt2e": xnnquant.prepare_qat_pt2e(exported(), ours),
+        "prepare_qat": xnnquant.prepare_qat(model, batch, ours),
+    }
+
+
+def step_seconds(forms: dict[str, nn.Module], batch: Tensor) -> dict[str, float]:
+    """The median CPU time of a forward and backward pass. The forms take turns, so that other load hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in forms}
+    for _ in range(1 + TIMED_STEPS):
+        for name, form in forms.items():
             start = time.process_time()
-            each.zero_grad()
-            each(batch).square().mean().backward()
-            times.append(time.process_time() - start)
-        print(f"{name}: {statistics.median(times[1:]):.2f} s, peak {peak_megabytes():.0f} MB")
+            form.zero_grad()
+            form(batch).square().mean().backward()
+            times[name].append(time.process_time() - start)
+    return {name: statistics.median(each[1:]) for name, each in times.items()}
+
+
+def step(data: Path, _: int) -> None:
+    """A training step on four photos, for a static CNN and a dynamic transformer, beside float's and stock's."""
+    batch = photos(data, torch.arange(4))
+    transformer = timm.create_model("hf_hub:timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", pretrained=True)
+    for name, model in {"MobileNetV2": mobilenet_v2(data), "ViT-Tiny": transformer}.items():
+        forms = trainable_forms(model.train(), batch, is_dynamic=model is transformer)
+        print(f"{name}:", ", ".join(f"{form} {each:.2f} s" for form, each in step_seconds(forms, batch).items()))
 
 
 FIGURES = {"transfer": (transfer, 400), "weights": (weights, 400), "activations": (activations, 400), "step": (step, 0)}

@@ -88,6 +88,34 @@ def test_semantic_search(run_example, tmp_path):
     assert {run(program, [torch.ones(1, length).long()])[0].shape for length in (2, 128)} == {(1, 32)}
 
 
+TINY_YOLO = """
+nc: 3
+backbone:
+  - [-1, 1, Conv, [16, 3, 2]]
+  - [-1, 1, Conv, [16, 3, 2]]
+  - [-1, 1, C2f, [16, True]]
+  - [-1, 1, Conv, [32, 3, 2]]
+head:
+  - [[2, 3], 1, Detect, [nc]]
+"""
+
+
+def test_detection(run_example, tmp_path, monkeypatch):
+    monkeypatch.setenv("YOLO_OFFLINE", "true")
+    monkeypatch.setenv("YOLO_AUTOINSTALL", "false")
+    monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    tasks = pytest.importorskip("ultralytics.nn.tasks")
+    (tmp_path / "tiny.yaml").write_text(TINY_YOLO)
+    model = tasks.DetectionModel(tmp_path / "tiny.yaml", verbose=False)
+    torch.optim.swa_utils.update_bn([torch.rand(8, 3, 64, 64)], model)
+    torch.save({"model": model}, tmp_path / "tiny.pt")
+    printed = run_example("detection.py", "--checkpoint", "tiny.pt", "--size", 64, "--keep-float", "model.2.cv1.conv")
+    assert re.findall("(.*): float, by the selector", printed) == ["model.2.cv1.conv"]
+    photo = torch.rand(1, 3, 64, 64)
+    boxes = run((tmp_path / "detector.pte").read_bytes(), [photo])[0][:, :4]
+    assert sqnr(model.eval()(photo)[0][:, :4], boxes) > 25
+
+
 def check_digits(printed, folder):
     assert float(re.search(r"int8: ([\d.]+)%", printed)[1]) > 93
     assert (folder / "digits.pte").exists()
