@@ -92,26 +92,37 @@ def steady(statistics: ByTensor, shifted: ByTensor) -> ByTensor:
     return kept
 
 
+def added_multiplies(module: GraphModule) -> dict[Node, list[Node]]:
+    """Each with the layers that it is there for: the one before it, or those that read it."""
+    found = {}
+    for product in calls_to(module, aten.mul.Tensor):
+        if product.meta.get(marks.KEEP_FLOAT) != _ADDED:
+            continue
+        source = operand(product)
+        if "after" in edits.edits_of(source):
+            found[product] = [source if Layer.of(source) else operand(source)]
+        elif all(map(Layer.of, product.users)):
+            found[product] = list(product.users)
+    return found
+
+
 def undo_idle_multiplies(module: GraphModule) -> None:
     """Fold each multiply back whose layers have since left int8, so that it only costs time."""
-    for product in [node for node in calls_to(module, aten.mul.Tensor) if node.meta.get(marks.KEEP_FLOAT) == _ADDED]:
+    for product, served in added_multiplies(module).items():
+        if any(map(scheme_of, served)) or any(map(runs_static, product.users)):
+            continue
         source = operand(product)
         factors = evaluate(module, operand(product, 1)).flatten()
-        if "after" in edits.edits_of(source):
-            layer = source if Layer.of(source) else operand(source)
-            if scheme_of(layer) or any(map(runs_static, product.users)):
-                continue
-            rescale(module, ChannelGroup(len(factors), [layer]), 1 / factors)
+        if served[0] < product:
+            rescale(module, ChannelGroup(len(factors), served), 1 / factors)
             edits.forget_multiply(source, "after")
             history.hand_over(product, source)
         else:
-            readers = [layer for layer in map(Layer.of, product.users) if layer and not scheme_of(layer.node)]
-            if len(readers) < len(product.users):
-                continue
+            readers = [Layer(node) for node in served]
             layout = {product: Layout(readers[0].channel_dim)}
             rescale(module, ChannelGroup(len(factors), [], readers, layout), factors)
-            for reader in readers:
-                edits.forget_multiply(reader.node, "before")
+            for reader in served:
+                edits.forget_multiply(reader, "before")
         bypass(product, source)
     tidy(module)
     plan_again(module)

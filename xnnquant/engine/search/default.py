@@ -5,10 +5,10 @@ units out of int8, and all the other layers keep their integers.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.half import half_obstacle
@@ -20,7 +20,7 @@ from xnnquant.engine.algorithms import smoothquant
 from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.half_limits import mark_unsafe_in_half
 from xnnquant.engine.calibration.judge import Judge, Score
-from xnnquant.engine.calibration.sample_counts import enough
+from xnnquant.engine.calibration.sample_counts import affordable, enough
 from xnnquant.engine.search import goal
 from xnnquant.engine.search.choice import Budget, choose
 from xnnquant.engine.search.measuring import Measurement, present_choice
@@ -28,6 +28,7 @@ from xnnquant.engine.search.observing_again import observed_like, static_ranges
 from xnnquant.engine.search.sizes import weight_bytes
 from xnnquant.engine.search.table import Chosen
 from xnnquant.engine.search.units import Unit, give_precisions, units_of
+from xnnquant.graph.attention import attention_of
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.closeness import decibels
 from xnnquant.graph.layers import weight_of
@@ -35,6 +36,7 @@ from xnnquant.graph.layers import weight_of
 # Each costs a backward pass. A few show what is cheap, and it takes more to know a model's noise to within a decibel.
 _SAMPLES_FOR_A_GOOD_MODEL = 2
 _SAMPLES_FOR_A_POOR_MODEL = 16
+_SAMPLES_FOR_LIMITS = 8  # of float16. The first hold the inputs' extremes, and the check leaves ample room.
 _CLEAN_DB = 45.0  # no change that costs work is worth measuring
 # The table does not know what GPTQ will gain.
 _EXPECTED_FROM_ROUNDING_DB = 0.0
@@ -69,7 +71,7 @@ class DefaultSearch:
         with_half = settings.target == PHONE and bool(self._dataset.fitted) and not settings.user_lowers
         self._units = units_of(self._graph, with_half=with_half)
         self._measurement = Measurement(self._graph, self._units, settings.target, static_ranges(start.observed))
-        self._checked_for_half: set[Node] = set()
+        self._unchecked = [unit for unit in self._units if FLOAT16 in unit.precisions[1:]]
         self._sample_count = 0
         self._table = self._measurement.table()
         self._chosen = present_choice(self._table)
@@ -146,6 +148,8 @@ class DefaultSearch:
         count = enough(self._graph, usual_count)
         if count <= self._sample_count:
             return
+        # The check also finds the centres of an attention, which its noise depends on.
+        self._check_for_half([unit for unit in self._unchecked if attention_of(unit.head)])
         repeated = [samples[index % len(samples)] for index in range(self._sample_count, count)]
         self._measurement.add(repeated, self._judge.readings[self._method])
         self._sample_count = count
@@ -159,22 +163,25 @@ class DefaultSearch:
         """Choose again until calibration shows no risk in what is to be float16. Most choices need no such check."""
         while True:
             chosen = choosing()
-            halves = [unit for unit in self._units if chosen[unit.name].precision is FLOAT16 and unit.is_open]
-            nodes = {node for unit in halves for node in unit.nodes} - self._checked_for_half
-            if not nodes:
+            halves = [unit for unit in self._unchecked if chosen[unit.name].precision is FLOAT16]
+            if halves and self._sample_count > _SAMPLES_FOR_A_GOOD_MODEL:  # more will follow, and one run serves all
+                halves = self._unchecked
+            if self._check_for_half(halves):
                 return chosen
-            if self._sample_count > _SAMPLES_FOR_A_GOOD_MODEL:  # more choices will follow, and one run serves for all
-                nodes = {node for unit in self._units if FLOAT16 in unit.precisions for node in unit.nodes}
-            self._checked_for_half |= nodes
-            suited = {node for node in nodes if not half_obstacle(node)}
-            mark_unsafe_in_half(self._graph, self._dataset.fitted, suited)
-            unsafe = set(filter(half_obstacle, suited))
-            if not unsafe:
-                return chosen
-            for unit in self._units:
-                if unit.is_open and FLOAT16 in unit.precisions[1:] and not unsafe.isdisjoint(unit.nodes):
-                    unit.precisions.remove(FLOAT16)
-            self._update_table()
+
+    def _check_for_half(self, units: Sequence[Unit]) -> bool:
+        """Whether float16 is safe for all of them. Those for which it is not lose that option."""
+        if not units:
+            return True
+        names = {unit.name for unit in units}
+        self._unchecked = [unit for unit in self._unchecked if unit.name not in names]
+        nodes = {node for unit in units for node in unit.nodes if not half_obstacle(node)}
+        mark_unsafe_in_half(self._graph, affordable(self._graph, self._dataset.fitted, _SAMPLES_FOR_LIMITS), nodes)
+        unsafe = [unit for unit in units if any(map(half_obstacle, nodes.intersection(unit.nodes)))]
+        for unit in unsafe:
+            unit.precisions.remove(FLOAT16)
+        self._update_table()
+        return not unsafe
 
     @functools.cached_property
     def _float_bytes(self) -> float:

@@ -11,7 +11,7 @@ from xnnquant.engine.search.table import Chosen, Cost, Table
 
 # Trained classifiers keep float's top-1 from about here, and detectors their boxes.
 GOAL_DB = 25.0
-_MOST_OF_FLOAT_SIZE = 1 / 3
+_MOST_OF_FLOAT_SIZE = 0.315  # a third, less room for the biases and the program's own description
 # Below this a program is of little use, so it may be as large as it must be.
 _POOR_DB = 16.0
 # What a decibel is worth, as a share of the work. The first is low enough to leave a good model's speed as it is. At
@@ -22,6 +22,7 @@ _WORTH_BELOW_THE_GOAL = 0.1
 _SPARE_DB = 0.3
 SPARE_WORK = 0.02
 _SPARE_BYTES = 0.005
+_WORK_FOR_A_MARGIN = 0.04
 # Above this, the noise of a program is less than that of a 7-bit input, and can be traded freely.
 AMPLE_DB = 42.0
 _SHORTFALLS_DB = (0, 1, 2, 4, 8)  # tried in turn, where the last decibels may cost more than they are worth
@@ -50,8 +51,19 @@ def for_a_poor_model(table: Table, present: Chosen, sqnr: float, float_bytes: fl
     most_bytes = max(_MOST_OF_FLOAT_SIZE * float_bytes, table.cost(present).bytes * (1 + _SPARE_BYTES))
     chosen = _towards(table, present, sqnr, most_bytes)
     if sqnr + gain(table, present, chosen) >= _POOR_DB:
-        return chosen
-    return _towards(table, present, sqnr, math.inf)
+        return _with_a_margin(table, chosen, most_bytes)
+    chosen = _towards(table, present, sqnr, math.inf)
+    return _with_a_margin(table, chosen, table.cost(chosen).bytes * (1 + _SPARE_BYTES))
+
+
+def _with_a_margin(table: Table, least: Chosen, most_bytes: float) -> Chosen:
+    """Other samples will show more noise or less. So the decibels that cost next to nothing are taken too."""
+    now = table.cost(least)
+    most_work = now.work * (1 + _WORK_FOR_A_MARGIN)
+    budget = Budget("work", most_bytes, most_work, least_worth_of_noise=_worth_of_noise(now))
+    chosen = choose(table, budget)
+    is_cleaner = gain(table, least, chosen) > _SPARE_DB
+    return chosen if is_cleaner and budget.is_met_by(table.cost(chosen)) else least
 
 
 def _towards(table: Table, present: Chosen, sqnr: float, most_bytes: float) -> Chosen:

@@ -1,6 +1,7 @@
 """From a planned graph and samples to its `Table`."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -8,7 +9,9 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.costs import conversion_work, graph_work, work_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
-from xnnquant.config.precisions import Precision, Processor, activation_dtype
+from xnnquant.config.precisions import FLOAT32, Precision, Processor, activation_dtype
+from xnnquant.config.schemes import Scheme
+from xnnquant.engine.algorithms.smoothquant import added_multiplies
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.sensitivity import Projection, gradients
 from xnnquant.engine.measure.values import Reading
@@ -30,6 +33,11 @@ class Measurement:
         self._target = target
         self._owners = {node: unit for unit in units for node in unit.nodes}
         self._readers = {node: readers for node in self._owners if (readers := self._open_readers(node))}
+        self._multiplies = added_multiplies(graph)
+        self._smoothing_work: dict[Node, float] = defaultdict(float)
+        for product, served in self._multiplies.items():
+            for layer in served:
+                self._smoothing_work[layer] += work_of(product, FLOAT32, target) / len(served)
         crossing = [node for node, readers in self._readers.items() if torch.int8 in _dtypes(readers)]
         self._noises = Noises(graph, units, crossing, ranges)
 
@@ -61,12 +69,19 @@ class Measurement:
 
     def _option(self, unit: Unit, precision: Precision) -> Option:
         precisions = {node: unit.precision_of(node, precision) for node in unit.nodes}
-        work = sum(work_of(node, own, self._target) for node, own in precisions.items())
+        work = sum(self._work(node, own) for node, own in precisions.items())
         for node, own in precisions.items():
             wanted = {activation_dtype(precisions.get(user, precision)) for user in node.users}
             work += sum(conversion_work(node, activation_dtype(own), each, self._target) for each in wanted)
         size = sum(weight_bytes(node, own) for node, own in precisions.items())
         return Option(precision, Cost(size, work, self._noises.of_unit(unit, precision)))
+
+    def _work(self, node: Node, precision: Precision) -> float:
+        """A multiply that smoothing has added counts for its layers, since it goes if they leave int8."""
+        if node in self._multiplies:
+            return 0.0
+        smoothing = self._smoothing_work[node] if isinstance(precision, Scheme) else 0.0
+        return work_of(node, precision, self._target) + smoothing
 
     def _link(self, tensor: Node, readers: Sequence[Unit]) -> Link:
         writer = self._owners[tensor]
