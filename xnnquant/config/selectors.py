@@ -115,7 +115,7 @@ class Resolver:
         return self._choice(config, GLOBAL) if config else Choice()
 
     def _choice(self, config: Config, selector: str, is_direct: bool = False) -> Choice:
-        if config is torch.float16:
+        if isinstance(config, torch.dtype):
             return Choice(None, selector, is_direct, is_half=True)
         return Choice(config and self._scheme(config), selector, is_direct)
 

@@ -17,12 +17,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from xnnquant.annotation.planning.attention import chunk_count
 from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
-from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, operand, operator_name, per_dimension
+from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, is_tensor, operand, operator_name, per_dimension
 from xnnquant.graph.running import call_operator
 from xnnquant.graph.torch_private import pytree
 
@@ -43,10 +44,12 @@ _SOFTMAX_ROUNDINGS = 20
 _SOFTMAX_LANES = 8  # the sums that its kernel keeps side by side
 _ONE_ROW_LANES = 4  # the same, in the kernel for a linear of one row
 _DROPPED = 2.0**-13  # of a sum. A smaller term is under half a step of all but its first quarter.
+_PICKING = (Kind.CLAMP, Kind.MOVEMENT, Kind.JOIN)
 
 Values = Mapping[Node, Tensor]
 
 
+@torch.no_grad()
 def half_noise(node: Node, values: Values) -> Tensor:
     """The variance that float16 adds to each element of this operator's result.
 
@@ -55,12 +58,19 @@ def half_noise(node: Node, values: Values) -> Tensor:
     result = values[node]
     if marks.HALF_NOISE in node.meta:  # of an attention, which conversion will steady
         return node.meta[marks.HALF_NOISE].expand_as(result)
+    if _is_exact(node):
+        return result.new_zeros(()).expand_as(result)
     lost = result - flushed(result)
     return _rounding_noise(node, values).addcmul_(lost, lost)
 
 
 def flushed(tensor: Tensor) -> Tensor:
     return torch.nn.functional.hardshrink(tensor, SMALLEST_NORMAL)
+
+
+def _is_exact(node: Node) -> bool:
+    """Whether it only picks among values that are float16 already."""
+    return kind_of(node) in _PICKING and not _casts(node)
 
 
 def _rounding_noise(node: Node, values: Values) -> Tensor:
@@ -89,8 +99,8 @@ def _rounded_power(node: Node, values: Values) -> Tensor:
             if not runs_half(source):
                 power.addcmul_(tensor, tensor)
         return power
-    if kind_of(node) in (Kind.CLAMP, Kind.MOVEMENT, Kind.JOIN):
-        return result.square().mul_(min(_casts(node), 1))
+    if kind_of(node) in _PICKING:
+        return result.square()
     return result.square().mul_(_ROUNDINGS.get(operator_name(node.target), 1) + _casts(node))
 
 
@@ -123,11 +133,11 @@ def _of_layer(layer: Layer, values: Values) -> Tensor:
         count, terms = count / strides, terms / strides
     by_channel = [-1] + [1] * (weight.dim() - 2)
     casts = 1 if runs_half(layer.input) else 2
-    power = _of_sum(result, count, terms.view(by_channel), casts)
-    if biases:
-        bias = biases[0].view(by_channel)
-        power.addcmul_(result, bias, value=count / 3).add_(bias.square() * (count / 3 + 1))
-    return power
+    bias = biases[0].view(by_channel) if biases else result.new_zeros(())
+    # b² + b y + y² = (y + b / 2)² + 3 b² / 4, which takes fewer passes over the result.
+    steady = terms.view(by_channel) * (count / 6 + casts) + bias.square() * (count / 4 + 1)
+    moved = result + bias / 2
+    return torch.addcmul(steady, moved, moved, value=count / 3 + 1 / 2, out=moved)
 
 
 def channel_powers(source: Tensor, weight: Tensor) -> Tensor:
@@ -146,9 +156,13 @@ def _of_product(node: Node, values: Values) -> Tensor:
     """The small weights of an average are dropped. If its values have a mean, those errors do not cancel."""
     left, right = _operands(node, values)
     terms = left.square().mean(1, keepdim=True) @ right.square()
-    least = (left.sum(2, keepdim=True).abs() * _DROPPED).clamp(min=SMALLEST_NORMAL)
+    chunks = chunk_count(node) if is_tensor(node) else 1  # a saved graph has no shapes, and is cut up already
+    least = (left.sum(2, keepdim=True).abs() * _DROPPED / chunks).clamp(min=SMALLEST_NORMAL)
     dropped = left.where(left.abs() < least, 0).sum(2, keepdim=True)
-    power = _of_sum(values[node], left.shape[-1], terms, _casts(node))
+    count = left.shape[-1] / chunks
+    power = chunks * _of_sum(values[node] / chunks, count, terms / chunks, _casts(node))
+    if chunks > 1:
+        power += _of_sum(values[node], chunks, terms, casts=0)
     return power.addcmul_(dropped.square(), right.mean(1, keepdim=True).square(), value=1 / _ROUNDING)
 
 
@@ -170,9 +184,10 @@ class HalfKernels:
         self._seed = seed
         self._calls = Counter[Node]()
 
+    @torch.no_grad()
     def __call__(self, node: Node, args: Any, kwargs: Any) -> Any:
         result = call_operator(node, args, kwargs)
-        if not runs_half(node) or not result.numel():
+        if not runs_half(node) or _is_exact(node) or not result.numel():
             return result
         if marks.HALF_NOISE in node.meta:
             variance = node.meta[marks.HALF_NOISE].to(result.device)
