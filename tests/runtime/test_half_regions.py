@@ -176,3 +176,10 @@ def test_the_report_has_the_error_of_sums_in_float16_and_their_size():
     assert 37 < report.layers[0].own_sqnr < 43
     assert least_sqnr(model, result.to_pte(), samples) > 37
     assert [(row.precision, row.bytes) for row in report.layers] == [("float16", 2 * 4097 * 32)]
+
+
+@pytest.mark.parametrize("chosen", [STATIC, HALF], ids=["static", "float16"])
+def test_a_constant_in_the_delegate_of_a_1d_conv(chosen):
+    model = Net(lambda m, x: m.conv(x).tanh() + m.table, conv=nn.Conv1d(4, 4, 3), table=torch.randn(4, 6))
+    quantizer = everywhere(HALF).set_module_name("conv", chosen)
+    assert deploy("own", model, (torch.randn(1, 4, 8),), quantizer).sqnr > 30

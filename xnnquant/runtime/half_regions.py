@@ -12,8 +12,9 @@ from executorch.backends.xnnpack.utils.quant_utils import is_dequant, is_tagged_
 from executorch.backends.xnnpack.utils.utils import get_param_tensor, is_param_node
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from xnnquant.graph.editing import fake_mode
 from xnnquant.graph.nodes import arguments, calls, is_float32, operand, value
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.lowering import HALF_TAG
@@ -110,6 +111,7 @@ class _Writer:
     def _constant(self, source: Node) -> Node:
         graph = self._partition.graph
         data = get_param_tensor(self._partition, source).detach().half()
+        _make_first_value_fake(graph)
         with graph.inserting_after(source):
             half = create_constant_placeholder(
                 self._partition, graph, f"{source.name}_half", InputKind.BUFFER, data, True
@@ -124,6 +126,13 @@ class _Writer:
         cast.meta["val"] = value(source).to(dtype)
         executorch_private.copy_layout(source, cast)
         return cast
+
+
+def _make_first_value_fake(graph: Graph) -> None:
+    """A new constant gets that value's fake mode. But the pass for 1-D convs leaves their real weights there."""
+    first = next(iter(graph.nodes))
+    if not hasattr(value(first), "fake_mode"):
+        first.meta["val"] = fake_mode(first).from_tensor(value(first), static_shapes=True)
 
 
 def _retype(node: Node) -> None:
