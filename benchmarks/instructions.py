@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import executorch.runtime
 
@@ -14,8 +15,17 @@ PROCESSOR = "cortex-a76"
 _PLANNING_VANISHES = 1000  # millions
 
 
+class Counted(NamedTuple):
+    millions: float  # of the last call
+    outputs: list[list[Any]]  # of each call
+
+
 def millions(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> float:
-    """Those of the last call. A method's first call also plans its memory, which counts only in a small program.
+    return run(program, calls, with_llama=with_llama).millions
+
+
+def run(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> Counted:
+    """Count the last call. A method's first call also plans its memory, which counts only in a small program.
 
     `with_llama` lets a program run that calls the llama:: operators, and leaves their work out of the count.
     """
@@ -24,8 +34,8 @@ def millions(program: bytes, calls: Sequence[Call], *, with_llama: bool = False)
         subprocess.run(["cc", "-O2", "-shared", "-fPIC", Path(__file__).with_name("count.c"), "-o", plugin], check=True)
         options = ["-plugin", f"{plugin},log={log}"]
         options += ["-E", f"LD_PRELOAD={_without_attention(Path(folder))}"] if with_llama else []
-        EmulatedArm(PROCESSOR, options).run(program, calls, expected_seconds=1)
-        return int(log.read_text().split()[-1]) / 1e6
+        outputs = EmulatedArm(PROCESSOR, options).run(program, calls, expected_seconds=1)
+        return Counted(int(log.read_text().split()[-1]) / 1e6, outputs)
 
 
 def _without_attention(folder: Path) -> Path:
@@ -39,5 +49,10 @@ def _without_attention(folder: Path) -> Path:
 
 
 def of_one_call(program: bytes, call: Call, *, with_llama: bool = False) -> float:
-    first = millions(program, [call], with_llama=with_llama)
-    return first if first > _PLANNING_VANISHES else millions(program, [call, call], with_llama=with_llama)
+    return run_some(program, [call, call], with_llama=with_llama).millions
+
+
+def run_some(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> Counted:
+    """All of these calls, or only the first where that is long."""
+    first = run(program, calls[:1], with_llama=with_llama)
+    return first if first.millions > _PLANNING_VANISHES else run(program, calls, with_llama=with_llama)

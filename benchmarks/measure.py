@@ -11,11 +11,13 @@ import torch
 import torch.nn.functional as F
 from executorch.extension.pybindings import portable_lib
 from torch import Tensor
+from torchvision.ops import box_convert, box_iou
 
 from benchmarks.workloads import Sample, Workload
 from xnnquant.runtime.loading import LoadedMethod
 
 Runner = Callable[[Sample], Tensor]
+_LEAST_SCORE = 0.7  # of a detection
 
 
 def use_threads(threads: int) -> None:
@@ -43,11 +45,15 @@ def outputs(run: Runner, workload: Workload) -> Tensor:
         return torch.cat([run(sample) for sample in workload.evaluation])
 
 
-def score(workload: Workload, actual: Tensor, reference: Tensor) -> dict[str, float]:
-    """The task's metric and SQNR. A top-1 difference comes with its paired 95% interval."""
+def sqnr(actual: Tensor, reference: Tensor) -> float:
     signal = sum(float(row.double().square().sum()) for row in reference)
     noise = sum(float((a - b).double().square().sum()) for a, b in zip(actual, reference, strict=True))
-    result = {"sqnr": 10 * math.log10(signal / max(noise, 1e-30))}
+    return 10 * math.log10(signal / max(noise, 1e-30))
+
+
+def score(workload: Workload, actual: Tensor, reference: Tensor) -> dict[str, float]:
+    """The task's metric and SQNR. A top-1 difference comes with its paired 95% interval."""
+    result = {"sqnr": sqnr(actual, reference)}
     if workload.metric == "top-1":
         hits, float_hits = ((logits.argmax(-1) == workload.labels).double() for logits in (actual, reference))
         change = 100 * (hits - float_hits)
@@ -60,7 +66,28 @@ def score(workload: Workload, actual: Tensor, reference: Tensor) -> dict[str, fl
     elif workload.metric == "perplexity":
         pairs = zip(actual, workload.labels, strict=True)
         result["metric"] = math.exp(statistics.mean(float(F.cross_entropy(x[:-1], y[1:])) for x, y in pairs))
+    elif workload.metric == "detections":
+        result["metric"] = _same_detections(actual, reference)
     return result
+
+
+def _same_detections(actual: Tensor, reference: Tensor) -> float:
+    """F1 in percent, with the float model's detections as the truth. A match has their class, and an IoU over 0.5."""
+    matched = 0
+    detected = 0
+    for ours, theirs in zip(actual, reference, strict=True):
+        boxes, classes = _detections(ours)
+        true_boxes, true_classes = _detections(theirs)
+        is_match = (box_iou(true_boxes, boxes) > 0.5) & (true_classes[:, None] == classes)
+        matched += int(is_match.any(0).sum() + is_match.any(1).sum())
+        detected += len(boxes) + len(true_boxes)
+    return 100 * matched / detected
+
+
+def _detections(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scores, classes = rows[:, 4:].max(-1)
+    is_found = scores > _LEAST_SCORE
+    return box_convert(rows[is_found, :4], "cxcywh", "xyxy"), classes[is_found]
 
 
 def interleaved_medians(jobs: dict[str, Callable[[], object]], seconds: float = 10) -> dict[str, float]:

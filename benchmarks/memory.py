@@ -20,7 +20,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import xnnquant
-from benchmarks.workloads import fit_batch_norm
+from benchmarks.families.kit import fit_batch_norm
 from xnnquant import get_symmetric_quantization_config as config
 
 Case = tuple[nn.Module, Callable[[], object]]

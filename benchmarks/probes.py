@@ -89,6 +89,12 @@ def _layers() -> Iterator[Probe]:
     ):
         layer = nn.Conv2d(channels, channels, window, stride, window // 2, groups=channels)
         yield from _probes(repr(layer), ELEMENTWISE, layer, (1, channels, side, side))
+    for inputs, outputs, window, groups, side in (
+        *((4, 4, 2, 1, 2), (24, 12, 2, 1, 24), (96, 48, 2, 1, 10), (8, 40, 4, 1, 16), (128, 32, 4, 1, 8)),
+        *((24, 24, 2, 24, 12), (16, 100, 2, 1, 10)),
+    ):
+        layer = nn.ConvTranspose2d(inputs, outputs, window, 2, window // 2 - 1, groups=groups)
+        yield from _probes(repr(layer), LAYERS, layer, (1, inputs, side, side))
     for stacks, rows, depth, columns in (
         *((1, 1, 8, 8), (8, 1, 64, 300), (4, 1, 500, 32), (8, 1, 16, 400)),
         *((1, 6, 8, 8), (4, 100, 32, 100), (2, 60, 400, 64), (6, 8, 64, 200)),
@@ -125,7 +131,7 @@ def _elementwise() -> Iterator[Probe]:
 
 
 def _movement() -> Iterator[Probe]:
-    for shape in ((1, 4, 4), (1, 3, 10000), (1, 200, 300), (12, 50, 64), (1, 500, 36)):
+    for shape in ((1, 4, 4), (1, 3, 10000), (1, 200, 300), (12, 50, 64), (1, 500, 36), (1, 10000, 3)):
         yield from _followers("transpose", lambda x: x.permute(0, 2, 1), shape)
     for shape in ((100, 8, 32), (20, 10, 256)):
         yield from _probes("permute", FLOATS, lambda x: x.permute(1, 0, 2), shape)
@@ -137,11 +143,16 @@ def _movement() -> Iterator[Probe]:
 
 def _outside_the_delegate() -> Iterator[Probe]:
     only_float = ("float32",)
-    for rows, width in ((1, 32), (300, 64), (40, 1024)):
+    for rows, width in ((600, 16), (300, 64), (100, 240), (100, 256), (40, 1024)):
         yield from _probes("layer norm", only_float, nn.LayerNorm(width), (rows, width))
     yield from _probes("group norm", only_float, nn.GroupNorm(4, 32), (1, 32, 900))
     for shape in ((2, 8), (100, 200)):
-        yield from _probes("sum", only_float, lambda x: x.sum(-1), shape)
+        yield from _probes("variance", only_float, lambda x: x.var(-1), shape)
+        yield from _probes("row mean", only_float, lambda x: x.mean(-1), shape)
+        yield from _probes("erf", only_float, torch.erf, shape)
+        yield from _probes("power", only_float, lambda x: x**1.5, shape)
+        yield from _probes("cumulative sum", only_float, lambda x: x.cumsum(-1), shape)
+        yield from _probes("where in rows", only_float, lambda x, y: torch.where(y > 1, x, y), shape, shape[1:])
         yield from _probes("comparison", only_float, lambda x: x > 1, shape)
         yield from _probes("where", only_float, lambda x, y: torch.where(x > 1, x, y), shape, shape)
         yield from _probes("index select", only_float, lambda x: x.index_select(0, torch.arange(len(x)).flip(0)), shape)

@@ -29,18 +29,24 @@ def four_bit() -> XNNPACKQuantizer:
     return quantizer.set_module_type(nn.Linear, grouped)
 
 
-def ours(workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None) -> dict[str, object]:
-    """Also returns each recovery technique's gains."""
+def in_half() -> XNNPACKQuantizer:
+    return XNNPACKQuantizer().set_global(torch.float16)
+
+
+def ours(
+    workload: Workload, path: Path, quantizer: Callable[[], XNNPACKQuantizer] | None = None, **options: str
+) -> dict[str, object]:
+    """Also returns each recovery technique's gains, and the report's figures."""
     samples, gains = workload.calibration, collections.defaultdict(list)
     HOST.start()  # as `save` does, for the time of lowering
-    result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer())
+    result = xnnquant.quantize(workload.model, samples[0], samples, quantizer=quantizer and quantizer(), **options)
     result.to_pte(verify=False)
     start = time.perf_counter()
-    result.save(path, min_sqnr=None if workload.is_trained else -math.inf)  # random weights amplify any noise
+    result.save(path, min_sqnr=-math.inf)  # the tables show a poor program too
     end = time.perf_counter()
     for gain in result.report.recovery:
         gains[gain.technique].append(gain.decibels)
-    record = {"gains": gains, "verification_seconds": end - start}
+    record = {"gains": gains, "verification_seconds": end - start, "estimate": result.report.work.program["forward"]}
     return record | {"headline": result.report.outputs[0].sqnr, "end": end}
 
 
@@ -68,18 +74,20 @@ def tuned(workload: Workload, path: Path) -> None:
 
 BUILDERS: dict[str, Callable[[Workload, Path], dict[str, object] | None]] = {
     "float": peers.float_program,
+    "float16": functools.partial(ours, quantizer=in_half),
     "stock-static": peers.stock_static,
     "stock-dynamic": peers.stock_dynamic,
     "onnxruntime": peers.onnx_runtime,
     "xnnquant": ours,
+    "xnnquant-x86": functools.partial(ours, target="x86"),
     "xnnquant-plugin": plugin,
     "xnnquant-static": functools.partial(ours, quantizer=static),
     "xnnquant-per-tensor": functools.partial(ours, quantizer=functools.partial(static, per_channel=False)),
     "xnnquant-4bit": functools.partial(ours, quantizer=four_bit),
     "xnnquant-tuned": tuned,
 }
-ON_ARM = ("float", "stock-static", "stock-dynamic", "xnnquant")  # whose instructions are counted
-_COMPARED = ("float", "stock-static", "stock-dynamic", "onnxruntime", "xnnquant-plugin", "xnnquant")
+ON_ARM = ("float", "float16", "stock-static", "stock-dynamic", "xnnquant")  # whose instructions are counted
+_COMPARED = (*ON_ARM, "xnnquant-x86", "xnnquant-plugin", "onnxruntime")
 _EXTRA = {
     "resnet50": ("xnnquant-per-tensor",),
     "distilbert": ("xnnquant-4bit", "xnnquant-tuned"),

@@ -21,6 +21,9 @@ CALIBRATION_SAMPLES = 32
 TOKENS = 64
 TEXT_WINDOWS = 48
 SPEECH_CLIPS = 16
+CALIBRATION_PHOTOS = range(0, 1000, 32)
+UNSEEN_PHOTOS = [index for index in range(1000) if index % 8]
+DETECTOR_SIDE = 320
 
 Sample = tuple[Tensor, ...]
 
@@ -30,10 +33,9 @@ class Workload:
     model: nn.Module
     calibration: list[Sample]
     evaluation: list[Sample]
-    metric: str | None = None  # "top-1", "perplexity", or None where there is no task to score
+    metric: str | None = None  # "top-1", "perplexity", "detections", or None where there is no task to score
     labels: Tensor | None = None
     tuning: Sequence[tuple[Sample, int]] = ()  # labelled samples for a search, apart from the evaluation data
-    is_trained: bool = True
 
     @property
     def is_convolutional(self) -> bool:
@@ -52,35 +54,45 @@ class FirstOutput(nn.Module):
         return self.model(**dict(zip(self.input_names, inputs, strict=True)), **self.options)[0]
 
 
-def _imagenet(model: nn.Module, data: Path, mean: tuple, std: tuple, trained: bool = True) -> Workload:
-    def photo(index: int) -> Sample:
-        pixels = np.array(Image.open(data / "imagenet" / f"{index:03}.jpg").convert("RGB"))
-        image = (torch.from_numpy(pixels) / 255 - torch.tensor(mean)) / torch.tensor(std)
-        return (image.permute(2, 0, 1)[None].contiguous(),)
+class Detections(nn.Module):
+    """Gives a transformers detector one output: for each query, its box and then the score of each class."""
 
-    calibration = [photo(index) for index in range(0, 1000, 32)]
-    unseen = [index for index in range(1000) if index % 8]
-    if not trained:
-        fit_batch_norm(model, torch.cat([image for (image,) in calibration]))
-        return Workload(model, calibration, [photo(index) for index in unseen[::14]], is_trained=False)
-    return Workload(model, calibration, [photo(index) for index in unseen], "top-1", torch.tensor(unseen))
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        found = self.model(pixel_values=pixels)
+        scores = found.logits.softmax(-1)[..., :-1]  # the last class is "no object"
+        return torch.cat([found.pred_boxes, scores], -1)
 
 
-def fit_batch_norm(model: nn.Module, images: Tensor) -> None:
-    """Without real statistics, the activations of a randomly initialized network fade to nothing."""
-    for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
-            module.momentum = 1.0
-    with torch.no_grad():
-        model.train()(images)
-    model.eval()
+def _photo(data: Path, index: int, mean: tuple, std: tuple, side: int = 224) -> Sample:
+    picture = Image.open(data / "imagenet" / f"{index:03}.jpg").convert("RGB").resize((side, side), Image.BILINEAR)
+    image = (torch.from_numpy(np.array(picture)) / 255 - torch.tensor(mean)) / torch.tensor(std)
+    return (image.permute(2, 0, 1)[None].contiguous(),)
+
+
+def _imagenet(model: nn.Module, data: Path, mean: tuple, std: tuple) -> Workload:
+    calibration = [_photo(data, index, mean, std) for index in CALIBRATION_PHOTOS]
+    evaluation = [_photo(data, index, mean, std) for index in UNSEEN_PHOTOS]
+    return Workload(model, calibration, evaluation, "top-1", torch.tensor(UNSEEN_PHOTOS))
 
 
 def timm_classifier(name: str, data: Path) -> Workload:
-    trained = name.startswith("timm/")
-    torch.manual_seed(0)
-    model = timm.create_model(f"hf_hub:{name}" if trained else name, pretrained=trained).eval()
-    return _imagenet(model, data, model.pretrained_cfg["mean"], model.pretrained_cfg["std"], trained)
+    model = timm.create_model(f"hf_hub:{name}", pretrained=True).eval()
+    return _imagenet(model, data, model.pretrained_cfg["mean"], model.pretrained_cfg["std"])
+
+
+def detector(name: str, data: Path) -> Workload:
+    """The photos have no boxes, so it is scored against the float model's detections."""
+
+    def photo(index: int) -> Sample:
+        return _photo(data, index, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD, DETECTOR_SIDE)
+
+    model = Detections(transformers.AutoModelForObjectDetection.from_pretrained(name))
+    return Workload(model, list(map(photo, CALIBRATION_PHOTOS)), list(map(photo, UNSEEN_PHOTOS[::8])), "detections")
 
 
 def mobilenet_v2(data: Path) -> Workload:
@@ -151,8 +163,9 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "resnet18": functools.partial(timm_classifier, "timm/resnet18.a1_in1k"),
     "resnet50": functools.partial(timm_classifier, "timm/resnet50.a1_in1k"),
     "mobilenetv2": mobilenet_v2,
-    "mobilenetv3": functools.partial(timm_classifier, "mobilenetv3_large_100"),
-    "efficientnet-b0": functools.partial(timm_classifier, "efficientnet_b0"),
+    "mobilenetv3-small": functools.partial(timm_classifier, "timm/mobilenetv3_small_100.lamb_in1k"),
+    "efficientnet-b0": functools.partial(timm_classifier, "timm/efficientnet_b0.ra_in1k"),
+    "detr": functools.partial(detector, "facebook/detr-resnet-50"),
     "distilbert": functools.partial(sentiment_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "distilgpt2": functools.partial(language_model, "distilbert/distilgpt2"),
     "whisper-tiny": functools.partial(speech_encoder, "openai/whisper-tiny"),

@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.export import Dim
 
-from benchmarks.workloads import FirstOutput, Sample, fit_batch_norm
+from benchmarks.workloads import FirstOutput, Sample
 
 VOCABULARY = 100
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
@@ -20,6 +20,16 @@ SEQ2SEQ = {"d_model": 32, "vocab_size": VOCABULARY} | {
     for side in ("encoder", "decoder")
     for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 64))
 }
+
+
+def fit_batch_norm(model: nn.Module, images: Tensor) -> None:
+    """Without real statistics, the activations of a randomly initialized network fade to nothing."""
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(images)
+    model.eval()
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,8 @@ class _Walk:
         amounts = kernels.amounts_of(node, precision)
         if node.op == "output":
             for result in filter(_is_activation, node.all_input_nodes):
-                amounts += self._convert(unconverted(result), value(result).dtype)
+                dtype = torch.float16 if value(result).dtype == torch.float16 else torch.float32
+                amounts += self._convert(unconverted(result), dtype)
                 amounts += kernels.passing(result, "output")
         else:
             for source in sources:

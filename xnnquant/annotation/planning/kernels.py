@@ -36,13 +36,14 @@ Amounts: TypeAlias = Counter[str]
 
 # The rows, columns and depth that one step of a Cortex-A76's matrix kernel covers. Smaller sizes cost as much.
 _TILES = {
-    "float32": {"matrix": (4, 16, 1), "window": (6, 8, 1), "product": (6, 8, 1)},
-    "float16": {"matrix": (6, 16, 1), "window": (6, 16, 1), "product": (6, 16, 1)},
-    "static": {"matrix": (4, 16, 4), "window": (4, 16, 4)},
-    "dynamic": {"matrix": (4, 4, 32), "window": (4, 16, 4)},
+    "float32": {"matrix": (4, 16, 1), "window": (6, 8, 1), "transposed": (1, 8, 1), "product": (6, 8, 1)},
+    "float16": {"matrix": (6, 16, 1), "window": (6, 16, 1), "transposed": (1, 16, 1), "product": (6, 16, 1)},
+    "static": {"matrix": (4, 16, 4), "window": (4, 16, 4), "transposed": (1, 16, 4)},
+    "dynamic": {"matrix": (4, 4, 32), "window": (4, 16, 4), "transposed": (1, 16, 4)},
 }
 _DEPTHWISE_TAPS = (3, 4, 9, 25)  # there is a kernel for each of these, and a larger window runs as a grouped conv
 _VECTOR_BYTES = 16
+_VECTORIZED_NORM_WIDTH = 256  # below it, ExecuTorch's layer norm is a scalar loop
 _TYPE_NAMES = {torch.int8: "int8", torch.float16: "float16", torch.float32: "float32"}
 
 _FUNCTIONS = {  # those of one element that the delegate has, by the kernel that stands for them
@@ -52,6 +53,13 @@ _FUNCTIONS = {  # those of one element that the delegate has, by the kernel that
     **dict.fromkeys(("gelu", "log", "sin", "cos"), "gelu"),
 }
 _ARITHMETIC = ("add", "sub", "mul", "div", "maximum", "minimum", "batch_norm")
+_PORTABLE = {  # the operators outside the delegate that are far from the usual price
+    **dict.fromkeys(
+        ("select", "expand", "repeat", "roll", "clone", "copy", "sum", "zeros", "ones", "full"), "portable copy"
+    ),
+    **dict.fromkeys(("mean", "var", "amax", "amin", "argmax", "argmin", "any", "to", "glu"), "portable reduction"),
+    **dict.fromkeys(("erf", "pow", "softmax", "gather", "scatter", "flip"), "portable function"),
+}
 _VIEWS = (
     *("reshape", "view", "flatten", "unflatten", "squeeze", "unsqueeze", "alias", "detach", "contiguous", "getitem"),
     *map(operator_name, DROPOUTS),
@@ -157,20 +165,23 @@ def _family(precision: Precision) -> str:
 def _matrix(kind: str, precision: Precision, rows: int, columns: int, depth: int, taps: int, stacks: int) -> Amounts:
     """A product of [rows, taps * depth] with [taps * depth, columns], for each of the stacks.
 
-    Its `kind` is "matrix" with a weight, "window" with a conv's taps, or "product" with another activation.
+    Its `kind` is "matrix" with a weight, "window" or "transposed" with a conv's taps, and "product" with another
+    activation.
     """
     family = _family(precision)
     tile_rows, tile_columns, tile_depth = _TILES[family][kind]
     if isinstance(precision, Scheme) and precision.weights.bits == 4:
         family += " 4-bit groups" if precision.weights.group_size else " 4-bit"
-    if rows == 1 and kind != "window":
+    if rows == 1 and kind in ("matrix", "product"):
         kind += " of one row"
     strips = stacks * math.ceil(rows / tile_rows)
     tiles = strips * math.ceil(columns / tile_columns)
     steps = tiles * taps * math.ceil(depth / tile_depth)
     amounts = _amounts(f"{family} {kind}", calls=1, tiles=tiles, steps=steps)
-    if kind == "window":
+    if kind in ("window", "transposed"):
         amounts += _amounts(f"{family} {kind}", taps=tiles * taps)
+    if kind == "transposed":
+        amounts += _amounts(f"{family} {kind}", rows=strips)
     return amounts
 
 
@@ -190,7 +201,11 @@ def _conv(node: Node, precision: Precision) -> Amounts:
     taps = math.prod(window)
     if layer.is_transposed:  # each result is reached by only some of the taps
         taps = math.ceil(taps / math.prod(stride for _, stride, *_ in layer.window))
-    elif groups == channels > 1 and depth == 1 and taps <= _DEPTHWISE_TAPS[-1]:
+        is_alone = pixels == math.prod(example_shape(node)[-len(window) :])  # then XNNPACK takes a pixel at a time
+        return _matrix(
+            "transposed" if is_alone else "window", precision, pixels, channels // groups, depth, taps, groups
+        )
+    if groups == channels > 1 and depth == 1 and taps <= _DEPTHWISE_TAPS[-1]:
         return _depthwise(precision, pixels, channels, taps)
     kind = "matrix" if layer.is_pointwise else "window"
     return _matrix(kind, precision, pixels, channels // groups, depth, taps, groups)
@@ -329,7 +344,9 @@ def _partial_copy(node: Node, precision: Precision) -> Amounts:
 def _norm(node: Node, _: Precision) -> Amounts:
     sizes = example_shape(operand(node))
     if operator_name(node.target) == "layer_norm":
-        return _amounts("layer norm", calls=1, elements=math.prod(sizes), rows=math.prod(sizes[:-1]))
+        is_narrow = math.prod(arguments(node)["normalized_shape"]) < _VECTORIZED_NORM_WIDTH
+        kernel = "narrow layer norm" if is_narrow else "layer norm"
+        return _amounts(kernel, elements=math.prod(sizes), rows=math.prod(sizes[:-1]))
     return _amounts("group norm", elements=math.prod(sizes))
 
 
@@ -338,18 +355,27 @@ def _embedding(node: Node, precision: Precision) -> Amounts:
 
 
 def _portable(node: Node) -> Amounts:
-    """ExecuTorch's own kernels are plain loops. One that reduces has a turn for each element that it reads."""
+    """ExecuTorch's own kernels are plain loops, which differ a hundredfold in what they do for an element."""
     name = operator_name(node.target)
-    if not is_tensor(node) or name in ("sum", "mean", "var", "amax", "amin", "argmax", "argmin", "any", "softmax"):
-        return _amounts("portable reduction", calls=1, elements=sum(map(_elements, tensor_inputs(node)[:1])))
+    sources = tensor_inputs(node)
     if calls(node, *layers.CONV3D):
         products = _elements(node) * math.prod(example_shape(operand(node, 1))[1:])
         return _amounts("portable reduction", calls=1, elements=products)
-    if name in ("select", "index_select", "expand", "clone", "copy", "to", "zeros", "full", "zeros_like", "full_like"):
-        return _amounts("portable copy", calls=1, elements=_elements(node))
     if name in ("index_put", "index_copy"):  # into state, in place
-        return _amounts("portable copy", calls=1, elements=_elements(tensor_inputs(node)[-1]))
-    return _amounts("portable", calls=1, elements=_elements(node))
+        return _amounts("portable copy", calls=1, elements=_elements(sources[-1]))
+    kind = _PORTABLE.get(name, "portable")
+    if name in ("index", "index_select") and _picks_whole_rows(node):
+        kind = "portable copy"
+    counts_its_input = kind == "portable reduction" or name == "sum" or not is_tensor(node)
+    counted = sources[:1] if counts_its_input else [node]
+    return _amounts(kind, calls=1, elements=sum(map(_elements, counted)))
+
+
+def _picks_whole_rows(node: Node) -> bool:
+    picked: Any = node.args[1]
+    if isinstance(picked, int):
+        return picked not in (-1, len(example_shape(node)) - 1)
+    return len(picked) == 1 and len(example_shape(operand(node))) > 1
 
 
 _Kernel: TypeAlias = Callable[[Node, Precision], Amounts]
@@ -357,7 +383,6 @@ _KERNELS: dict[Any, _Kernel] = {
     layers.LINEAR: _linear,
     **dict.fromkeys(layers.CONVOLUTIONS, _conv),
     **dict.fromkeys((*layers.MATMULS, aten.bmm.default, aten.baddbmm.default), _product),
-    **dict.fromkeys(layers.RECURRENT, _recurrent),
     aten.scaled_dot_product_attention.default: _attention,
     **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
     aten.upsample_bilinear2d.vec: _resize,
@@ -370,12 +395,14 @@ _KERNELS: dict[Any, _Kernel] = {
 def _kernel_of(node: Node) -> _Kernel | None:
     """None for an operator that only a portable kernel runs."""
     name = operator_name(node.target)
-    if name.startswith("embedding"):
-        return _embedding
-    if not _results(node) or not _results(node)[0].is_floating_point():
+    if not is_tensor(node):
+        return _recurrent if calls(node, *layers.RECURRENT) else None
+    if not value(node).is_floating_point():
         return None
     if node.target in _KERNELS:
         return _KERNELS[node.target]
+    if name.startswith("embedding"):
+        return _embedding
     if name in _FUNCTIONS or (name == "pow" and node.args[1] == 2):
         return _function
     if name in _ARITHMETIC:
