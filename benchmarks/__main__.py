@@ -41,7 +41,7 @@ TECHNIQUES = {
     "Bias correction": ("bias",),
     "Rounding": ("clipping", "error-compensating"),
     "Ranges": ("ranges",),
-    "Out of static int8": ("return", "dynamic"),
+    "Mixed precision": ("mixed",),
 }
 
 

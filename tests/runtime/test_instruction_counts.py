@@ -48,6 +48,14 @@ def transformer_block():
     return OneInputNet(forward, norm=nn.LayerNorm(96), **linears), torch.randn(1, 45, 96)
 
 
+def decoder(batch):
+    def forward(m, x):
+        return m.last(torch.cat([m.up(x).relu(), F.interpolate(x, scale_factor=2, mode="bilinear")], 1))
+
+    model = OneInputNet(forward, up=nn.ConvTranspose2d(48, 24, 4, 2, 1), last=nn.Conv2d(72, 5, 1))
+    return model, torch.randn(batch, 48, 12, 12)
+
+
 @pytest.mark.parametrize(
     ("make", "chosen"),
     [
@@ -55,6 +63,8 @@ def transformer_block():
         (mobile_block, DYNAMIC),
         (mobile_block, torch.float16),
         (transformer_block, torch.float16),
+        (lambda: decoder(1), STATIC),
+        (lambda: decoder(2), STATIC),
         (transformer_block, STATIC),
         (transformer_block, DYNAMIC),
         (transformer_block, GROUPED),

@@ -93,3 +93,21 @@ def test_a_branch_counts_as_its_dearer_side():
     model = OneInputNet(lambda m, x: torch.cond(x.sum() > 0, torch.sigmoid, torch.neg, (x,)))
     work = work_by_operator(planned(model, MAP))
     assert work["cond"] == pytest.approx(sum(work_by_operator(planned(nn.Sigmoid(), MAP)).values()), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum().softmax(0).permute(()),
+        lambda x: x[:, :0].permute(0, 2, 1, 3).softmax(-1) + 1,
+        lambda x: x[0, 0, 0] @ x[0, 0, 0],
+        lambda x: F.conv2d(x[0], x),
+        lambda x: F.embedding_bag((x[0, 0] > 0).long(), x[0, 0]),
+        lambda x: x[x > 0].exp(),
+        lambda x: x.topk(2),
+        lambda x: x.double().exp(),
+    ],
+)
+def test_odd_shapes_and_types_have_a_price(function):
+    graph = planned(OneInputNet(lambda _, x: function(x)), (torch.randn(1, 4, 8, 8),))
+    assert 0 < sum(graph_work(graph, "phone").values()) < 1e5

@@ -202,9 +202,8 @@ def _conv(node: Node, precision: Precision) -> Amounts:
     if layer.is_transposed:  # each result is reached by only some of the taps
         taps = math.ceil(taps / math.prod(stride for _, stride, *_ in layer.window))
         is_alone = pixels == math.prod(example_shape(node)[-len(window) :])  # then XNNPACK takes a pixel at a time
-        return _matrix(
-            "transposed" if is_alone else "window", precision, pixels, channels // groups, depth, taps, groups
-        )
+        kind = "transposed" if is_alone else "window"
+        return _matrix(kind, precision, pixels, channels // groups, depth, taps, groups)
     if groups == channels > 1 and depth == 1 and taps <= _DEPTHWISE_TAPS[-1]:
         return _depthwise(precision, pixels, channels, taps)
     kind = "matrix" if layer.is_pointwise else "window"
