@@ -117,7 +117,7 @@ def test_verify_has_an_exit_status_for_ci(project, tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("always::xnnquant.XnnquantWarning")
-def test_a_budget_holds_on_the_validation_samples(tmp_path, monkeypatch, capsys):
+def test_a_budget_holds_on_the_validation_samples(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, quiet, shifted = mlp(64, 128, 16), torch.randn(32, 64), torch.randn(8, 64)
     model[0].weight.data[:, 0], shifted[:, 0] = 0, 200  # an unused feature, which is loud in the app
@@ -125,7 +125,6 @@ def test_a_budget_holds_on_the_validation_samples(tmp_path, monkeypatch, capsys)
     np.save("quiet.npy", quiet.numpy()), np.save("shifted.npy", shifted.numpy())
     command = "quantize model.pt2 --calibration quiet.npy --validation shifted.npy --min-sqnr 35 -o m.pte"
     assert main(command.split()) == 0
-    assert "warning: Only a float program meets the budget" in capsys.readouterr().err
     program = (tmp_path / "m.pte").read_bytes()
     assert sqnr(model(shifted), torch.cat([run(program, [row[None]])[0] for row in shifted])) >= 35
 

@@ -10,8 +10,11 @@ import xnnquant
 from tests.hub.kit import quantized, sqnr_in_pieces, tiny_model
 from tests.kit import precisions
 from xnnquant import ConfigError
-from xnnquant.engine.search import weight_widths
+from xnnquant.engine.search import correcting
+from xnnquant.engine.search.configs import is_int8
+from xnnquant.engine.search.weight_noise import WeightNoises
 from xnnquant.graph.attributes import state_of
+from xnnquant.hub.search import TaskSearch
 
 
 def confident(**changes):
@@ -45,15 +48,27 @@ def test_the_default_keeps_the_kl_on_the_runtime_with_some_layers_in_4_bits(by_d
 @pytest.mark.slow
 @pytest.mark.parametrize("error", [0.1, 10])
 def test_estimates_that_are_far_off_are_corrected(error, by_default, monkeypatch):
-    exact = weight_widths.added_kl
-    monkeypatch.setattr(
-        weight_widths,
-        "added_kl",
-        lambda *args, **options: {node: [error * kl for kl in each] for node, each in exact(*args, **options).items()},
-    )
+    exact = WeightNoises.of
+    monkeypatch.setattr(WeightNoises, "of", lambda *arguments: error * exact(*arguments))
     result = quantized(confident(), calibration=None)
     assert chosen_kl(result) <= 0.05
     assert abs(four_bit_layers(result) - four_bit_layers(by_default)) <= 1
+
+
+@pytest.mark.slow
+def test_a_near_miss_is_mended_without_rounding_again(monkeypatch):
+    rounded, exact, round_all = [], WeightNoises.of, TaskSearch.round
+
+    def counted(search, chosen):
+        rounded.append(sum(not is_int8(option.precision) for option in chosen.values()))
+        return round_all(search, chosen)
+
+    monkeypatch.setattr(TaskSearch, "round", counted)
+    monkeypatch.setattr(WeightNoises, "of", lambda *arguments: 0.5 * exact(*arguments))
+    monkeypatch.setattr(correcting, "NEAR_NOISE", (0.75, math.inf))  # the estimates stay as they are
+    result = quantized(confident(), calibration=None)
+    assert 0 < four_bit_layers(result) < rounded[0] and len(rounded) == 1
+    assert chosen_kl(result) <= 0.05
 
 
 def test_a_kl_out_of_reach_is_named():

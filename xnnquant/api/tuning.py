@@ -12,20 +12,21 @@ from xnnquant.api.results import QuantizedModel
 from xnnquant.capture.exporting import Model
 from xnnquant.capture.reference import reference_of
 from xnnquant.capture.variable_sizes import capture_with_data
+from xnnquant.config.precisions import Processor
 from xnnquant.config.recovery import Recovery
 from xnnquant.deploy.report.evaluation import Evaluate, check_evaluate
-from xnnquant.deploy.tuning.budget import Budget, only_the_first, with_samples_to_report
-from xnnquant.deploy.tuning.search import BudgetSearch
-from xnnquant.deploy.tuning.size_budget import check_max_bytes
+from xnnquant.deploy.tuning.budget import AccuracyBudget, only_the_first, with_samples_to_report
+from xnnquant.deploy.tuning.search import Tuner
 from xnnquant.deploy.verification.truth import Truth
 from xnnquant.engine.calibration.dataset import Dataset
+from xnnquant.engine.search.sizes import check_max_bytes
 from xnnquant.errors import CalibrationError, ConfigError, warn
 from xnnquant.graph.tracing import exclusively
 from xnnquant.quantizer import XNNPACKQuantizer
 
 _ALL_FLOAT = {
     "size": "Only a float program meets the budget, so nothing was quantized. Allow more error to get a smaller one.",
-    "speed": "On this machine no program within the budget is faster than the float one, so nothing was quantized.",
+    "speed": "No program within the budget takes less work than the float one, so nothing was quantized.",
 }
 _CHOSEN_BY = "tune chose by {}, so that figure may flatter. Check the program on other data with verify."
 
@@ -46,15 +47,16 @@ def tune(
     recovery: Recovery | None = None,
     max_bytes: int | None = None,
     validation: Iterable[Any] | None = None,
+    target: Processor | None = None,
 ) -> QuantizedModel:
-    """Choose each layer's precision among 4-bit, static int8, dynamic int8 and float.
+    """Choose each layer's precision among 4-bit, static int8, dynamic int8, float16 and float32.
 
     Args:
         min_sqnr: The least SQNR of any output against the model, in dB. It holds on `validation`, if there is any.
         evaluate: As in `quantize`. Higher is better.
         max_drop: How far that score may fall below the float model's.
-        objective: "size" for the smallest program, or "speed" for the fastest on this machine.
-        max_trials: How many candidates may be quantized and scored.
+        objective: "size" for the smallest program, or "speed" for the least estimated work on the `target`.
+        max_trials: How many candidates may be quantized. For `max_drop`, one fewer are first scored in quick trials.
         quantizer: Selectors that the search must keep. It decides all other layers, whatever the global config.
         max_bytes: Find the most accurate program of at most this size. An accuracy budget is then only checked.
 
@@ -69,7 +71,7 @@ def tune(
     check_max_bytes(max_bytes)
     if max_bytes is not None and objective == "speed":
         raise ConfigError("max_bytes asks for the most accurate program that fits. Leave objective='speed' out.")
-    settings = checked_settings(quantizer, recovery).with_selectors(global_config=None, is_automatic=True)
+    settings = checked_settings(quantizer, recovery, target).with_selectors(global_config=None, is_automatic=True)
     reference = reference_of(model)
     exported, data, notes = capture_with_data(reference, model, example_inputs, dynamic_shapes, calibration)
     job = Job(reference, exported, settings)
@@ -79,29 +81,26 @@ def tune(
         dataset, choosing, reported = _split(job, dataset, validation)
     else:
         choosing = reported = job.truth(dataset, validation)
-    budget = Budget(choosing, reported, min_sqnr, job.evaluation(evaluate), max_drop)
-    search = BudgetSearch(job.exported, settings, dataset, budget)
-    with progress.stage("Ranking the layers"):
-        options = search.options(job.planned)
+    budget = AccuracyBudget(choosing, reported, min_sqnr, job.evaluation(evaluate), max_drop)
+    tuner = Tuner(
+        job.exported, job.planned, dataset, settings, budget, least="work" if objective == "speed" else "bytes"
+    )
     del reference, job  # each holds a copy of the weights
-    with progress.stage("Tuning", None if max_bytes else max_trials) as bar:
-        if max_bytes is not None:
-            best = search.fit(options, max_bytes)
-        else:
-            best = search.run(search.timed(options) if objective == "speed" else options, max_trials, bar)
-    if best.margin < 0:
-        raise ConfigError(f"{best.note} Allow more error, {'or more bytes' if max_bytes else 'or more trials'}.")
+    with progress.stage("Tuning"):
+        program, outcome = tuner.within_accuracy(max_trials) if max_bytes is None else tuner.within_size(max_bytes)
+    if outcome.margin < 0:
+        raise ConfigError(f"{outcome.words} Allow more error, {'or more bytes' if max_bytes else 'or more trials'}.")
     if chooses_by_sqnr and (choosing is reported or budget.has_chosen_by_the_reported):
-        best.program.truth = dataclasses.replace(best.program.truth, unseen=0)
+        program.truth = dataclasses.replace(program.truth, unseen=0)
         notes.append(_CHOSEN_BY.format("the samples that the accuracy is measured on"))
     if evaluate is not None and max_bytes is None:
         notes.append(_CHOSEN_BY.format("evaluate's score"))
-    best.program.notes += [*notes, best.note]
-    best.program.dataset = dataset.smaller()
-    if not best.program.is_quantized:
-        best.program.notes.append(_ALL_FLOAT[objective])
+    program.notes += [*notes, outcome.words]
+    program.dataset = dataset.smaller()
+    if not program.is_quantized:
+        program.notes.append(_ALL_FLOAT[objective])
         warn(_ALL_FLOAT[objective])
-    return QuantizedModel(best.program, best.score)
+    return QuantizedModel(program, outcome.score)
 
 
 def _split(job: Job, dataset: Dataset, validation: Iterable[Any] | None) -> tuple[Dataset, Truth, Truth]:

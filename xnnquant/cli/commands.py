@@ -92,7 +92,7 @@ def quantize(arguments: Namespace) -> str:
             model, example, samples, quantizer=quantizer, validation=validation, target=arguments.target
         )
     else:
-        budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size}
+        budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size, "target": arguments.target}
         result = tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
     text = _deliver(result, arguments, arguments.min_sqnr)
     if arguments.save_recipe:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation import pipeline
-from xnnquant.capture.exporting import Captured
+from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.capture.signature import Axis, Signature
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.method import Method
@@ -15,6 +15,7 @@ from xnnquant.deploy.verification.truth import Answered, Truth, differences, rew
 from xnnquant.engine import ptq
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.gains import Gain
+from xnnquant.engine.calibration.simulation import copy_observed
 from xnnquant.graph.nodes import aten, is_size
 from xnnquant.runtime.targets import Call
 
@@ -22,12 +23,14 @@ from xnnquant.runtime.targets import Call
 def make_program(planned: Mapping[str, Captured], dataset: Dataset, truth: Truth, settings: Settings) -> Program:
     """Run the engine and convert. The graphs are used up."""
     result = ptq.run({name: method.graph for name, method in planned.items()}, dataset, settings)
+    observed = copy_observed(result.observed[FORWARD]) if planned.keys() == {FORWARD} and dataset.fitted else None
     methods = {}
     for name, method in planned.items():
         converted, in_float = pipeline.convert(result.observed[name]), result.in_float[name]
         methods[name] = Method(converted, dataclasses.replace(method, graph=in_float))
     program = checked_program(truth, methods, settings, result.gains)
     program.notes += result.notes
+    program.observed = observed
     return program
 
 

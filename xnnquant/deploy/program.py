@@ -43,6 +43,7 @@ class Program:
     notes: list[str] = field(default_factory=list)
     is_restored: bool = False  # from a saved state, so its float graphs may have other weights
     dataset: Dataset = field(default_factory=Dataset)  # some of what one method was fitted to, for trying advice
+    observed: GraphModule | None = None  # that method before it was converted, with its ranges and integers
     fault: str | None = None  # why its float graphs are not the model
     constants: Mapping[str, Any] = field(default_factory=dict)  # methods that return a constant
     earlier_verdict: Verdict | None = None  # from before it was pickled, and lost its samples

@@ -27,9 +27,11 @@ from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.simulation import copy_observed, rounding_of
 from xnnquant.engine.measure import answers
 from xnnquant.engine.search import sizes, weight_widths
+from xnnquant.engine.search.configs import is_int8
 from xnnquant.engine.search.correcting import NEAR_NOISE, Builder, Limit, meet
+from xnnquant.engine.search.observing_again import observed_like
 from xnnquant.engine.search.table import Chosen, Table
-from xnnquant.engine.search.weight_widths import INT8, Probe
+from xnnquant.engine.search.weight_widths import Probe
 from xnnquant.errors import ConfigError
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.closeness import divergences
@@ -132,8 +134,10 @@ class TaskSearch:
 
     def in_int8(self) -> Program:
         """All methods are quantized in one run, and no layer is ranked."""
-        units = [unit for name in self._probes for unit in weight_widths.open_layers(name, self.task.planned[name])]
-        result = self._run(self.task.graphs, dict.fromkeys(units, INT8))
+        precisions: dict[str, Precision] = {}
+        for name in self._probes:
+            precisions |= weight_widths.all_in_int8(name, self.task.planned[name])
+        result = self._run(self.task.graphs, precisions)
         return program_of(self.task, result._replace(gains=self._gains + result.gains), self._settings)
 
     def settled_graphs(self) -> dict[str, GraphModule]:
@@ -149,7 +153,7 @@ class TaskSearch:
     @functools.cached_property
     def _table(self) -> Table:
         give_back_memory()
-        return weight_widths.measure(self.task.planned, self._probes)
+        return weight_widths.measure(self.task.planned, self._probes, self._settings.target)
 
     def _decided(self, methods: Collection[str], precisions: Mapping[str, Precision]) -> dict[str, GraphModule]:
         graphs = {name: copy_graph(self.task.planned[name]) for name in methods}
@@ -172,13 +176,18 @@ class TaskSearch:
     def widen(self, chosen: Chosen) -> ptq.Result:
         """Int8 needs no careful rounding. So where layers only go to int8, the others keep their integers."""
         changed = {unit: option.precision for unit, option in chosen.items() if option != self._chosen[unit]}
-        if self._result is None or set(changed.values()) != {INT8}:
+        if self._result is None or not all(map(is_int8, changed.values())):
             return self.round(chosen)
         self._program = None
         self._chosen = chosen
-        for name in self._probes:
-            weight_widths.make_int8(name, self._result.observed[name], changed)
-            weight_widths.make_int8(name, self._result.in_float[name], changed)
+        observed = {}
+        for name, graph in self._result.in_float.items():
+            weight_widths.give_precisions(name, graph, changed)
+            pipeline.decide(self._settings, graph)
+            observed[name] = observed_like(
+                graph, self._result.observed[name], self.task.dataset.only(name), self._settings
+            )
+        self._result = self._result._replace(observed=observed)
         return self._result
 
     def program(self) -> Program:

@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import xnnquant
-from tests.kit import Net, conv, images, mlp, precisions, sqnr
+from tests.kit import Net, chain, conv, images, mlp, precisions, sqnr
 from xnnquant import ConfigError, ModelError, XNNPACKQuantizer, XnnquantWarning, tune
+from xnnquant.engine import ptq
 
 
 def samples():
@@ -69,10 +70,37 @@ def test_a_budget_that_cannot_be_met_is_an_error():
         tune(model, data[0], data, evaluate=evaluate, max_drop=0.1, max_trials=2)
 
 
-@pytest.mark.filterwarnings("ignore:On this machine no program")
-def test_the_speed_objective_keeps_the_budget():
-    model, data = unequal(), samples()
-    assert sqnr(model(data[0]), tune(model, data[0], data, min_sqnr=30, objective="speed")(data[0])) > 29
+def noisy_stem():
+    """One loud channel of the input leaves the others few steps, so the first conv cannot be static."""
+    model = chain(conv(4, 16), nn.Hardswish(), conv(16, 32), nn.ReLU(), conv(32, 32), nn.ReLU(), conv(32, 8))
+    loudness = torch.tensor([100.0, 1, 1, 1]).view(4, 1, 1)
+    model[0].weight.data /= loudness
+    return model, [torch.randn(1, 4, 16, 16) * loudness for _ in range(16)]
+
+
+@pytest.mark.parametrize(("target", "stem"), [("phone", "float16"), ("x86", "float|dynamic int8")])
+def test_the_speed_objective_takes_only_the_noisy_layer_out_of_static_int8(target, stem, tmp_path):
+    model, data = noisy_stem()
+    options = {"target": target, "recovery": xnnquant.Recovery(smooth=False)}
+    result = tune(model, data[0], data, min_sqnr=25, objective="speed", **options)
+    found = precisions(result.module)
+    assert re.fullmatch(stem, found["0"]) and found["4"] == "static int8"
+    assert result.report.outputs[0].sqnr >= 25
+    result.quantizer.save_recipe(tmp_path / "r.yaml")
+    again = xnnquant.quantize(
+        model, data[0], data, quantizer=XNNPACKQuantizer.from_recipe(tmp_path / "r.yaml"), **options
+    )
+    assert precisions(again.module) == found
+
+
+def test_the_engine_runs_for_few_candidates_and_not_for_the_advice(monkeypatch):
+    model, data, runs = mlp(64, 64, 64, 64, 64, 8), samples(), []
+    run = ptq.run
+    monkeypatch.setattr(ptq, "run", lambda *arguments: runs.append(1) or run(*arguments))
+    result = tune(model, data[0], data, min_sqnr=40)
+    assert result.report.suggestions
+    assert 1 <= len(runs) <= 4
+    assert any("int4" in each for each in precisions(result.module).values())
 
 
 @pytest.mark.parametrize(
@@ -83,6 +111,7 @@ def test_the_speed_objective_keeps_the_budget():
         {"max_drop": 1},
         {"min_sqnr": 20, "objective": "fast"},
         {"min_sqnr": 20, "max_trials": 0},
+        {"min_sqnr": 20, "target": "gpu"},
     ],
 )
 def test_bad_arguments(options):

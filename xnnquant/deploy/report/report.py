@@ -3,7 +3,6 @@
 import dataclasses
 import html
 import json
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,9 +29,7 @@ from xnnquant.runtime.summary import ProgramSummary, summarize
 
 JSON_VERSION = 1
 _ADVICE = "Each of these was tried on its own. Take quantizer = result.quantizer, and quantize again after:"
-_UNTRIED_ADVICE = (
-    "For advice, read report.suggestions, or write the page or the JSON. That quantizes again, so it is slow."
-)
+_UNTRIED_ADVICE = "For advice, read report.suggestions, or write the page or the JSON. That runs a few trials."
 _NO_GRAPH = (
     "The model does not export as it is, so its outputs were read by their values alone. Selected rows and random "
     "outputs were not recognized."
@@ -186,7 +183,7 @@ def report_of(
     program: Program,
     *,
     score: ScoreReport | None = None,
-    advise: Callable[[Program, Report], list[str]] | None = None,
+    advise: Callable[[Program], list[str]] | None = None,
     compares_outputs: bool = True,
 ) -> Report:
     """The report of a `Program`, with nothing measured yet."""
@@ -202,8 +199,7 @@ def report_of(
         work=measurements.work,
     )
     if advise and program.dataset.fitted:
-        itself = weakref.proxy(report)  # a cycle would keep the graphs in memory after the report has gone
-        report._measure_later(suggestions=lambda: advise(program, itself))
+        report._measure_later(suggestions=lambda: advise(program))
     return report
 
 

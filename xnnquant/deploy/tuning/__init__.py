@@ -1,1 +1,1 @@
-"""The search for the precisions that meet a budget."""
+"""The budgets of `tune` and of the advice, where the search needs a `Program` to measure."""

@@ -4,7 +4,12 @@ import dataclasses
 import math
 from typing import Any, NamedTuple
 
-from xnnquant.capture.exporting import FORWARD
+from torch.fx import GraphModule
+
+from xnnquant.annotation import pipeline
+from xnnquant.capture.exporting import FORWARD, Captured
+from xnnquant.config.settings import Settings
+from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.evaluation import Evaluation, ScoreReport, simulation
 from xnnquant.deploy.verification.truth import Answered, Truth
@@ -12,13 +17,21 @@ from xnnquant.deploy.verification.verdict import Verdict
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.errors import ConfigError
 
-_REPORTED_ONE_IN, _MOST_REPORTED = 4, 128
+_REPORTED_ONE_IN = 4
+_MOST_REPORTED = 128
+_NO_FLOAT_OUTPUT = "min_sqnr needs a float output, and the model has none. Pass evaluate and max_drop."
 
 
 class Margin(NamedTuple):
     margin: float  # by how much the budget is met, or missed if negative
     words: str
-    score: ScoreReport | None
+    score: ScoreReport | None = None
+    excess_noise: float | None = None  # as a factor, where the SQNR is what misses
+
+
+def trial_program(planned: Captured, observed: GraphModule, truth: Truth, settings: Settings) -> Program:
+    """Only to simulate. `observed` is used up."""
+    return Program({FORWARD: Method(pipeline.convert(observed), planned)}, settings, truth, [])
 
 
 def size_of(program: Program) -> int:
@@ -39,7 +52,15 @@ def only_the_first(truth: Truth, count: int) -> Truth:
     return dataclasses.replace(truth, scored=scored, unseen=min(truth.unseen, count))
 
 
-class Budget:
+def worst_sqnr(verdict: Verdict) -> float | None:
+    return min((output.sqnr for output in verdict.outputs if output.sqnr is not None), default=None)
+
+
+def _noise(sqnr: float) -> float:
+    return 10 ** (-sqnr / 10)
+
+
+class AccuracyBudget:
     """
     Attributes:
         reported: The truth of the result.
@@ -48,43 +69,52 @@ class Budget:
     """
 
     def __init__(
-        self, choosing: Truth, reported: Truth, min_sqnr: Any, evaluation: Evaluation | None, max_drop: Any
+        self, choosing: Truth, reported: Truth, min_sqnr: float | None, evaluation: Evaluation | None, max_drop: Any
     ) -> None:
-        self._choosing, self.reported = choosing, reported
-        self._min_sqnr, self._evaluation, self._max_drop = min_sqnr, evaluation, max_drop
+        self.reported = reported
         self.has_chosen_by_the_reported = False
+        self.most_noise = math.inf if min_sqnr is None else _noise(min_sqnr)
+        self._choosing = choosing
+        self._min_sqnr = min_sqnr
+        self._evaluation = evaluation
+        self.max_drop = max_drop
 
-    def in_simulation(self, program: Program) -> Margin:
-        truths = [self._choosing, self.reported] if self.has_chosen_by_the_reported else [self._choosing]
-        margins = []
-        if self._min_sqnr is not None:
-            margins.append(min(self._of_sqnr(program.simulated_verdict(truth=each), each) for each in truths))
+    def simulated_noise(self, program: Program) -> float | None:
+        """Of the worst output, as a share of its power. None if the model has no float output."""
+        sqnr = worst_sqnr(program.simulated_verdict(truth=self._choosing))
+        if sqnr is None and self._min_sqnr is not None:
+            raise ConfigError(_NO_FLOAT_OUTPUT)
+        return None if sqnr is None else _noise(sqnr)
+
+    def simulated_score_margin(self, program: Program) -> float:
+        if self._evaluation is None:
+            return math.inf
         method = program.methods[FORWARD]
-        score = self._evaluation.report(simulation(method.graph, method.signature)) if self._evaluation else None
-        return self._with_score(margins, score)
+        return self._of_score(self._evaluation.report(simulation(method.graph, method.signature))).margin
 
     def on_the_runtime(self, program: Program, *, may_choose: bool = False) -> Margin:
         """With `may_choose`, a miss leads to another candidate."""
         margins = []
         if self._min_sqnr is not None:
-            margins.append(self._of_sqnr(program.verifier(program.build()).verdict(), self.reported))
-            self.has_chosen_by_the_reported |= may_choose and margins[0][0] < 0
-        score = self._evaluation.report(program.load(FORWARD)) if self._evaluation else None
-        return self._with_score(margins, score)
+            margins.append(self._of_sqnr(program.verifier(program.build()).verdict(), self._min_sqnr))
+            self.has_chosen_by_the_reported |= may_choose and margins[0].margin < 0
+        if self._evaluation:
+            margins.append(self._of_score(self._evaluation.report(program.load(FORWARD))))
+        if not margins:
+            return Margin(0, "")
+        worst = min(margins, key=lambda each: each.margin)
+        return worst._replace(words=" and ".join(each.words for each in margins), score=margins[-1].score)
 
-    def _of_sqnr(self, verdict: Verdict, truth: Truth) -> tuple[float, str]:
-        figures = [output.sqnr for output in verdict.outputs if output.sqnr is not None]
-        if not figures:
-            raise ConfigError("min_sqnr needs a float output, and the model has none. Pass evaluate and max_drop.")
-        margin = min(figures) - self._min_sqnr
-        if margin >= 0 and (missed := verdict.shortfall(self._min_sqnr)):
-            return -math.inf, missed
-        return margin, f"{min(figures):.1f} dB on the {truth.basis} samples, for a budget of {self._min_sqnr:g} dB"
+    def _of_sqnr(self, verdict: Verdict, min_sqnr: float) -> Margin:
+        sqnr = worst_sqnr(verdict)
+        if sqnr is None:
+            raise ConfigError(_NO_FLOAT_OUTPUT)
+        words = f"{sqnr:.1f} dB on the {self.reported.basis} samples, for a budget of {min_sqnr:g} dB"
+        if sqnr < min_sqnr:
+            return Margin(sqnr - min_sqnr, words, excess_noise=_noise(sqnr - min_sqnr))
+        missed = verdict.shortfall(min_sqnr)
+        return Margin(-math.inf, missed) if missed else Margin(sqnr - min_sqnr, words)
 
-    def _with_score(self, margins: list[tuple[float, str]], score: ScoreReport | None) -> Margin:
-        if score:
-            drop = math.inf if score.program is None else score.float_model - score.program
-            margins.append((self._max_drop - drop + 1e-9, f"a drop of {drop:.4g}, for a budget of {self._max_drop:g}"))
-        return Margin(
-            min((margin for margin, _ in margins), default=0), " and ".join(text for _, text in margins), score
-        )
+    def _of_score(self, score: ScoreReport) -> Margin:
+        drop = math.inf if score.program is None else score.float_model - score.program
+        return Margin(self.max_drop - drop + 1e-9, f"a drop of {drop:.4g}, for a budget of {self.max_drop:g}", score)

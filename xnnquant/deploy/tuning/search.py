@@ -1,135 +1,196 @@
-"""The search that `tune` makes: it bisects the steps from all float to the cheapest program."""
+"""The programs that `tune` builds for the one search.
+
+Each is made from the exported graph and selectors alone, so that its recipe gives the same program. A score does not
+follow from a table, so quick trials first find how much noise it bears, and that is then the limit.
+"""
 
 import dataclasses
-import functools
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tqdm import tqdm
-
+from xnnquant import progress
 from xnnquant.annotation import pipeline
 from xnnquant.capture.exporting import FORWARD, Captured
-from xnnquant.config.recovery import PLAIN_ROUNDING, Recovery
+from xnnquant.config.precisions import FLOAT16
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.build import make_program
 from xnnquant.deploy.program import Program
-from xnnquant.deploy.report.evaluation import ScoreReport
-from xnnquant.deploy.report.report import report_of
-from xnnquant.deploy.tuning import size_budget, tradeoffs
-from xnnquant.deploy.tuning.budget import Budget
-from xnnquant.deploy.tuning.tradeoffs import Config, Option
+from xnnquant.deploy.tuning.budget import AccuracyBudget, Margin, size_of, trial_program
 from xnnquant.engine import ptq
 from xnnquant.engine.calibration.dataset import Dataset
-from xnnquant.errors import quietly, warn
+from xnnquant.engine.search import sizes
+from xnnquant.engine.search.choice import Budget, Quantity, choose
+from xnnquant.engine.search.correcting import Builder, Limit, meet
+from xnnquant.engine.search.selectable import SelectableTable, quickly_observed
+from xnnquant.engine.search.table import Chosen
+from xnnquant.errors import quietly
 
 _MISSED = "could not meet the budget"
+# These are rules of thumb, as factors of noise.
+_SEARCHED_RANGE = 1e4  # below the least noise that has failed
+_CLOSE_ENOUGH = 1.12  # half a decibel
+_AFTER_A_MISS = 2.0  # of a score or of a decision, which does not say how far it is
 
 
 @dataclass
-class Attempt:
+class Candidate:
     program: Program
-    margin: float
-    note: str = ""
-    score: ScoreReport | None = None
+    noise: float | None = None  # in simulation
+    margin: Margin | None = None  # on the runtime
 
 
-@dataclass
-class BudgetSearch:
-    captured: Captured
-    settings: Settings
-    dataset: Dataset
-    budget: Budget
-    selectors: dict[str, str] = dataclasses.field(default_factory=dict)  # for a layer whose name would select more
-
-    def options(self, planned: Captured) -> dict[str, list[Option]]:
-        """Ranked on the graph after equalization and smoothing, which change what is sensitive. It is used up."""
-        graph = ptq.rescale({FORWARD: planned.graph}, self.dataset, self.settings)[0][FORWARD]
-        self.selectors = tradeoffs.selectors_for_parents(graph)
-        return tradeoffs.measure_options(graph, self.dataset.fitted)
-
-    def build(self, configs: Mapping[str, Config], recovery: Recovery | None = None) -> Program:
-        """Each trial plans the exported graph anew."""
-        settings = self.settings.with_names({self.selectors.get(name, name): each for name, each in configs.items()})
-        settings, captured = dataclasses.replace(settings, recovery=recovery or settings.recovery), self.captured.copy()
-        pipeline.plan(settings, [captured.graph], reviews=False)
-        with quietly():  # `options` has given the warnings
-            return make_program({FORWARD: captured}, self.dataset, self.budget.reported, settings)
-
-    def fit(self, options: dict[str, list[Option]], max_bytes: float) -> Attempt:
-        @functools.lru_cache(maxsize=1)
-        def built(configs: tuple[tuple[str, Config], ...]) -> Program:
-            return self.build(dict(configs))
-
-        def spending(spare: float) -> Program:
-            return built(tuple(size_budget.spend(options, spare).items()))
-
-        program = size_budget.within_size(max_bytes, max_bytes - size_budget.size_of(spending(0)), spending)
-        margin, accuracy, score = self.budget.on_the_runtime(program)
-        size = f"{size_budget.size_of(program):,} bytes, for a budget of {max_bytes:,.0f}"
-        note = f"{size}, and {accuracy}." if accuracy else f"{size}."
-        note = f"tune chose {note}" if margin >= 0 else f"tune {_MISSED}. The best has {note}"
-        return Attempt(program, margin, note, score)
-
-    def timed(self, options: dict[str, list[Option]]) -> dict[str, list[Option]]:
-        """The options costed in milliseconds, from one profiled program for each precision."""
-        times = {}
-        for config in dict.fromkeys(option.config for listed in options.values() for option in listed):
-            having = {name: config for name, listed in options.items() if any(o.config == config for o in listed)}
-            times[config] = totals = defaultdict[str, float](float)
-            for row in report_of(self.build(having, PLAIN_ROUNDING), compares_outputs=False).layers:
-                totals[row.name.partition("#")[0]] += row.milliseconds or 0
-        if not any(time for totals in times.values() for time in totals.values()):
-            warn("This runtime gave no times for the layers, so tune minimizes size instead.")
-            return options
-        return {
-            name: [dataclasses.replace(o, cost=times[o.config][name]) for o in listed]
-            for name, listed in options.items()
-        }
-
-    def run(self, options: dict[str, list[Option]], max_trials: int, progress: tqdm) -> Attempt:
-        """Bisects the steps by predicted noise. The best that passes in simulation must pass on the runtime too."""
-        steps = tradeoffs.cheapening_steps(options)
-        noise = [0.0, *itertools.accumulate(step.noise for step in steps)]
-        trials: dict[int, Attempt] = {}
-        confirmed: set[int] = set()
-
-        def attempt(count: int) -> None:
-            configs = dict.fromkeys(options) | {step.layer: step.config for step in steps[:count]}
-            program = self.build(configs)
-            verdict = self.budget.in_simulation(program)
-            trials[count] = Attempt(program, *verdict)
-            progress.set_postfix_str(f"{count} of {len(steps)} steps gave {verdict.words}", refresh=False)
-            progress.update()
-
-        while True:
-            low = max((count for count, trial in trials.items() if trial.margin >= 0), default=-1)
-            high = min((count for count in trials if count > low), default=len(steps) + 1)
-            left = max_trials - len(trials)
-            is_settled = high - low <= 1 or left <= 0
-            if not is_settled and (left > 1 or low < 0 or low in confirmed):
-                attempt(_next_count(noise, low, high, is_last=left == 1 and bool(trials)))
-                continue
-            best = low if low >= 0 else max(trials, key=lambda count: trials[count].margin)
-            if best not in confirmed:
-                confirmed.add(best)
-                program = trials[best].program
-                trials[best] = Attempt(program, *self.budget.on_the_runtime(program, may_choose=True))
-                continue
-            trial = trials[best]
-            verdict = "met the budget with" if trial.margin >= 0 else f"{_MISSED}. The best result has"
-            trial.note = f"In {len(trials)} trials, tune {verdict} {trial.note}, on the runtime."
-            return trial
+class _Trial(NamedTuple):
+    chosen: Chosen
+    noise: float  # as measured
+    margin: float  # of the score
 
 
-def _next_count(noise: list[float], low: int, high: int, *, is_last: bool) -> int:
-    """How many steps to try next, between the most that passed and the fewest that failed."""
-    if high == len(noise) and not is_last:
-        return high - 1  # the cheapest of all may already do
-    if low < 0 and is_last:
-        return 0
-    floor = max(noise[max(low, 0)], noise[min(high, len(noise) - 1)] * 1e-4)
-    middle = math.sqrt(floor * noise[min(high, len(noise) - 1)])
-    return min(range(low + 1, high), key=lambda count: abs(math.log((noise[count] + 1e-30) / (middle + 1e-30))))
+class Tuner:
+    """`planned` is used up. The layers are ranked after rescaling, which changes what is sensitive."""
+
+    def __init__(
+        self,
+        exported: Captured,
+        planned: Captured,
+        dataset: Dataset,
+        settings: Settings,
+        budget: AccuracyBudget,
+        least: Quantity,
+    ) -> None:
+        self.budget = budget
+        self._exported = exported
+        self._dataset = dataset
+        self._settings = settings
+        self._least = least
+        rescaled, _ = ptq.rescale({FORWARD: planned.graph}, dataset, settings)
+        self._rescaled = dataclasses.replace(planned, graph=rescaled[FORWARD])
+        with progress.stage("Ranking the layers"):
+            self._choices = SelectableTable(rescaled[FORWARD], dataset, settings, for_speed=least == "work")
+        self.table = self._choices.table
+        self._built: dict[frozenset[object], Candidate] = {}
+        self._quick_trials = 0
+
+    def candidate(self, chosen: Chosen) -> Candidate:
+        selectors = self._choices.selectors(chosen)
+        key: frozenset[object] = frozenset(selectors.items())
+        if key not in self._built:
+            settings = self._settings.with_names(selectors)
+            captured = self._exported.copy()
+            pipeline.plan(settings, [captured.graph], reviews=False)
+            with quietly():  # the first rescaling has given the warnings
+                program = make_program({FORWARD: captured}, self._dataset, self.budget.reported, settings)
+            self._built[key] = Candidate(program)
+        return self._built[key]
+
+    def within_size(self, max_bytes: float) -> tuple[Program, Margin]:
+        smallest = choose(self.table, Budget("bytes"))
+        beside = sizes.program_bytes(self._choices.planned(smallest)) - self.table.cost(smallest).bytes
+        builder = _BySize(self)
+        size = meet(Limit.on_bytes(max_bytes, beside), self.table, builder)
+        if size > max_bytes:
+            raise sizes.too_small(max_bytes, size)
+        margin = self.budget.on_the_runtime(builder.last.program)
+        words = f"{size:,} bytes, for a budget of {max_bytes:,.0f}"
+        if margin.words:
+            words += f", and {margin.words}"
+        note = f"tune chose {words}." if margin.margin >= 0 else f"tune {_MISSED}. The best has {words}."
+        return builder.last.program, margin._replace(words=note)
+
+    def within_accuracy(self, max_trials: int) -> tuple[Program, Margin]:
+        most_noise = self.budget.most_noise
+        if self.budget.max_drop is not None:
+            most_noise = min(most_noise, self._noise_that_the_score_bears(max_trials - 1))
+        builder = _ByAccuracy(self, most_noise)
+        meet(Limit("noise", most_noise, self._least), self.table, builder, max_trials)
+        margin = builder.margin()
+        verdict = "met the budget with" if margin.margin >= 0 else f"{_MISSED}. The best result has"
+        note = f"In {self._quick_trials + len(self._built)} trials, tune {verdict} {margin.words}, on the runtime."
+        return builder.last.program, margin._replace(words=note)
+
+    def noise_of(self, program: Program, chosen: Chosen) -> float:
+        """The table adds what Arm's float16 kernels lose, and stands in where the model has no float output."""
+        measured = self.budget.simulated_noise(program)
+        if measured is None:
+            return self.table.cost(chosen).noise
+        return measured + sum(option.cost.noise for option in chosen.values() if option.precision is FLOAT16)
+
+    @progress.stage("Trying choices")
+    @quietly()
+    def _noise_that_the_score_bears(self, most_trials: int) -> float:
+        """Bisects the table's noise. The cheapest choice comes first, since it may already do."""
+        passed = _Trial({}, noise=0.0, margin=self.budget.max_drop)  # the float model
+        failed = None
+        low = 0.0
+        high = math.inf
+        while self._quick_trials < most_trials and high > _CLOSE_ENOUGH * low:
+            aim = math.sqrt(max(low, high / _SEARCHED_RANGE) * high)
+            chosen = choose(self.table, Budget(self._least, noise=aim))
+            estimate = self.table.cost(chosen).noise
+            if failed and estimate >= high:  # no choice has less noise
+                break
+            trial = passed if chosen == passed.chosen else self._quick_trial(chosen)
+            if trial.margin < 0:
+                failed = trial
+                high = estimate
+            elif failed is None:
+                return _AFTER_A_MISS * max(trial.noise, estimate)  # so that this very choice is built
+            else:
+                passed = trial
+                low = aim
+        return _noise_at_no_margin(passed, failed) if failed else math.inf
+
+    def _quick_trial(self, chosen: Chosen) -> _Trial:
+        self._quick_trials += 1
+        planned = dataclasses.replace(self._rescaled, graph=self._choices.planned(chosen))
+        observed = quickly_observed(planned.graph, self._dataset, self._settings)
+        program = trial_program(planned, observed, self.budget.reported, self._settings)
+        return _Trial(chosen, self.noise_of(program, chosen), self.budget.simulated_score_margin(program))
+
+
+def _noise_at_no_margin(passed: _Trial, failed: _Trial) -> float:
+    """Between the two, the score is taken to fall in step with the size of the error."""
+    share = passed.margin / (passed.margin - failed.margin)
+    if not share:
+        return passed.noise
+    return ((1 - share) * math.sqrt(passed.noise) + share * math.sqrt(failed.noise)) ** 2
+
+
+class _BySize(Builder):
+    last: Candidate
+
+    def __init__(self, tuner: Tuner) -> None:
+        self._tuner = tuner
+
+    def build(self, chosen: Chosen) -> float:
+        self.last = self._tuner.candidate(chosen)
+        return self.confirm()
+
+    def confirm(self) -> float:
+        return size_of(self.last.program)
+
+
+class _ByAccuracy(Builder):
+    last: Candidate
+
+    def __init__(self, tuner: Tuner, most_noise: float) -> None:
+        self._tuner = tuner
+        self._most_noise = most_noise
+
+    def build(self, chosen: Chosen) -> float:
+        self.last = self._tuner.candidate(chosen)
+        if self.last.noise is None:
+            self.last.noise = self._tuner.noise_of(self.last.program, chosen)
+        return self.last.noise
+
+    def margin(self) -> Margin:
+        if self.last.margin is None:
+            self.last.margin = self._tuner.budget.on_the_runtime(self.last.program, may_choose=True)
+        return self.last.margin
+
+    def confirm(self) -> float:
+        """The budget's verdict, as a noise that is as far from the limit."""
+        margin = self.margin()
+        if margin.margin >= 0:
+            return 0.0
+        return self._most_noise * (margin.excess_noise or _AFTER_A_MISS)

@@ -14,8 +14,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.config.grids import simulate_dynamic
-from xnnquant.config.schemes import Scheme
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.runner import Runner
@@ -24,12 +22,8 @@ from xnnquant.engine.measure.forms import Flow, before_observers, cuts_of
 from xnnquant.engine.measure.values import AMPLE_VALUES, Reading
 from xnnquant.errors import FileFormatError, summary, warn
 from xnnquant.graph import scratch
-from xnnquant.graph.constants import evaluate
-from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten
 from xnnquant.graph.tracing import same_random_numbers
 
-_PASSES = 8
 _FEW_VALUES = 256  # an answer with more has enough of each channel, or too many channels to tell apart
 _ROOM = 256 << 20  # bytes
 
@@ -171,36 +165,3 @@ def _backward(
         )
         found.update({node: keep(at_random(Reading(), tensor, generator)) for node, tensor in values.items()})
     return {node: (each, found.pop(node) if node in found else torch.zeros_like(each)) for node, each in values.items()}
-
-
-@torch.no_grad()
-def output_noise(
-    graph: GraphModule, samples: Sequence[Sample], options: Mapping[Node, Sequence[Scheme]], passes: int = _PASSES
-) -> dict[Node, list[float]]:
-    """For each layer and each of its schemes, the noise as a share of the output's power."""
-    totals = {node: torch.zeros(len(schemes)) for node, schemes in options.items()}
-    repeated = [samples[index % len(samples)] for index in range(passes)]
-    for found in gradients(graph, repeated, [*options, *map(input_of, options)]):
-        for node, schemes in options.items():
-            noises = [(found[node][1] * _error(graph, node, found, scheme)).square().sum() for scheme in schemes]
-            totals[node] += torch.stack(noises).nan_to_num(0) / passes
-    return {node: total.tolist() for node, total in totals.items()}
-
-
-def input_of(node: Node) -> Node:
-    """A table's error is in its own result."""
-    return layer.input if (layer := Layer.of(node)) else node
-
-
-def _error(graph: GraphModule, node: Node, found: Gradients, scheme: Scheme) -> Tensor:
-    exact = found[node][0]
-    if node.target == aten.embedding.default:
-        rows = exact.reshape(-1, exact.shape[-1])
-        return (scheme.weights.simulate(rows) - rows).view_as(exact)
-    layer = Layer(node)
-    source, bias = found[layer.input][0], evaluate(graph, layer.bias) if layer.bias else None
-    weight = scheme.weights.simulate(evaluate(graph, layer.weight))
-    if scheme.is_dynamic:
-        return layer.apply(simulate_dynamic(source, -layer.channel_dim), weight, bias) - exact
-    result = layer.apply(scheme.inputs.grid.simulate(source, *source.aminmax()), weight, bias)
-    return scheme.outputs.grid.simulate(result, *exact.aminmax()) - exact

@@ -5,6 +5,7 @@ from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
 from xnnquant.annotation.planning import fallbacks
 from xnnquant.annotation.planning.operators import Kind, kind_of
+from xnnquant.config.precisions import Precision
 from xnnquant.config.presets import get_symmetric_quantization_config as preset
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.graph import marks
@@ -27,6 +28,10 @@ def fitted(node: Node, config: QuantizationConfig) -> Scheme | None:
     elif asked.is_dynamic:
         scheme, _ = fallbacks.fit_embedding(shape(node)[-1], asked)
     return scheme if scheme and scheme.weights.bits == asked.weights.bits else None
+
+
+def is_int8(precision: Precision) -> bool:
+    return isinstance(precision, Scheme) and precision.weights.bits == 8
 
 
 def is_tunable(node: Node) -> bool:

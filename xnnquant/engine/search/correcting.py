@@ -12,11 +12,12 @@ from typing import Literal, NamedTuple
 from xnnquant.engine.search.choice import Budget, Quantity, choose
 from xnnquant.engine.search.table import Chosen, Table
 
-# These are rules of thumb, which bound the time. Each is a share of the limit.
+# These are rules of thumb, which bound the time. The first three are shares of the limit.
 _MARGIN = 0.98  # the runtime rounds some activations the other way
 NEAR_NOISE = 0.75, 1.35  # within these, building once more would gain a few hundredths of the size
 _NEAR_BYTES = 0.98, 1.0
 _LARGEST_CORRECTION = 100.0  # of the noise. A ruined build says little about how far off the estimates are.
+_DOUBT = 4.0  # how much too high an estimate of noise may be, since later layers make up for a part of an error
 _QUICK_TRIES = 2  # at amending a build, before it is made afresh
 
 
@@ -63,6 +64,9 @@ def meet(limit: Limit, table: Table, builder: Builder, most_builds: float = math
 
 
 class _Correction:
+    _chosen: Chosen  # of the last build
+    _found: float  # what it has measured
+
     def __init__(self, limit: Limit, table: Table, builder: Builder, most_builds: float) -> None:
         self._limit = limit
         self._table = table
@@ -75,13 +79,15 @@ class _Correction:
 
     def correct_the_estimates(self) -> None:
         low, high = _NEAR_BYTES if self._is_size else NEAR_NOISE
-        # A very cautious choice says little about the estimates, so one that is far under gets a second correction.
-        for highest in (high, math.inf):
+        # A very cautious choice says little about the estimates, so one that is far under is corrected further.
+        for highest in (high, math.inf, math.inf):
             is_over = self._found > self._aim
             builds_needed = 2 if is_over else 1  # one is kept for a choice that is sure to pass
             if low * self._aim <= self._found <= highest * self._aim or self._builds_left < builds_needed:
                 return
             better = self._best_for(self._table, self._corrected_aim())
+            if better == self._chosen and not is_over and not self._is_size and self._builds_left < math.inf:
+                better = self._bolder_choice()
             if better == self._chosen:
                 return
             if not is_over:
@@ -133,6 +139,14 @@ class _Correction:
         if not estimate.noise or not self._found:
             return estimate.noise if self._found > self._aim else self._aim
         return estimate.noise * max(self._aim / self._found, 1 / _LARGEST_CORRECTION)
+
+    def _bolder_choice(self) -> Chosen:
+        """The next cheaper one, if the estimates put it only a little over. It is for a caller with builds to spare."""
+        cheaper = math.nextafter(self._spent(self._chosen), -math.inf)
+        bolder = choose(self._table, Budget("noise", **{self._limit.least: cheaper}))
+        is_cheaper = self._spent(bolder) <= cheaper
+        is_near = self._table.cost(bolder).noise <= _DOUBT * self._corrected_aim()
+        return bolder if is_cheaper and is_near else self._chosen
 
     def _safer_choice(self, misses: int) -> Chosen:
         """No unit of it has more of the limited quantity than it has now. Each miss doubles the margin."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch.fx import GraphModule, Node
@@ -51,12 +51,17 @@ class Measurement:
         return readers if any(unit.is_open for unit in (writer, *readers)) else []
 
     def add(
-        self, samples: Sequence[Sample], readings: Sequence[Reading] | None = None, projection: Projection | None = None
+        self,
+        samples: Sequence[Sample],
+        readings: Sequence[Reading] | None = None,
+        projection: Projection | None = None,
+        on_sample: Callable[[], object] = lambda: None,
     ) -> None:
-        """The other arguments say how the output's error is weighed, as in `gradients`."""
+        """`readings` or `projection` say how the output's error is weighed, as in `gradients`."""
         wanted = self._noises.wanted
         for found in gradients(self._graph, samples, wanted, projection, readings, seed=self._noises.samples):
             self._noises.add(found)
+            on_sample()
 
     def table(self) -> Table:
         options = {unit.name: [self._option(unit, each) for each in unit.precisions] for unit in self._units}

@@ -22,6 +22,7 @@ from xnnquant.engine.calibration.half_noise import half_noise
 from xnnquant.engine.calibration.sensitivity import Gradients
 from xnnquant.engine.calibration.simulation import rounding_of
 from xnnquant.engine.search.units import Unit
+from xnnquant.engine.search.weight_noise import WeightNoises
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
@@ -76,6 +77,7 @@ class Noises:
         self._rounded = list(dict.fromkeys([*own, *crossing]))
         self._maps = _feature_maps(graph)
         self._sources: dict[Hashable, _Source] = defaultdict(_Source)
+        self._weights = WeightNoises(graph, [unit.head for unit in units if _estimated_by_weights(unit)])
         self.samples = 0
 
     @property
@@ -87,13 +89,15 @@ class Noises:
 
     def add(self, found: Gradients) -> None:
         self.samples += 1
+        self._weights.add(found)
         for tensor in self._rounded:
             if tensor in found:
                 self._add_error(tensor, tensor, self._rounding_error(tensor, found[tensor][0]), found)
         values = {node: value for node, (value, _) in found.items()}
         for unit in self._units:
             for precision in unit.precisions:
-                self._add_unit(unit, precision, found, values)
+                if precision not in _estimated_by_weights(unit):
+                    self._add_unit(unit, precision, found, values)
 
     def _add_unit(self, unit: Unit, precision: Precision, found: Gradients, values: Mapping[Node, Tensor]) -> None:
         key = unit.name, precision
@@ -137,6 +141,9 @@ class Noises:
 
     def of_unit(self, unit: Unit, precision: Precision) -> float:
         """A static unit's includes the rounding of its results."""
+        if isinstance(precision, Scheme) and precision in _estimated_by_weights(unit):
+            of_the_input = sum(self._mean((unit.name, each)) for each in _dynamic_schemes(unit))  # as int8 shows it
+            return of_the_input + self._weights.of(unit.head, precision.weights) / max(self.samples, 1)
         noise = self._mean((unit.name, precision))
         if _is_static(precision):
             noise += sum(map(self._mean, _rounded(unit)))
@@ -144,6 +151,17 @@ class Noises:
 
     def _mean(self, key: Hashable) -> float:
         return self._sources[key].total() / self.samples if key in self._sources else 0.0
+
+
+def _dynamic_schemes(unit: Unit) -> list[Scheme]:
+    return [each for each in unit.precisions if isinstance(each, Scheme) and each.is_dynamic]
+
+
+def _estimated_by_weights(unit: Unit) -> list[Scheme]:
+    """GPTQ decides the noise of 4 bits. Where all options round the input alike, the weights alone tell them apart."""
+    dynamic = _dynamic_schemes(unit)
+    four_bit = [each for each in dynamic if each.weights.bits == 4]
+    return dynamic if four_bit and dynamic == unit.precisions else four_bit
 
 
 def _is_static(precision: Precision) -> bool:

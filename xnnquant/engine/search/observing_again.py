@@ -1,5 +1,7 @@
 """Observing a graph under another plan, without repeating the work that an earlier one has had."""
 
+from collections.abc import Collection
+
 from torch.fx import GraphModule
 
 from xnnquant.annotation import pipeline
@@ -25,10 +27,12 @@ def static_ranges(observed: GraphModule, *, with_moved: bool = False) -> dict[st
     return found
 
 
-def observed_like(planned: GraphModule, earlier: GraphModule, dataset: Dataset, settings: Settings) -> GraphModule:
+def observed_like(
+    planned: GraphModule, earlier: GraphModule, dataset: Dataset, settings: Settings, plain: Collection[str] = ()
+) -> GraphModule:
     """A copy of `planned` with fake quantizers. It has the ranges, integers and biases of `earlier`, where they apply.
 
-    `earlier` is the same float graph, observed under another plan.
+    `earlier` is the same float graph, observed under another plan. The nodes named in `plain` take no integers or bias.
     """
     observed = pipeline.observe(settings, copy_graph(planned)).eval()
     known = static_ranges(earlier, with_moved=True)
@@ -39,7 +43,7 @@ def observed_like(planned: GraphModule, earlier: GraphModule, dataset: Dataset, 
         wanted[name].take_range_of(known[name])
     rounded = {each.node.name: each for each in quantized_layers(earlier)}
     for layer in quantized_layers(observed):
-        if layer.node.name in rounded:
+        if layer.node.name in rounded and layer.node.name not in plain:
             _take_weight(layer, rounded[layer.node.name])
     return observed
 

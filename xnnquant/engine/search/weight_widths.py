@@ -1,31 +1,32 @@
 """The units of a large model's search: each dynamic linear and table, in int8 or in one of the 4-bit forms."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant import progress
-from xnnquant.annotation.observers.fake_quant import WeightFakeQuant, fake_quant_at
 from xnnquant.annotation.planning.decisions import decided_nodes
-from xnnquant.config.precisions import Precision
+from xnnquant.config.precisions import Precision, Processor
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
-from xnnquant.engine.algorithms.kl_estimates import added_kl
 from xnnquant.engine.algorithms.structure.tied_tables import mark_tied_tables
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.sensitivity import Projection, as_kl
 from xnnquant.engine.search.choice import Budget, choose
 from xnnquant.engine.search.configs import DYNAMIC, FOUR_BIT, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, fitted, is_tunable
-from xnnquant.engine.search.sizes import weight_bytes
-from xnnquant.engine.search.table import Chosen, Cost, Option, Table
+from xnnquant.engine.search.measuring import Measurement
+from xnnquant.engine.search.table import Chosen, Option, Table
+from xnnquant.engine.search.units import Unit
 from xnnquant.graph import marks
 from xnnquant.graph.layers import Layer, weight_of
-from xnnquant.graph.nodes import aten, calls, operand
+from xnnquant.graph.nodes import aten, calls
 
 BUDGET = "budget"  # the selector of a layer that a limit has decided, and that the default thus leaves alone
-INT8 = read_config(DYNAMIC)
 _CONFIGS = DYNAMIC, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, FOUR_BIT
 _STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
 
@@ -41,6 +42,10 @@ class Probe(NamedTuple):
     samples: Sequence[Sample]
     tokens: int = 1
     projection: Projection = as_kl
+
+    def direction(self, output: Tensor, generator: torch.Generator) -> Tensor:
+        """An error e adds (g e)^2 / 2 to the KL of a sample, where g is the gradient of `projection`."""
+        return self.projection(output, generator) / math.sqrt(2 * self.tokens)
 
 
 def open_layers(method: str, graph: GraphModule) -> dict[str, Node]:
@@ -66,7 +71,7 @@ def start_from_four_bits(method: str, graph: GraphModule) -> None:
         if _is_router(node):
             node.meta[marks.CHOICE] = Choice(None, AUTOMATIC)
         else:
-            node.meta[marks.CHOICE] = Choice(read_config(FOUR_BIT) if fitted(node, FOUR_BIT) else INT8, AUTOMATIC)
+            node.meta[marks.CHOICE] = Choice(read_config(FOUR_BIT if fitted(node, FOUR_BIT) else DYNAMIC), AUTOMATIC)
 
 
 def _is_router(layer: Node) -> bool:
@@ -80,28 +85,29 @@ def _is_router(layer: Node) -> bool:
     return False
 
 
-def measure(graphs: Mapping[str, GraphModule], probes: Mapping[str, Probe]) -> Table:
-    units = {}
+def measure(graphs: Mapping[str, GraphModule], probes: Mapping[str, Probe], target: Processor) -> Table:
+    """Its noise is a KL. Every option reads and writes float32, so it needs no links."""
+    options: dict[str, Sequence[Option]] = {}
     with progress.stage("Ranking the layers", sum(len(probe.samples) for probe in probes.values())) as bar:
         for method, probe in probes.items():
             layers = open_layers(method, graphs[method])
-            if not layers:
+            units = {name: Unit(node, [node], _schemes_of(node)) for name, node in layers.items()}
+            if not units:
                 continue
-            forms = {node: _forms_of(node) for node in layers.values()}
-            schemes = {node: list(own.values()) for node, own in forms.items()}
-            noises = added_kl(graphs[method], probe.samples, schemes, probe.projection, bar.update)
-            for unit, node in layers.items():
-                units[unit] = [
-                    Option(asked, Cost(bytes=weight_bytes(node, scheme), noise=noise / probe.tokens))
-                    for (asked, scheme), noise in zip(forms[node].items(), noises[node], strict=True)
-                ]
-    return Table(units)
+            measurement = Measurement(graphs[method], list(units.values()), target, ranges={})
+            measurement.add(probe.samples, projection=probe.direction, on_sample=bar.update)
+            table = measurement.table()
+            options |= {name: table.units[unit.name] for name, unit in units.items()}
+    return Table(options)
 
 
-def _forms_of(node: Node) -> dict[Scheme, Scheme]:
-    """What the layer can be asked for, and what it then has."""
-    found = {read_config(config): fitted(node, config) for config in _CONFIGS}
-    return {asked: scheme for asked, scheme in found.items() if scheme}
+def _schemes_of(node: Node) -> list[Precision]:
+    """Int8 comes first."""
+    return list(dict.fromkeys(filter(None, (fitted(node, config) for config in _CONFIGS))))
+
+
+def all_in_int8(method: str, graph: GraphModule) -> dict[str, Precision]:
+    return dict.fromkeys(open_layers(method, graph), read_config(DYNAMIC))
 
 
 def without_groups(table: Table) -> Table:
@@ -121,16 +127,3 @@ def give_precisions(method: str, graph: GraphModule, precisions: Mapping[str, Pr
         precision = precisions.get(_unit_name(method, node))
         if isinstance(precision, Scheme):
             node.meta[marks.CHOICE] = Choice(precision, BUDGET)
-
-
-def make_int8(method: str, graph: GraphModule, units: Collection[str]) -> None:
-    """For a graph that is decided already, and perhaps observed."""
-    for node, decision in decided_nodes(graph):
-        if _unit_name(method, node) not in units:
-            continue
-        node.meta[marks.CHOICE] = Choice(INT8, BUDGET)
-        node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=INT8)
-        site = operand(node, 0 if node.target == aten.embedding.default else 1)
-        old = fake_quant_at(graph, site)
-        if old:
-            graph.set_submodule(str(site.target), WeightFakeQuant(old.name, INT8.weights, is_table=old.is_table))
