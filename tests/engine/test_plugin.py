@@ -89,7 +89,7 @@ def test_the_loop_may_run_in_any_mode_and_reuse_its_tensor(mode):
     assert torch.equal(convert_pt2e(prepared)(reused), converted(model, samples, everywhere(FOUR_BIT))(reused))
 
 
-def test_memory_stays_bounded_and_the_converted_graph_holds_no_sample():
+def test_memory_stays_bounded_and_the_converted_graph_holds_only_samples_for_its_report():
     prepared = prepare_pt2e(exported(mlp(4, 4), (torch.randn(1, 4),)), everywhere(STATIC))
     calibrate(prepared, *draws(1, 4, count=3000))
     kept = weakref.WeakSet(each.inputs[0] for each in prepared.input_recorder.collector.dataset().everything)
@@ -97,7 +97,7 @@ def test_memory_stays_bounded_and_the_converted_graph_holds_no_sample():
     graph = convert_pt2e(prepared)
     assert not any(node.op == "call_module" and "recorder" in node.target for node in graph.graph.nodes)
     gc.collect()
-    assert not kept
+    assert len(kept) == 32
 
 
 def prepare(model, samples, quantizer):

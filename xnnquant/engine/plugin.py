@@ -203,6 +203,7 @@ def _convert_in_place(module: GraphModule) -> None:
         if recorder and not _has_trained(module):
             _apply_techniques(module, recorder, outcome)
         convert_fake_quants(module, user_lowers=True)
+    outcome.keep_only_samples_to_score()
     module.meta[OUTCOME] = outcome
 
 

@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.gains import Gain
 
+_MOST_SCORED = 32  # a rule of thumb, which bounds the memory that a converted graph holds
 OUTCOME = "xnnquant.outcome"  # a key of the converted graph's `meta`
 
 
@@ -26,6 +27,14 @@ class Outcome:
     gains: list[Gain] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     is_restored: bool = False
+
+    def keep_only_samples_to_score(self) -> None:
+        """The held-out ones first, and fitted ones only where those are few."""
+        dataset = self.dataset
+        unseen = dataset.unseen[:_MOST_SCORED]
+        others = dict.fromkeys([*dataset.covered, *reversed(dataset.fitted)])
+        fitted = list(others)[: _MOST_SCORED - len(unseen)]
+        self.dataset = Dataset(fitted=fitted[::-1], scored=unseen)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
