@@ -1,6 +1,7 @@
 """Linear and convolution calls, seen alike: an input, a constant weight and perhaps a bias."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from xnnquant.graph.nodes import (
     rank,
     shape,
     sole_user,
+    symbolic_count,
 )
 
 LINEAR = aten.linear.default
@@ -88,6 +90,14 @@ def is_stored_for_others(module: GraphModule, node: Node) -> bool:
     readers = [reader for reader in module.graph.find_nodes(op="get_attr") if reader.users and is_tensor(reader)]
     addresses = {reader: attributes.fetch(module, reader.target).data_ptr() for reader in readers}
     return list(addresses.values()).count(addresses.get(source)) > 1  # tied under two names
+
+
+def reads_pixel_pairs(picture: tuple[Any, ...], weight: tuple[Any, ...], stride: int, dilation: int) -> bool:
+    """Whether a conv with these sizes, and this stride and dilation along the width, suits `runtime/pixel_pairs.py`."""
+    if len(picture) != 4 or symbolic_count(picture):
+        return False
+    _, channels, _, width = picture
+    return channels == weight[1] == 3 and width % 2 == 0 and (stride, dilation) == (2, 1) and weight[-1] > 1
 
 
 @dataclass(frozen=True)

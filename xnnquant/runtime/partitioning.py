@@ -28,6 +28,7 @@ from xnnquant.graph.torch_private import size_range
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.half_casts import CastConfig, name_casts
 from xnnquant.runtime.half_regions import write_half_regions
+from xnnquant.runtime.pixel_pairs import pair_pixels
 
 _NHWC = ("convolution", "upsample", "mean", "pool", ".max.", "prelu", "_to_", "batch_norm")
 # A pass runs if one of its words is in the name of an operator of the partition. One that is not listed always runs.
@@ -71,6 +72,7 @@ class LeanXnnpackBackend(BackendDetails):
 
         transformed = executorch_private.run_xnnpack_passes(edge_program, is_needed)
         write_half_regions(transformed)
+        pair_pixels(transformed)
         return XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
 
 

@@ -161,6 +161,9 @@ class _Walk:
             return Amounts()
         sizes = example_shape(tensor)
         dtype = min(self._dtype(tensor), self._dtype(reader), key=lambda each: each.itemsize)
+        if kernels.takes_pixel_pairs(reader, self._precision(reader)):
+            pair = torch.float16 if dtype == torch.int8 else torch.float32  # for its size
+            return kernels.transposition([*sizes[:-1], sizes[-1] // 2], _TO_CHANNELS_LAST, pair)
         if to_channels_last:
             return kernels.transposition(sizes, _TO_CHANNELS_LAST, dtype)
         stored = [sizes[dim] for dim in _TO_CHANNELS_LAST]

@@ -26,6 +26,7 @@ from xnnquant.graph.nodes import (
     operand,
     operator_name,
     per_dimension,
+    shape,
     sole_user,
     tensor_inputs,
     value,
@@ -79,6 +80,16 @@ def is_outside_the_delegate(node: Node) -> bool:
     if operator_name(node.target) in _VIEWS:
         return False
     return _kernel_of(node) in (None, _norm, _embedding)
+
+
+def takes_pixel_pairs(node: Node, precision: Precision) -> bool:
+    """Whether lowering transposes this conv's picture two pixels at a time."""
+    if not calls(node, *layers.CONV2D) or activation_dtype(precision) == torch.float32:
+        return False
+    layer = layers.Layer(node)
+    _, stride, dilation, *_ = layer.window[-1]
+    suits_pairs = layers.reads_pixel_pairs(shape(layer.input), shape(layer.weight), stride, dilation)
+    return suits_pairs and value(layer.input).is_contiguous()
 
 
 def input_quantization(layer: Node) -> Amounts:
@@ -206,6 +217,10 @@ def _conv(node: Node, precision: Precision) -> Amounts:
         return _matrix(kind, precision, pixels, channels // groups, depth, taps, groups)
     if groups == channels > 1 and depth == 1 and taps <= _DEPTHWISE_TAPS[-1]:
         return _depthwise(precision, pixels, channels, taps)
+    if takes_pixel_pairs(node, precision):
+        *_, padding, _ = layer.window[-1]
+        taps = window[0] * math.ceil((window[1] + padding // 2 % 2) / 2)
+        depth *= 2
     kind = "matrix" if layer.is_pointwise else "window"
     return _matrix(kind, precision, pixels, channels // groups, depth, taps, groups)
 
