@@ -13,6 +13,13 @@ def test_a_weight_may_have_any_strides(weight):
     torch.testing.assert_close(products.linear(rows, weight, bias), rows @ weight.T + bias, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("stacks", [1, 2])
+def test_a_batched_product_of_slices(stacks):
+    left, right = torch.randn(stacks, 400, 600)[..., 100:400], torch.randn(stacks, 64, 600).mT[:, 100:400]
+    with torch.no_grad():
+        torch.testing.assert_close(products.bmm(left, right), left @ right, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("is_symmetric", [True, False])
 def test_a_sum_of_products_can_be_read_between_additions(is_symmetric):
     total, expected = products.ProductSum(torch.zeros(1, 600, 600)), 0

@@ -6,11 +6,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import xnnquant
-from tests.kit import Net, chain, conv
+from tests.kit import Net, chain, conv, everywhere, sqnr
 from xnnquant.engine.calibration import runner, sensitivity
 from xnnquant.engine.calibration.dataset import Sample
-from xnnquant.graph import shortcuts
+from xnnquant.engine.calibration.half_noise import HalfKernels, TiledHalfKernels
+from xnnquant.graph import marks, shortcuts
 from xnnquant.graph.nodes import aten, calls_to
+from xnnquant.graph.running import run_graph
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +48,21 @@ def test_attention_is_the_same_in_tiles(is_causal):
     graph = planned(model, example)
     assert len(shortcuts.attention_functions(graph)) == 3 + is_causal
     assert_same_answer(model, graph, example)
+
+
+def test_float16s_measured_noise_is_as_large_in_tiles():
+    example = torch.randn(1, 16, 64, 8)
+    model = attention()
+    graph = xnnquant.prepare(model.eval(), (example,), everywhere(torch.float16))._job.planned.graph
+    scores, result = calls_to(graph, aten.bmm.default)
+    (softmax,) = calls_to(graph, aten.softmax.int)
+    for node, variance in ((scores, 1e-2), (softmax, 0.0), (result, 1e-4)):
+        node.meta[marks.HALF_NOISE] = torch.tensor(variance)
+    tiled = TiledHalfKernels(graph)
+    assert scores in tiled._attention
+    with torch.no_grad():
+        answers = [run_graph(graph, [example], call)[0] for call in (HalfKernels(), tiled)]
+    assert sqnr(model(example), answers[1]) == pytest.approx(sqnr(model(example), answers[0]), abs=1)
 
 
 def test_watched_scores_are_computed():

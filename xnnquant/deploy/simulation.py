@@ -9,13 +9,15 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.rewrites.heads import split_large_attention
 from xnnquant.capture.reference import Outputs, copied
 from xnnquant.engine.calibration.half_noise import HalfKernels
+from xnnquant.engine.calibration.runner import elements
 from xnnquant.engine.measure.bar import TIE_NOISE
 from xnnquant.engine.measure.forms import Flow, written_inputs_of
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import MASK_MAGNITUDE, is_inexact
-from xnnquant.graph.nodes import arguments, calls, operator_name
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operator_name
 from xnnquant.graph.quantized import QUANTIZE, is_quantization
 from xnnquant.graph.running import Compute, call_operator, run_graph
 from xnnquant.graph.shortcuts import attention_functions
@@ -23,6 +25,7 @@ from xnnquant.graph.torch_private import pytree, schema
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.targets import Call
 
+_MANY_SCORES = 1 << 22
 _ROUNDING_NOISE = 2.0**-8  # of each value, before it is rounded: up to half a step
 _DECISION_NOISE = 0.05  # of a tensor's spread, before it becomes an index, a count or a truth value
 _ORDERING = {"sort", "argsort", "topk", "argmax", "argmin", "max", "min", "median", "max_pool2d_with_indices"}
@@ -44,7 +47,17 @@ def simulate(
 
 def simulate_on_arm(graphs: Mapping[str, GraphModule], sequence: Sequence[Call]) -> list[Outputs | None]:
     """With the error that Arm's kernels have in float16."""
-    return _run(graphs, sequence, lambda _: HalfKernels(), seed=0)
+    in_pieces = {name: _with_attention_in_pieces(graph) for name, graph in graphs.items()}
+    return _run(in_pieces, sequence, lambda _: HalfKernels(), seed=0)
+
+
+def _with_attention_in_pieces(graph: GraphModule) -> GraphModule:
+    """As the program has it. Modelling the error takes many passes over the scores, which are quicker in the cache."""
+    if not any(runs_half(node) and elements(node) > _MANY_SCORES for node in calls_to(graph, aten.bmm.default)):
+        return graph
+    copy = attributes.copy_graph(graph)
+    split_large_attention(copy)
+    return copy
 
 
 def simulate_a_rival(graphs: Mapping[str, GraphModule], sequence: Sequence[Call], seed: int) -> list[Outputs | None]:

@@ -248,6 +248,8 @@ class _Engine:
     def search_ranges(self) -> None:
         if self.recovery.check_ranges is False or not self.dataset.unseen:
             return
+        if not self.recovery.check_ranges and not any(map(ranges.is_worthwhile, self.graphs.values())):
+            return
         edited = {name: copy_observed(graph) for name, graph in self.graphs.items()}
         changed = sum(ranges.apply(graph, self.dataset.only(name).fitted) for name, graph in edited.items())
         if not changed:

@@ -22,6 +22,7 @@ from xnnquant.graph.nodes import (
     sole_user,
     symbolic_count,
 )
+from xnnquant.graph.quantized import lean
 
 LINEAR = aten.linear.default
 CONV1D = (aten.conv1d.default, aten.conv1d.padding)
@@ -204,7 +205,7 @@ class Layer:
     def apply(self, activation: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """What this call computes from other tensors."""
         with torch.no_grad():
-            return self.node.target(activation, weight, bias, *self.node.args[3:], **self.node.kwargs)  # type: ignore[operator]
+            return lean(self.node.target)(activation, weight, bias, *self.node.args[3:], **self.node.kwargs)
 
 
 def layers(module: GraphModule) -> list[Layer]:

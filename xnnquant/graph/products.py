@@ -27,6 +27,18 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return torch.nn.functional.linear(input, weight, bias)
 
 
+def bmm(left: Tensor, right: Tensor) -> Tensor:
+    """As torch's. Large matrices go through `linear` one by one, unless joining their results would cost more."""
+    is_plain = left.dim() == right.dim() == 3 and len(left) == len(right) > 0 and not torch.is_grad_enabled()
+    if not is_plain or left[0].numel() * right.shape[2] < _LEAST_WORK:
+        return torch.bmm(left, right)
+    if len(left) == 1:
+        return matmul(left, right)
+    if right.shape[2] > left.shape[2]:
+        return torch.bmm(left, right)
+    return torch.stack([linear(rows, columns.T) for rows, columns in zip(left, right, strict=True)])
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     """Of two stacks of matrices."""
     return linear(left[0], right[0].T)[None] if len(left) == len(right) == 1 else left @ right

@@ -76,6 +76,8 @@ def lean(target: Any) -> Any:
     """The same function with less memory and time, where the reference one is wasteful."""
     if target is torch.ops.aten.linear.default:
         return products.linear
+    if target is torch.ops.aten.bmm.default:
+        return products.bmm
     if target is DEQUANTIZE[Unit.CHANNEL]:
         return _dequantize_channels
     return functools.partial(_look_up, target) if str(target).startswith("quantized_decomposed.embedding") else target

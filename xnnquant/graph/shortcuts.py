@@ -4,6 +4,7 @@ The results are the same but for the order of their sums. The values in between 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection
 from typing import Any
@@ -36,12 +37,12 @@ _LEAST_CONV_VALUES = 1 << 12  # of the result. For a smaller conv, setting oneDN
 Function = Callable[..., Any]
 
 
-def conv_functions(module: GraphModule) -> dict[Node, Function]:
-    """What to call on the CPU in place of each large conv."""
+def conv_functions(module: GraphModule, *, is_repeated: bool) -> dict[Node, Function]:
+    """What to call on the CPU in place of each large conv. Preparing its weight pays only if it `is_repeated`."""
     convs = list(filter(_is_large, calls_to(module, aten.conv2d.default)))
     if not convs or not products.HAS_ONEDNN or any(map(_may_rely_on_strides, module.graph.nodes)):
         return {}
-    return {conv: _Conv(conv) for conv in convs}
+    return {conv: _Conv(conv, is_repeated) for conv in convs}
 
 
 def attention_functions(module: GraphModule, watched: Collection[Node] = ()) -> dict[Node, Function]:
@@ -60,10 +61,10 @@ class _Scores:
 
     queries: Tensor
     keys: Tensor  # [stacks, width, keys]
-    bias: Tensor | None = None
+    biases: tuple[Tensor, ...] = ()
 
     def plus(self, bias: Tensor) -> "_Scores":
-        return dataclasses.replace(self, bias=bias)
+        return dataclasses.replace(self, biases=(*self.biases, bias))
 
     def softmax(self, *_: Any) -> "_Scores":
         """`times` takes it."""
@@ -72,10 +73,11 @@ class _Scores:
     def times(self, values: Tensor) -> Tensor:
         stacks, rows, _ = self.queries.shape
         count = self.keys.shape[2]
-        bias = None if self.bias is None else self.bias.expand(stacks, rows, count)
+        biases = [each.expand(stacks, rows, count) for each in self.biases]
         if torch.is_grad_enabled():  # this operator keeps no scores for its backward pass either
             operands = [each[None].contiguous() for each in (self.queries, self.keys.mT, values)]
-            return F.scaled_dot_product_attention(*operands, attn_mask=bias, scale=1.0)[0]
+            mask = functools.reduce(torch.add, biases) if biases else None
+            return F.scaled_dot_product_attention(*operands, attn_mask=mask, scale=1.0)[0]
         result = values.new_empty(stacks, rows, values.shape[2])
         step = max(_SCORES_AT_ONCE // max(count, 1), 1)
         for stack in range(stacks):
@@ -84,7 +86,7 @@ class _Scores:
             for start in range(0, rows, step):
                 tile = stack, slice(start, start + step)
                 scores = products.linear(self.queries[tile], own_keys)
-                if bias is not None:
+                for bias in biases:
                     scores += bias[tile]
                 result[tile] = products.linear(scores.softmax(-1), own_values)
         return result
@@ -126,7 +128,8 @@ def _adds_a_bias(addition: Node) -> bool:
 class _Conv:
     """Keeps the weight in oneDNN's layout, and the result channels-last. Torch would convert both in every call."""
 
-    def __init__(self, conv: Node) -> None:
+    def __init__(self, conv: Node, is_repeated: bool) -> None:
+        self._is_repeated = is_repeated
         given = arguments(conv)
         sides = [per_dimension(given[name], 2) for name in ("padding", "stride", "dilation")]
         self._options = *sides, given["groups"]
@@ -137,7 +140,7 @@ class _Conv:
         if not input.numel():
             return aten.conv2d.default(input, weight, bias, *rest, **options)
         input = input.contiguous(memory_format=torch.channels_last)
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not self._is_repeated:
             return aten.mkldnn_convolution.default(input, weight, bias, *self._options)
         if weight is not self._weight:
             self._weight = weight

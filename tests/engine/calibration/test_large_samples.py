@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import xnnquant
-from tests.kit import Net, chain, conv, least_sqnr
+from tests.kit import Net, chain, conv, everywhere, least_sqnr
 from xnnquant.annotation.pipeline import observe
 from xnnquant.engine.calibration import observing, sample_counts, sensitivity
 from xnnquant.engine.calibration.dataset import Dataset, Sample
@@ -35,6 +35,14 @@ def test_only_a_few_large_answers_are_kept(monkeypatch):
     result = xnnquant.quantize(model, samples[0], samples)
     assert len(result._program.truth.scored.calls) == 5
     assert least_sqnr(model, result.to_pte(), samples[:4]) > 30
+
+
+def test_a_few_large_calls_show_what_arm_loses_in_float16():
+    model, samples = chain(nn.Linear(512, 8)), [(torch.randn(1400, 512),) for _ in range(8)]
+    result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(torch.float16))
+    with pytest.raises(xnnquant.ProgramError, match="too inaccurate"):
+        result.to_pte(min_sqnr=55)  # adding in float32 gives over 60 dB
+    assert least_sqnr(model, result.to_pte(min_sqnr=45), samples[:1]) > 45
 
 
 @pytest.mark.parametrize("has_a_disk", [True, False])

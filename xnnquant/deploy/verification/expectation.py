@@ -34,7 +34,7 @@ _NOISE_FACTOR = 2.0  # times the distance between the graph and the float model
 _SIGNAL_SHARE = 0.03  # plus this share of the graph's output
 _CAP = 0.5  # but at most this share of it
 _SPREAD_FACTOR = 1.5  # times the distance that noise moves the graph
-_SOUND_DB = RUINED_DB + 6  # the runtime may be twice as far from the graph as the model is
+SOUND_DB = RUINED_DB + 6  # the runtime may be twice as far from the graph as the model is
 _FLOAT_OPINIONS, _INTEGER_OPINIONS = 4, 24
 
 Series = list[Tensor | None]  # one output over a method's calls
@@ -94,7 +94,7 @@ class Expectation:
             # Where rounding takes the graph anywhere near as far, that is for the bar against the model to judge.
             runs = itertools.chain([self._in_float], self.noisy_runs(_FLOAT_OPINIONS))
             others = (each for run in runs for each in yardstick.measure.errors(run) if each.name == error.name)
-            if not any(yardstick.ruin(each) or least_sqnr(each) < _SOUND_DB for each in others):
+            if not any(yardstick.ruin(each) or least_sqnr(each) < SOUND_DB for each in others):
                 call = error.calls[0]
                 position = outputs[error.name].position % len(self._expected[call])
                 return Fault(

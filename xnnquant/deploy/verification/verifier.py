@@ -14,10 +14,11 @@ from xnnquant.capture.signature import Signature, TensorInput, described
 from xnnquant.capture.widening import OTHER_FLOATS, as_dtype
 from xnnquant.deploy.simulation import simulate_on_arm
 from xnnquant.deploy.verification import calls, wrong_calls
-from xnnquant.deploy.verification.expectation import Expectation, least_sqnr
+from xnnquant.deploy.verification.expectation import SOUND_DB, Expectation, least_sqnr
 from xnnquant.deploy.verification.truth import AT_SIZE_ONE, Answered, Truth, answers_of
 from xnnquant.deploy.verification.verdict import Verdict, verdict_on
 from xnnquant.deploy.verification.yardstick import Forms, Yardstick
+from xnnquant.engine.calibration.sample_counts import enough
 from xnnquant.engine.measure.errors import OutputError
 from xnnquant.errors import ProgramError
 from xnnquant.graph.attributes import state_paths
@@ -26,6 +27,7 @@ from xnnquant.runtime.summary import needs_shared_arenas
 from xnnquant.runtime.targets import HOST, Call, Target
 
 _LISTED_CALLS = 16
+_CALLS_ON_ARM = 8  # as many as the judge takes at least
 _BY_CHANCE_DB = 0.5  # two runs that round otherwise differ by about this much
 _OVERFLOW = "Some operators are float16, which overflows on inputs far louder than the calibration samples."
 _CHANNELS_LAST = "An example input is channels-last, which some of ExecuTorch's kernels lack. Pass a contiguous one."
@@ -97,17 +99,36 @@ class Verifier:
         wrong = inquiry.wrong_call(scored.calls, results, shares)
         if not self.converted:  # or `check_calls` has had something better to hold these to
             wrong = wrong or self._wrong_checked_call(inquiry, target)
-        if target is HOST and self._has_half:
-            errors = self._as_on_arm(errors, yardstick)
-        return verdict_on(errors, yardstick, self.truth, wrong)
+        measured = verdict_on(errors, yardstick, self.truth, wrong)
+        if target is not HOST or not self._has_half:
+            return measured
+        on_arm = None if measured.ruin else self._as_on_arm_by_a_few(results, errors, yardstick)
+        return verdict_on(on_arm or self._as_on_arm(errors, yardstick), yardstick, self.truth, wrong)
 
     @property
     def _has_half(self) -> bool:
         return any(map(has_half, self.converted.values()))
 
-    def _as_on_arm(self, measured: list[OutputError], yardstick: Yardstick) -> list[OutputError]:
+    def _as_on_arm_by_a_few(
+        self, results: Sequence[Outputs], measured: list[OutputError], yardstick: Yardstick
+    ) -> list[OutputError] | None:
+        """Modelling Arm's error is slow. Where calls are large, a few stand for all, unless they come near to ruin."""
+        count = max(enough(graph, _CALLS_ON_ARM) for graph in self.float_graphs.values())
+        has_decisions = any(error.form.follows_a_choice for error in measured)
+        if count == _CALLS_ON_ARM or len(self.converted) > 1 or has_decisions:
+            return None
+        first = yardstick.errors(results[:count], self.converted)
+        modelled = self._as_on_arm(first, yardstick, count)
+        if any(least_sqnr(error) < SOUND_DB for error in modelled):
+            return None
+        flattered = {error.name: error for error, own in zip(modelled, first, strict=True) if error is not own}
+        return [min(error, flattered.get(error.name, error), key=least_sqnr) for error in measured]
+
+    def _as_on_arm(
+        self, measured: list[OutputError], yardstick: Yardstick, most_calls: int | None = None
+    ) -> list[OutputError]:
         """This machine may add in float32 what Arm adds in float16. Where that shows, the modelled errors count."""
-        results = simulate_on_arm(self.converted, yardstick.calls)
+        results = simulate_on_arm(self.converted, yardstick.calls[:most_calls])
         modelled = {error.name: error for error in yardstick.errors(results, self.converted)}
         errors = []
         for error in measured:

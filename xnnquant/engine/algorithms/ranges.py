@@ -11,17 +11,26 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant
+from xnnquant.annotation.planning.planner import runs_static
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.observing import FEW_VALUES, open_ranges
+from xnnquant.engine.calibration.quantized_layers import quantized_layers
 from xnnquant.engine.calibration.sensitivity import gradients
 
 # These are rules of thumb. Each sample costs a backward pass.
 _FEWEST_BACKWARD_PASSES = 3
 _MOST_BACKWARD_PASSES = 8
 _AMPLE_VALUES = 1 << 20  # about as many as it takes to see the smallest tail
+_LEAST_STATIC_SHARE = 0.1  # of the layers. Whisper-tiny's encoder has 2 of 26, whose ranges gain nothing.
 _TAILS = (1e-6, 1e-5, 1e-4, 1e-3)
 _BINS = 1024  # four for each of int8's steps
 _CLIPPING_WEIGHT = 4.0  # clipping always errs the same way, so it adds up over neighbours where rounding cancels
+
+
+def is_worthwhile(observed: GraphModule) -> bool:
+    """The backward passes cost as much for a static stem as for a model that is static throughout."""
+    layers = quantized_layers(observed)
+    return sum(runs_static(each.node) for each in layers) >= _LEAST_STATIC_SHARE * len(layers)
 
 
 def apply(observed: GraphModule, samples: Sequence[Sample]) -> int:

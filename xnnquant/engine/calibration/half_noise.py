@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.attention import chunk_count
 from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, runs_half
@@ -25,6 +25,7 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
 from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, is_tensor, operand, operator_name, per_dimension
 from xnnquant.graph.running import call_operator
+from xnnquant.graph.shortcuts import attention_functions
 from xnnquant.graph.torch_private import pytree
 
 # A step squared over 12. A step is 2⁻¹⁰ of the power of two below the value, whose logarithm is spread evenly.
@@ -43,6 +44,7 @@ _ROUNDINGS = {
 _SOFTMAX_ROUNDINGS = 20
 _SOFTMAX_LANES = 8  # the sums that its kernel keeps side by side
 _ONE_ROW_LANES = 4  # the same, in the kernel for a linear of one row
+_MOST_DRAWS = 32749  # drawing is slow, so a larger tensor repeats them. A prime does not keep step with its rows.
 _DROPPED = 2.0**-13  # of a sum. A smaller term is under half a step of all but its first quarter.
 _PICKING = (Kind.CLAMP, Kind.MOVEMENT, Kind.JOIN)
 
@@ -200,4 +202,27 @@ class HalfKernels:
     def _normal(self, node: Node, like: Tensor) -> Tensor:
         self._calls[node] += 1
         seed = zlib.crc32(f"{self._seed} {node.name} {self._calls[node]}".encode())
-        return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like.device)
+        drawn = torch.randn(min(like.numel(), _MOST_DRAWS), generator=torch.Generator().manual_seed(seed))
+        repeated = drawn.to(like.device).repeat(math.ceil(like.numel() / _MOST_DRAWS))
+        return repeated[: like.numel()].view(like.shape)
+
+
+class TiledHalfKernels(HalfKernels):
+    """For all the operators of one graph. A large attention whose noise has been measured runs in tiles."""
+
+    def __init__(self, graph: GraphModule) -> None:
+        super().__init__()
+        unmeasured = [node for node in graph.graph.nodes if runs_half(node) and marks.HALF_NOISE not in node.meta]
+        needed = {tensor for node in unmeasured for tensor in (node, *node.all_input_nodes)}
+        self._attention = attention_functions(graph, needed)
+
+    def __call__(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if node not in self._attention:
+            return super().__call__(node, args, kwargs)
+        result = self._attention[node](*args)
+        if not runs_half(node) or not node.meta[marks.HALF_NOISE].any():
+            return result
+        deviation = node.meta[marks.HALF_NOISE].sqrt().to(args[1].device)
+        if isinstance(result, Tensor):
+            return torch.addcmul(result, deviation, self._normal(node, result))
+        return result.plus(deviation * self._normal(node, result.keys[:, :1]))  # all queries share one draw for a key

@@ -16,7 +16,7 @@ from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.half import has_half
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Dataset, Sample
-from xnnquant.engine.calibration.half_noise import HalfKernels
+from xnnquant.engine.calibration.half_noise import TiledHalfKernels
 from xnnquant.engine.calibration.observing import observe
 from xnnquant.engine.calibration.sample_counts import affordable, answers_that_fit
 from xnnquant.engine.calibration.sensitivity import readings_of
@@ -99,7 +99,7 @@ class Judge:
                 chosen[node].append(value)
             return _with_choice(value, given[node][len(chosen[node]) - 1]) if node in given else None
 
-        call = HalfKernels() if through is rounding_of and has_half(graph) else None
+        call = TiledHalfKernels(graph) if through is rounding_of and has_half(graph) else None
         with same_random_numbers():
             torch.default_generator.manual_seed(0)
             watched = {*found, *chosen}

@@ -56,8 +56,8 @@ class Runner:
         """
         self._call = call
         self._watched = watched
-        self._shortcuts = _shortcuts(graph, watched, call) if watched is not None and device == CPU else {}
         self._graph, self._samples, self._through, self._device = graph, samples, through, device
+        self._shortcuts = self._find_shortcuts()
         self._state = attributes.state_paths(graph)
         self._positions = {node: index for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
         steps = [node for node in graph.graph.nodes if self._is_step(node)]
@@ -69,6 +69,15 @@ class Runner:
         self._alive: dict[str, Node] = {}
         self._last_read = last_reads(steps)
         self.values: list[Values] = [{} for _ in samples]  # those that a later operator reads
+
+    def _find_shortcuts(self) -> dict[Node, Callable[..., Any]]:
+        """Where a `call` models float16, that gets the convs in float16, and all attention."""
+        if self._watched is None or self._device != CPU:
+            return {}
+        convs = conv_functions(self._graph, is_repeated=len(self._samples) > 1)
+        if self._call:
+            return {conv: function for conv, function in convs.items() if not runs_half(conv)}
+        return convs | attention_functions(self._graph, self._watched)
 
     def _is_step(self, node: Node) -> bool:
         """Whether it runs for each sample. The others are fetched when they are read, or have no use."""
@@ -151,14 +160,6 @@ class Runner:
             return self._function(node)(self._constant(operand(node)))
         item = attributes.fetch(self._graph, node.target)
         return self._moved(item.detach()) if isinstance(item, Tensor) else item
-
-
-def _shortcuts(graph: GraphModule, watched: Collection[Node], call: Compute | None) -> dict[Node, Callable[..., Any]]:
-    """Where a `call` models float16, that gets the convs in float16, and all attention."""
-    convs = conv_functions(graph)
-    if call:
-        return {conv: function for conv, function in convs.items() if not runs_half(conv)}
-    return convs | attention_functions(graph, watched)
 
 
 def _call(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -26,7 +26,8 @@ from xnnquant.engine.search.weight_noise import WeightNoises
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten, is_float32, operand, tensor_inputs
+from xnnquant.graph.nodes import aten, is_float32, operand, sole_user, tensor_inputs
+from xnnquant.graph.shortcuts import attention_functions
 
 Ranges = Mapping[str, ActivationFakeQuant]  # by the name of their tensor
 
@@ -85,7 +86,11 @@ class Noises:
         """The tensors whose values and gradients `add` needs."""
         nodes = {node for unit in self._units for node in unit.nodes}
         nodes.update(source for node in list(nodes) for source in tensor_inputs(node))
-        return {node for node in nodes.union(self._rounded) if is_float32(node) and not marks.is_constant(node)}
+        nodes.update(self._rounded)
+        # The scores of a long attention would take most of a pass, and calibration has bounded their noise.
+        tiled = attention_functions(self._graph)
+        nodes -= {node for node in tiled if sole_user(node) in tiled and marks.HALF_NOISE in node.meta}
+        return {node for node in nodes if is_float32(node) and not marks.is_constant(node)}
 
     def add(self, found: Gradients) -> None:
         self.samples += 1
