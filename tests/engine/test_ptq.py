@@ -248,3 +248,13 @@ def test_a_poor_result_is_seen_behind_a_blank_sample_and_in_any_output(answer):
             quantizer=everywhere(STATIC),
             recovery=Recovery(smooth=False),
         )
+
+
+@pytest.mark.parametrize("peak", [50.0, 55.0, 60.0, 65.0, 70.0])
+def test_what_an_activation_cuts_off_stays_cut_off(peak):
+    """The range starts at -3, where hardswish reaches zero. Its lowest step must not lie above that."""
+    model = chain(conv(1, 1, 1, bias=False), nn.Hardswish())
+    model[0].weight.data.fill_(1)
+    samples = [torch.linspace(-20, peak, 128 * 128).view(1, 1, 128, 128) * (1 - index / 100) for index in range(8)]
+    result = quantize(model, samples, quantizer=everywhere(STATIC), recovery=Recovery(correct_bias=False))
+    assert not result.module(torch.full((1, 1, 128, 128), -10.0)).any()

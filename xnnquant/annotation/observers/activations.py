@@ -189,6 +189,21 @@ class ActivationFakeQuant(FakeQuant):
             scale, zero_point = self.observer.calculate_qparams()
             ends = self.bounds.new_tensor([self.grid.qmin, self.grid.qmax])
             return (ends - float(zero_point)) * float(scale)
+        estimate = self._from_what_was_seen()
+        return estimate if self.trains or self.trained else self._past_the_clip(estimate)
+
+    def _past_the_clip(self, ends: Tensor) -> Tensor:
+        """A whole zero point moves the grid by up to half a step. Were an end then short of the reader's limit, all the
+        values that the reader cuts off would come out alike, and wrong.
+        """
+        if self.clip is None or not ends[0] < 0 < ends[1]:
+            return ends
+        limits = ends.new_tensor(self.clip)
+        within = ends.clamp(*self.clip)
+        step = (within[1] - within[0]) / max(self.grid.qmax - self.grid.qmin - 1, 1)
+        return torch.where(within == limits, limits + ends.new_tensor([-0.5, 0.5]) * step, ends)
+
+    def _from_what_was_seen(self) -> Tensor:
         if self.histogram is None or self.trained or not self.histogram.counts.any():
             return self.bounds
         if self.method == "percentile":

@@ -80,6 +80,8 @@ def _weighed_histograms(
 def _best_range(fake_quant: ActivationFakeQuant, usual: Tensor, values: Tensor, weights: Tensor) -> Tensor:
     bounds, histogram = fake_quant.bounds, fake_quant.histogram
     ends = torch.stack([usual, bounds, *(histogram.percentile_range(bounds, tail) for tail in _TAILS if histogram)])
+    if fake_quant.clip:  # the values at a reader's limit have no gradient, and would get one in a narrower range
+        ends = torch.where(bounds == bounds.new_tensor(fake_quant.clip), bounds, ends)
     lows, highs = ends[:, 0].clamp(max=0), ends[:, 1].clamp(min=0)
     below, above = (
         (side.clamp(min=0).double().square() @ weights) for side in (lows[:, None] - values, values - highs[:, None])

@@ -22,7 +22,7 @@ _WORTH_BELOW_THE_GOAL = 0.1
 _SPARE_DB = 0.3
 SPARE_WORK = 0.02
 _SPARE_BYTES = 0.005
-_WORK_FOR_A_MARGIN = 0.04
+_WORK_FOR_A_MARGIN = 0.08
 # Above this, the noise of a program is less than that of a 7-bit input, and can be traded freely.
 AMPLE_DB = 42.0
 _SHORTFALLS_DB = (0, 1, 2, 4, 8)  # tried in turn, where the last decibels may cost more than they are worth
@@ -58,12 +58,15 @@ def for_a_poor_model(table: Table, present: Chosen, sqnr: float, float_bytes: fl
 
 def _with_a_margin(table: Table, least: Chosen, most_bytes: float) -> Chosen:
     """Other samples will show more noise or less. So the decibels that cost next to nothing are taken too."""
-    now = table.cost(least)
-    most_work = now.work * (1 + _WORK_FOR_A_MARGIN)
-    budget = Budget("work", most_bytes, most_work, least_worth_of_noise=_worth_of_noise(now))
-    chosen = choose(table, budget)
-    is_cleaner = gain(table, least, chosen) > _SPARE_DB
-    return chosen if is_cleaner and budget.is_met_by(table.cost(chosen)) else least
+    most_work = table.cost(least).work * (1 + _WORK_FOR_A_MARGIN)
+    chosen = least
+    while True:  # with less noise, a decibel is less noise too
+        worth = _worth_of_noise(table.cost(chosen))
+        budget = Budget("work", most_bytes, most_work, least_worth_of_noise=worth)
+        cleaner = choose(table, budget)
+        if gain(table, chosen, cleaner) <= _SPARE_DB or not budget.is_met_by(table.cost(cleaner)):
+            return chosen
+        chosen = cleaner
 
 
 def _towards(table: Table, present: Chosen, sqnr: float, most_bytes: float) -> Chosen:
@@ -109,6 +112,7 @@ def with_only_finer_options(table: Table, present: Chosen) -> Table:
 
 
 def _worth_of_noise(cost: Cost) -> float:
+    """In units of work, above the goal."""
     per_decibel = cost.noise * math.log(10) / 10
     return _WORTH_ABOVE_THE_GOAL * cost.work / per_decibel if per_decibel else 0.0
 
