@@ -75,9 +75,9 @@ class _Scores:
         count = self.keys.shape[2]
         biases = [each.expand(stacks, rows, count) for each in self.biases]
         if torch.is_grad_enabled():  # this operator keeps no scores for its backward pass either
-            operands = [each[None].contiguous() for each in (self.queries, self.keys.mT, values)]
+            query, key, value = (each[None].contiguous() for each in (self.queries, self.keys.mT, values))
             mask = functools.reduce(torch.add, biases) if biases else None
-            return F.scaled_dot_product_attention(*operands, attn_mask=mask, scale=1.0)[0]
+            return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=1.0)[0]
         result = values.new_empty(stacks, rows, values.shape[2])
         step = max(_SCORES_AT_ONCE // max(count, 1), 1)
         for stack in range(stacks):

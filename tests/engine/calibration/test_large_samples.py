@@ -38,7 +38,7 @@ def test_only_a_few_large_answers_are_kept(monkeypatch):
 
 
 def test_a_few_large_calls_show_what_arm_loses_in_float16():
-    model, samples = chain(nn.Linear(512, 8)), [(torch.randn(1400, 512),) for _ in range(8)]
+    model, samples = chain(nn.Linear(512, 8)), [(torch.randn(2100, 512),) for _ in range(8)]
     result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(torch.float16))
     with pytest.raises(xnnquant.ProgramError, match="too inaccurate"):
         result.to_pte(min_sqnr=55)  # adding in float32 gives over 60 dB

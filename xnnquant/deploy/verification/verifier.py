@@ -18,7 +18,7 @@ from xnnquant.deploy.verification.expectation import SOUND_DB, Expectation, leas
 from xnnquant.deploy.verification.truth import AT_SIZE_ONE, Answered, Truth, answers_of
 from xnnquant.deploy.verification.verdict import Verdict, verdict_on
 from xnnquant.deploy.verification.yardstick import Forms, Yardstick
-from xnnquant.engine.calibration.sample_counts import enough
+from xnnquant.engine.calibration.sample_counts import enough, is_tiny
 from xnnquant.engine.measure.errors import OutputError
 from xnnquant.errors import ProgramError
 from xnnquant.graph.attributes import state_paths
@@ -112,10 +112,10 @@ class Verifier:
     def _as_on_arm_by_a_few(
         self, results: Sequence[Outputs], measured: list[OutputError], yardstick: Yardstick
     ) -> list[OutputError] | None:
-        """Modelling Arm's error is slow. Where calls are large, a few stand for all, unless they come near to ruin."""
+        """Modelling Arm's error is slow. Unless the model is tiny, a few sound calls stand for all."""
         count = max(enough(graph, _CALLS_ON_ARM) for graph in self.float_graphs.values())
         has_decisions = any(error.form.follows_a_choice for error in measured)
-        if count == _CALLS_ON_ARM or len(self.converted) > 1 or has_decisions:
+        if all(map(is_tiny, self.float_graphs.values())) or len(self.converted) > 1 or has_decisions:
             return None
         first = yardstick.errors(results[:count], self.converted)
         modelled = self._as_on_arm(first, yardstick, count)
