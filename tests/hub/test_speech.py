@@ -142,6 +142,8 @@ def test_the_report(built):
     assert figures["bytes"] == (built[1] / "model.pte").stat().st_size
     assert 0 < figures["kl"] < 0.01 and figures["agreement"] > 0.8 and figures["real_time_factor"] > 0
     assert str(report).startswith("Word errors against float") and "synthetic voice" in report.to_html()
+    assert len(report.work.program) > 1
+    assert all(f"work of {method} on a phone" in report.summary for method in report.work.program)
     rows = {row.name: row for row in report.layers}
     for name in ("model.encoder.conv1", "model.decoder.layers.0.encoder_attn.k_proj", "proj_out"):
         assert (rows[name].precision, rows[name].own_sqnr > 30) == ("dynamic int8", True)

@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim
 
 import xnnquant
-from tests.kit import STATIC, OneInputNet, draws, everywhere, mlp
+from tests.kit import STATIC, Net, OneInputNet, draws, everywhere, mlp
 from xnnquant.config.recovery import PLAIN_ROUNDING
 
 
@@ -52,3 +52,16 @@ def test_the_float_model_is_not_charged_for_smoothing():
     )
     assert smoothed.program["forward"] > 1.05 * plain.program["forward"]
     assert smoothed.float_program["forward"] == pytest.approx(plain.float_program["forward"], rel=0.04)
+
+
+def test_a_write_into_a_cache_costs_the_same_in_a_larger_one():
+    def forward(m, x, position):
+        m.cache[position] = m.fc(x)
+        return m.cache[:4].sum(0)
+
+    inputs = torch.randn(1, 64), torch.tensor([2])
+    small, large = (
+        quantized(Net(forward, fc=nn.Linear(64, 64), cache=torch.zeros(slots, 64)), inputs).report.work
+        for slots in (8, 4096)
+    )
+    assert small == large

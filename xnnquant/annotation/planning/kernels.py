@@ -377,6 +377,9 @@ def _portable(node: Node) -> Amounts:
         return _amounts("portable reduction", calls=1, elements=products)
     if name in ("index_put", "index_copy"):  # into state, in place
         return _amounts("portable copy", calls=1, elements=_elements(sources[-1]))
+    if name == "copy":  # a store into the state, which such a write has made already
+        is_written = calls(sources[-1], aten.index_put.default)
+        return Amounts() if is_written else _amounts("portable copy", calls=1, elements=_elements(node))
     kind = _PORTABLE.get(name, "portable")
     if name in ("index", "index_select") and _picks_whole_rows(node):
         kind = "portable copy"
@@ -401,7 +404,9 @@ _KERNELS: dict[Any, _Kernel] = {
     **dict.fromkeys((aten.max_pool2d.default, aten.avg_pool2d.default), _pool),
     aten.upsample_bilinear2d.vec: _resize,
     **dict.fromkeys((aten.permute.default, aten.permute_copy.default), _permute),
-    **dict.fromkeys((aten.cat.default, aten.slice.Tensor, aten.constant_pad_nd.default), _partial_copy),
+    **dict.fromkeys(
+        (aten.cat.default, aten.slice.Tensor, aten.narrow.default, aten.constant_pad_nd.default), _partial_copy
+    ),
     **dict.fromkeys((aten.layer_norm.default, aten.group_norm.default, aten.instance_norm.default), _norm),
 }
 

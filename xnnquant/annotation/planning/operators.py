@@ -1,4 +1,7 @@
-"""What XNNPACK runs in int8, and on what conditions. Adding an operator is one row here and one test."""
+"""What XNNPACK runs in int8, and on what conditions. Adding an operator is one row here and one test.
+
+Its cost follows from the kernel that `kernels.py` gives it.
+"""
 
 import enum
 from collections.abc import Callable
