@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.export import Dim
 
 import xnnquant
-from tests.kit import TARGETS, Net, everywhere, least_sqnr, sqnr
+from tests.kit import TARGETS, Net, OneInputNet, draws, everywhere, least_sqnr, sqnr
 from xnnquant.annotation.planning.half import runs_half
 from xnnquant.annotation.rewrites.heads import split_large_attention
 from xnnquant.graph import marks
@@ -148,3 +149,16 @@ def test_the_measured_noise_is_that_of_arms_kernels():
     noise = (noisy.softmax(-1) @ inputs[2] - expected).square().mean() + attention.result.meta[marks.HALF_NOISE].mean()
     ((actual,),) = EmulatedArm("cortex-a76").run(result.to_pte(), [Call("forward", list(inputs))])
     assert float((actual - expected).square().mean() / noise) == pytest.approx(1, abs=0.5)
+
+
+@pytest.mark.parametrize(("longest", "products"), [(512, 2), (4096, 1)])
+def test_the_default_puts_an_attention_that_is_most_of_the_work_into_float16(longest, products):
+    def attend(m, x):
+        return m.out(F.scaled_dot_product_attention(x, m.key(x), x))
+
+    model = OneInputNet(attend, key=nn.Linear(WIDTH, WIDTH), out=nn.Linear(WIDTH, WIDTH))
+    samples = draws(1, 256, WIDTH)
+    shapes = ({1: Dim("tokens", max=longest)},)
+    for target, count in (("phone", products), ("x86", 0)):
+        result = xnnquant.quantize(model, samples[0], samples, dynamic_shapes=shapes, target=target)
+        assert half_operators(result).count("bmm") == count

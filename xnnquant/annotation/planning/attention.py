@@ -6,10 +6,10 @@ that reads it. So any mask means what it does in the model, also one of float32'
 
 import math
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from xnnquant.graph import marks
-from xnnquant.graph.attention import Attention, attention_of, attentions
+from xnnquant.graph.attention import Attention, attention_of
 from xnnquant.graph.nodes import has_fixed_sizes, operand, shape
 from xnnquant.graph.torch_private import size_range
 
@@ -20,12 +20,8 @@ _TERMS_IN_A_CHUNK = 256
 _MOST_KEYS_IN_ONE_SUM = 1024
 
 
-def attention_groups(graph: GraphModule) -> list[list[Node]]:
-    """For each attention, the nodes that go to float16 together."""
-    return [half_nodes(attention) for attention in attentions(graph)]
-
-
 def half_nodes(attention: Attention) -> list[Node]:
+    """Those that go to float16 together."""
     return [node for node in attention.nodes if not _obstacle(attention, node)]
 
 

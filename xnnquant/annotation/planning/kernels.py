@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.fx import Node
 
+from xnnquant.annotation.planning.attention import chunk_count
 from xnnquant.annotation.rewrites.no_ops import DROPOUTS
 from xnnquant.config.precisions import Floats, Precision, activation_dtype
 from xnnquant.config.schemes import Scheme
@@ -242,7 +243,12 @@ def _product(node: Node, precision: Precision) -> Amounts:
     columns = example_shape(right)[-1] if len(example_shape(right)) > 1 else 1
     stacks = _elements(node) // max(rows * columns, 1)
     packing = _amounts(f"{_type_name(precision)} packing", elements=_elements(right))
-    return _matrix("product", precision, rows, columns, depth, 1, stacks) + packing
+    chunks = chunk_count(node) if precision is Floats.FLOAT16 and calls(node, aten.bmm.default) else 1
+    if chunks == 1:
+        return _matrix("product", precision, rows, columns, depth, 1, stacks) + packing
+    products = _matrix("product", precision, rows, columns, math.ceil(depth / chunks), 1, stacks * chunks)
+    slices = _copy(_elements(left) + _elements(right), stacks * (rows + 1) * chunks, torch.float16)
+    return products + packing + slices
 
 
 def _attention(node: Node, precision: Precision) -> Amounts:

@@ -124,7 +124,8 @@ def _open_precisions(unit: Unit, with_half: bool, schemes: Schemes) -> list[Prec
     if kind_of(head) is not Kind.EMBEDDING:
         precisions.append(FLOAT32)
     has_known_range = not any(marks.NO_RANGE in node.meta for node in unit.nodes)
-    if with_half and has_known_range and not half_obstacle(head):
+    first = unit.nodes[0]  # an attention's scores may be float16 where its sum of values cannot
+    if with_half and has_known_range and not (half_obstacle(head) and half_obstacle(first)):
         precisions.append(FLOAT16)
     return list(dict.fromkeys(precisions))
 
