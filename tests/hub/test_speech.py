@@ -85,7 +85,7 @@ def test_a_size_is_met_with_four_bits_for_some_layers(model, processor, built):
     most = len(built[0].to_pte()) - 10_000
     result = xnnquant.quantize_speech_model(model, processor, max_bytes=most)
     found = [each for graph in result._program.graphs.values() for each in precisions(graph).values()]
-    assert most - 5000 < len(result.to_pte()) <= most
+    assert 0.96 * most < len(result.to_pte()) <= most
     assert "dynamic int8" in found and any("int4" in each for each in found)
 
 

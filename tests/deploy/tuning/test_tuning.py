@@ -33,6 +33,22 @@ def test_spends_precision_where_it_matters(budget, major, minor):
     assert "met the budget" in result.report.notes[-1]
 
 
+def test_a_float16_model_is_ranked_too():
+    model, data = unequal().half(), [each.half() for each in samples()]
+    found = precisions(tune(model, data[0], data, min_sqnr=35).module)
+    assert "int8" in found["major"] and "int4" in found["minor"]
+
+
+def test_a_table_stays_float_where_int8_would_miss_the_budget():
+    def forward(m, ids):
+        rows = m.table(ids)
+        return rows + 1e-4 * m.fc(rows)
+
+    model = Net(forward, table=nn.Embedding(50, 64), fc=nn.Linear(64, 64))
+    data = [torch.randint(50, [32]) for _ in range(8)]
+    assert set(tune(model, data[0], data, min_sqnr=60).weights) == {"fc.weight"}
+
+
 def test_the_choice_is_ordinary_selectors(tmp_path):
     model, data = unequal(), samples()
     result = tune(model, data[0], data, min_sqnr=10, quantizer=XNNPACKQuantizer().set_module_name("minor", None))

@@ -88,7 +88,7 @@ def _promising_changes(program: Program, graph: GraphModule, observed: GraphModu
     better = {name: _better_precisions(own[0].head, with_half) for name, own in calls.items()}
     for name, own in calls.items():
         for unit in own:
-            unit.precisions += better[name]
+            unit.precisions = list(dict.fromkeys([*unit.precisions, *better[name]]))
     table = measure(graph, observed, units, program.dataset, program.settings.target, _PASSES)
 
     def noise(own: Sequence[Unit], precision: Precision | None = None) -> float:

@@ -90,7 +90,7 @@ class Noises:
         # The scores of a long attention would take most of a pass, and calibration has bounded their noise.
         tiled = attention_functions(self._graph)
         nodes -= {node for node in tiled if sole_user(node) in tiled and marks.HALF_NOISE in node.meta}
-        return {node for node in nodes if is_float32(node) and not marks.is_constant(node)}
+        return {node for node in nodes if is_float32(node) and not marks.is_constant(node)} | self._weights.wanted
 
     def add(self, found: Gradients) -> None:
         self.samples += 1

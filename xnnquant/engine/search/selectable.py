@@ -48,6 +48,8 @@ class SelectableTable:
         for unit in self._units:
             if not self._is_selectable(unit):
                 unit.precisions = unit.precisions[:1]
+            elif unit.is_open and FLOAT32 not in unit.precisions:  # the default never gives a table that
+                unit.precisions.append(FLOAT32)
         self._names = layer_selectors(graph)
         self._leaders = {} if for_speed else self._find_leaders()
         measured = measure(

@@ -16,6 +16,7 @@ from xnnquant.config.grids import WeightGrid
 from xnnquant.engine.algorithms.gptq import remaining_noise
 from xnnquant.engine.calibration.sensitivity import Gradients
 from xnnquant.engine.calibration.statistics import RowLimit
+from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import operand
@@ -36,6 +37,12 @@ class WeightNoises:
         self._grams: dict[Node, Any] = defaultdict(float)
         self._rows_seen = Counter[Node]()
 
+    @property
+    def wanted(self) -> set[Node]:
+        """The tensors whose values and gradients `add` needs."""
+        nodes = {*self._layers, *map(_input_of, self._layers)}
+        return {node for node in nodes if not marks.is_constant(node)}
+
     @torch.no_grad()
     def add(self, found: Gradients) -> None:
         layers = [node for node in self._layers if node in found and _input_of(node) in found]
@@ -43,14 +50,14 @@ class WeightNoises:
         powers = {}
         for source in dict.fromkeys(map(_input_of, layers)):
             tensor, _ = found[source]
-            rows = tensor.reshape(-1, tensor.shape[-1])
+            rows = tensor.reshape(-1, tensor.shape[-1]).float()
             rows = rows * RowLimit().factors(rows)
             self._grams[source] += rows[:, :_SAMPLED_COLUMNS].T @ rows[:, :_SAMPLED_COLUMNS]
             self._rows_seen[source] += len(rows)
             powers[source] = rows.square_()
         for node in layers:
             _, gradient = found[node]
-            gradient = gradient.reshape(-1, gradient.shape[-1]).square()
+            gradient = gradient.reshape(-1, gradient.shape[-1]).float().square()
             power = powers[_input_of(node)]
             self._rows[node] += power.sum(1) @ gradient
             self._columns[node] += gradient.sum(1) @ power
@@ -59,7 +66,7 @@ class WeightNoises:
     def of(self, node: Node, grid: WeightGrid) -> float:
         if node not in self._rows:
             return 0.0
-        weight = evaluate(self._graph, operand(node, 1 if Layer.of(node) else 0))
+        weight = evaluate(self._graph, operand(node, 1 if Layer.of(node) else 0)).float()
         sampled = weight[:: math.ceil(len(weight) / _SAMPLED_ROWS)]
         importance = self._columns[node] / self._columns[node].mean().clamp(min=1e-30)
         errors = (grid.simulate(sampled, grid.least_error_scale(sampled)) - sampled).square() @ importance
