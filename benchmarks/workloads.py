@@ -23,7 +23,6 @@ TEXT_WINDOWS = 48
 SPEECH_CLIPS = 16
 CALIBRATION_PHOTOS = range(0, 1000, 32)
 UNSEEN_PHOTOS = [index for index in range(1000) if index % 8]
-DETECTOR_SIDE = 320
 
 Sample = tuple[Tensor, ...]
 
@@ -68,8 +67,8 @@ class Detections(nn.Module):
         return torch.cat([found.pred_boxes, scores], -1)
 
 
-def _photo(data: Path, index: int, mean: tuple, std: tuple, side: int = 224) -> Sample:
-    picture = Image.open(data / "imagenet" / f"{index:03}.jpg").convert("RGB").resize((side, side), Image.BILINEAR)
+def _photo(data: Path, index: int, mean: tuple, std: tuple) -> Sample:
+    picture = Image.open(data / "imagenet" / f"{index:03}.jpg").convert("RGB")
     image = (torch.from_numpy(np.array(picture)) / 255 - torch.tensor(mean)) / torch.tensor(std)
     return (image.permute(2, 0, 1)[None].contiguous(),)
 
@@ -89,7 +88,7 @@ def detector(name: str, data: Path) -> Workload:
     """The photos have no boxes, so it is scored against the float model's detections."""
 
     def photo(index: int) -> Sample:
-        return _photo(data, index, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD, DETECTOR_SIDE)
+        return _photo(data, index, timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
 
     model = Detections(transformers.AutoModelForObjectDetection.from_pretrained(name))
     return Workload(model, list(map(photo, CALIBRATION_PHOTOS)), list(map(photo, UNSEEN_PHOTOS[::8])), "detections")
