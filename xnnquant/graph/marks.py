@@ -22,7 +22,6 @@ UNSAFE_IN_HALF = "xnnquant.unsafe_in_half"  # why calibration rules float16 out 
 KEY_CENTRE = "xnnquant.key_centre"  # on an attention's scores: what float16 takes off the keys first
 VALUE_CENTRE = "xnnquant.value_centre"  # on its result: the same for the values
 HALF_NOISE = "xnnquant.half_noise"  # on each of its nodes: the variance that float16 adds, with those centres
-FIXED_IN_PROGRAM = "xnnquant.fixed_in_program"  # set on a product whose sizes vary only in calibration
 NO_RANGE = "xnnquant.no_range"  # why calibration cannot know the range of this operator's tensors
 DECISION = "xnnquant.decision"  # what the planner made of it
 CONSTANT = "xnnquant.constant"  # whether the value is independent of the model's inputs

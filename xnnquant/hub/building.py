@@ -46,13 +46,14 @@ def program_of(task: Task, result: ptq.Result, settings: Settings) -> Program:
 
 
 def _converted(graph: TaskGraph, in_float: GraphModule, observed: GraphModule, target: Processor) -> Method:
-    is_quantized = any(decision.scheme for _, decision in decided_nodes(in_float))
-    if is_quantized and graph.cache_samples and target == PHONE:
-        has_fixed_inputs = not graph.captured.signature.variable_axes()
-        half_attention.attend_in_half(in_float, observed, graph.cache_samples, has_fixed_inputs=has_fixed_inputs)
+    graph.last_edit(in_float)
+    half_caches: set[str] = set()
+    if graph.cache_samples and any(decision.scheme for _, decision in decided_nodes(in_float)):
+        half_caches = half_cache.harmless_in_half(in_float, graph.cache_samples)
+    if half_caches and target == PHONE:
+        half_attention.attend_in_half(in_float, observed, half_caches, graph.cache_samples)
     converted = pipeline.convert(observed)
     graph.last_edit(converted)
-    graph.last_edit(in_float)
-    if is_quantized and graph.cache_samples:
-        half_cache.store_in_half(converted, half_cache.harmless_in_half(in_float, graph.cache_samples))
+    if half_caches:
+        half_cache.store_in_half(converted, half_caches)
     return Method(converted, dataclasses.replace(graph.captured, graph=in_float))

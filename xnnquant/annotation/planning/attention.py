@@ -56,7 +56,6 @@ def most_terms(product: Node) -> float:
 
 def chunk_count(product: Node) -> int:
     """How many parts a `bmm` in float16 sums on their own. The delegate slices only tensors of fixed sizes."""
-    is_fixed = marks.FIXED_IN_PROGRAM in product.meta or all(map(has_fixed_sizes, product.all_input_nodes))
-    if not is_fixed:
+    if not all(map(has_fixed_sizes, product.all_input_nodes)):
         return 1
     return max(round(most_terms(product) / _TERMS_IN_A_CHUNK), 1)

@@ -40,15 +40,21 @@ def _caches(graph: GraphModule) -> Iterator[_Cache]:
             yield _Cache(str(operand(write).target), write, reads[0])
 
 
-@torch.no_grad()
-def harmless_in_half(graph: GraphModule, samples: Sequence[Sample]) -> set[str]:
-    """The paths of the caches whose rounding hardly changes the product that reads them."""
+def caches_by_product(graph: GraphModule) -> dict[Node, _Cache]:
+    """Each cache that one product reads, as it is or transposed."""
     products: dict[Node, _Cache] = {}
     for cache in _caches(graph):
         reader = sole_user(cache.read)
         reader = sole_user(reader) if reader and calls(reader, aten.permute.default) else reader
         if reader and calls(reader, aten.bmm.default):
             products[reader] = cache
+    return products
+
+
+@torch.no_grad()
+def harmless_in_half(graph: GraphModule, samples: Sequence[Sample]) -> set[str]:
+    """The paths of the caches whose rounding hardly changes the product that reads them."""
+    products = caches_by_product(graph)
     wanted = {node for product, cache in products.items() for node in (operand(product), cache.read)}
     values, harmless = dict[Node, Tensor](), {cache.path for cache in products.values()}
 
