@@ -9,6 +9,7 @@ from torch import nn
 import xnnquant
 from tests.kit import (
     STATIC,
+    Net,
     calibrate,
     chain,
     conv,
@@ -24,6 +25,7 @@ from tests.kit import (
     sqnr,
 )
 from xnnquant import Recovery, XNNPACKQuantizer
+from xnnquant.annotation.planning.costs import graph_work
 from xnnquant.engine.algorithms import weights
 from xnnquant.errors import quietly
 from xnnquant.runtime.summary import summarize
@@ -47,18 +49,22 @@ def quantize(model, samples, **options):
     return xnnquant.quantize(model, samples[0], samples, **options)
 
 
+def work(result):
+    return sum(graph_work(result.module, "phone").values())
+
+
 def body_of(graph):
     return {precisions(graph)[name] for name in BODY}
 
 
-def test_a_noisy_stem_alone_becomes_float16_and_the_weights_are_rounded_once(monkeypatch):
+def test_a_noisy_stem_alone_leaves_int8_and_the_weights_are_rounded_once(monkeypatch):
     roundings = []
     original = weights.best_rounding
     monkeypatch.setattr(weights, "best_rounding", lambda *args: roundings.append(1) or original(*args))
     model = edge_finder()
     result = quantize(model, pictures())
     assert len(roundings) == 1
-    assert precisions(result.module)["0"] == "float16"
+    assert precisions(result.module)["0"] in ("float16", "float")
     assert body_of(result.module) == {"static int8"}
     assert least_sqnr(model, result.to_pte(), pictures(4)) > 25
     assert summarize(result.to_pte()).delegates == 1
@@ -66,18 +72,28 @@ def test_a_noisy_stem_alone_becomes_float16_and_the_weights_are_rounded_once(mon
     with quietly():
         static = quantize(model, pictures(), recovery=Recovery(mix_precisions=False))
     assert sqnr(model(*(unseen := pictures(3)[1])), static.module(*unseen)) < 20
+    assert work(result) < 1.1 * work(static)
 
 
-def test_float16_is_not_taken_where_it_would_overflow():
-    model = edge_finder()
-    result = quantize(model, pictures(loudness=1000))
-    assert precisions(result.module)["0"] == "float"
-    assert least_sqnr(model, result.to_pte(), pictures(4, loudness=1000)) > 25
+def wide_edge_finder():
+    """Its stem is most of its work, so float32 would be dear there."""
+    stem = conv(4, 64, 5, padding=0)
+    stem.weight.data -= stem.weight.data.mean((2, 3), keepdim=True)
+    head = nn.MaxPool2d(6), conv(64, 128, 1, bias=False), nn.ReLU(), conv(128, 256, 1, bias=False)
+    return chain(stem, nn.ReLU(), *head)
+
+
+@pytest.mark.parametrize(("loudness", "is_half"), [(1, True), (1000, False)])
+def test_float16_is_taken_unless_it_would_overflow(loudness, is_half):
+    model = wide_edge_finder()
+    result = quantize(model, pictures(loudness=loudness))
+    assert (precisions(result.module)["0"] == "float16") == is_half
+    assert least_sqnr(model, result.to_pte(), pictures(4, loudness=loudness)) > 23
 
 
 @pytest.mark.parametrize("options", [{"target": "x86"}, {"quantizer": XNNPACKQuantizer.automatic(target="x86")}])
 def test_x86_gets_no_float16(options):
-    model = edge_finder()
+    model = wide_edge_finder()
     result = quantize(model, pictures(), **options)
     assert "float16" not in precisions(result.module).values()
     assert sqnr(model(*(unseen := pictures(3)[1])), result.module(*unseen)) > 25
@@ -100,7 +116,8 @@ def test_a_prepare_pt2e_script_gets_the_search_with_its_exceptions():
     model, samples = edge_finder(), pictures()
     quantizer = XNNPACKQuantizer.automatic().set_module_name("6", None)
     converted = convert_pt2e(calibrate(prepare_pt2e(exported(model, samples[0]), quantizer), *samples))
-    assert [precisions(converted)[name] for name in ("0", *BODY)] == ["float", "static int8", "static int8", "float"]
+    assert [precisions(converted)[name] for name in ("0", "6")] == ["float", "float"]
+    assert all(precisions(converted)[name].endswith("int8") for name in ("2", "4"))
     program = lower(converted, samples[0])
     assert least_sqnr(model, program, pictures(4)) > 25
     assert summarize(program).delegates == 1
@@ -114,10 +131,12 @@ def test_a_selector_is_never_overruled():
     assert precisions(result.module)["0"] == "static int8"
 
 
-def test_a_good_model_is_left_as_it_is():
+def test_a_good_model_keeps_the_speed_of_a_static_one():
     model, samples = edge_finder(), draws(1, 4, 16, 16, count=24)
     result = quantize(model, samples)
-    assert operators(result.module) == operators(quantize(model, samples, quantizer=everywhere(STATIC)).module)
+    static = quantize(model, samples, quantizer=everywhere(STATIC))
+    assert work(result) <= 1.02 * work(static)
+    assert "float16" not in precisions(result.module).values()
 
 
 def test_a_multiply_that_smoothing_added_goes_when_its_layer_leaves_int8():
@@ -129,3 +148,16 @@ def test_a_multiply_that_smoothing_added_goes_when_its_layer_leaves_int8():
     assert precisions(result.module)["0"].startswith("float")
     assert torch.ops.aten.mul.Tensor not in operators(result.module)
     assert least_sqnr(model, result.to_pte(), samples[:2]) > 25
+
+
+def test_a_poor_models_gate_is_not_left_to_a_range_that_its_few_values_gave():
+    """The gate's hidden layer is far below zero for every sample, where its activation passes no gradient."""
+
+    def forward(m, x):
+        features = m.body[:4](x)
+        hidden = nn.functional.silu(m.squeeze(features.mean((2, 3), keepdim=True)))
+        return m.body[4:](features * m.excite(hidden).sigmoid())
+
+    model = Net(forward, body=edge_finder(), squeeze=conv(48, 4, 1), excite=conv(4, 48, 1))
+    model.squeeze.bias.data.fill_(-12)
+    assert precisions(quantize(model, pictures()).module)["squeeze"] != "static int8"

@@ -26,12 +26,13 @@ from xnnquant.engine.search.weight_noise import WeightNoises
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten, is_float32, operand, sole_user, tensor_inputs
+from xnnquant.graph.nodes import aten, example_shape, is_float32, operand, sole_user, tensor_inputs
 from xnnquant.graph.shortcuts import attention_functions
 
 Ranges = Mapping[str, ActivationFakeQuant]  # by the name of their tensor
 
 _INT8 = ActivationGrid(-128, 127)
+_OUT_OF_RANGE = 1 / 32  # the share of calls that pass the extremes of a few dozen samples
 
 
 class _Source:
@@ -142,7 +143,15 @@ class Noises:
         return layer.apply(source, weight, bias).sub_(exact)
 
     def of_rounding(self, tensor: Node) -> float:
-        return self._mean(tensor)
+        return self._mean(tensor) + self._risk(tensor)
+
+    def _risk(self, tensor: Node) -> float:
+        """Of a map with one position, such as a gate's. It has few values, each steers a whole channel, and where they
+        are saturated they have no gradient. Now and then a call has one far out of range, which loses its channel.
+        """
+        if tensor not in self._maps or any(size != 1 for size in example_shape(tensor)[2:]):
+            return 0.0
+        return _OUT_OF_RANGE / max(example_shape(tensor)[1], 1)
 
     def of_unit(self, unit: Unit, precision: Precision) -> float:
         """A static unit's includes the rounding of its results."""
@@ -151,7 +160,7 @@ class Noises:
             return of_the_input + self._weights.of(unit.head, precision.weights) / max(self.samples, 1)
         noise = self._mean((unit.name, precision))
         if _is_static(precision):
-            noise += sum(map(self._mean, _rounded(unit)))
+            noise += sum(map(self.of_rounding, _rounded(unit)))
         return noise
 
     def _mean(self, key: Hashable) -> float:
