@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from xnnquant.annotation.rewrites.heads import split_large_attention
+from xnnquant.annotation.conversion.heads import split_large_attention
 from xnnquant.capture.exporting import Captured
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from xnnquant.annotation.rewrites.heads import split_large_attention
+from xnnquant.annotation.conversion.heads import split_large_attention
 from xnnquant.graph.nodes import aten, calls_to
 
 
