@@ -82,7 +82,8 @@ def _judged_alike(methods: Graphs, dataset: Dataset) -> list[Graphs]:
 
 def _run_alike(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
     engine = _Engine(methods, dataset, settings)
-    engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
+    with progress.stage("Choosing scales"):
+        engine.rescale_channels()  # 1. Rotation, equalization and smoothing, which keep the float result.
     engine.observe()  # 2. Insert the fake quantizers, and give them ranges.
     engine.search_ranges()  # 3. Choose each range by its effect on the output.
     engine.choose_precisions()  # 4. The search, for the operators that no selector has decided.
@@ -92,6 +93,7 @@ def _run_alike(methods: Graphs, dataset: Dataset, settings: Settings) -> Result:
 
 
 @torch.no_grad()
+@progress.stage("Rescaling channels")
 def rescale(methods: Graphs, dataset: Dataset, settings: Settings) -> tuple[Graphs, list[Gain]]:
     """Only the first step, for a search that ranks the layers afterwards."""
     rescaled: dict[str, GraphModule] = {}
@@ -159,7 +161,6 @@ class _Engine:
         self._score = self._score or self.judge.score(self.graphs)
         return self._score
 
-    @progress.stage("Rescaling channels")
     def rescale_channels(self) -> None:
         for name, graph in self.graphs.items():
             unvaried_inputs.apply(graph, self.dataset.unvaried.get(name, ()), is_strict=self.settings.strict)
