@@ -143,13 +143,15 @@ class XNNPACKQuantizer(Quantizer):
 
     def save_recipe(self, path: PathLike) -> None:
         """Write the selectors as a YAML file, or as JSON if `path` ends in `.json`."""
-        recipes.write_recipe(path, _selectors(self), self.strict)
+        recipes.write_recipe(path, settings_of(self, None))
 
     @classmethod
     def from_recipe(cls, path: PathLike) -> Self:
         """Read a recipe. Nothing that the file names is imported or run."""
-        selectors, strict = recipes.read_recipe(path)
-        return _with_selectors(cls(strict=strict).set_global(selectors.global_config), selectors)
+        settings = recipes.read_recipe(path)
+        quantizer = cls(strict=settings.strict).set_global(settings.selectors.global_config)
+        quantizer.target = settings.target
+        return _with_selectors(quantizer, settings.selectors)
 
     @classmethod
     def get_supported_quantization_configs(cls) -> list[QuantizationConfig]:

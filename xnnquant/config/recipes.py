@@ -3,16 +3,17 @@
 import inspect
 import re
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 import torch
 
 from xnnquant.config import recipe_file
-from xnnquant.config.precisions import FLOAT16
+from xnnquant.config.precisions import FLOAT16, PHONE, Processor
 from xnnquant.config.presets import OBSERVERS, get_symmetric_quantization_config
 from xnnquant.config.recipe_file import Location
 from xnnquant.config.schemes import read_config
 from xnnquant.config.selectors import AUTOMATIC, FLOAT, Config, Selectors, type_key
+from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, FileFormatError, closest
 from xnnquant.files import PathLike
 from xnnquant.graph import origins
@@ -22,9 +23,9 @@ RECIPE_VERSION = 1
 _DEFAULTS = {
     name: each.default for name, each in inspect.signature(get_symmetric_quantization_config).parameters.items()
 }
-_WORDS = {"observer": OBSERVERS, "power_of_two": ("nearest", "floor")}
+_WORDS = {"observer": OBSERVERS, "power_of_two": ("nearest", "floor"), "target": get_args(Processor)}
 _OTHER_BOOLEANS: dict[str | None, bool] = {"yes": True, "on": True, "no": False, "off": False}
-_SECTIONS = ("version", "strict", "global", "operator_types", "module_types", "module_names")
+_SECTIONS = ("version", "strict", "target", "global", "operator_types", "module_types", "module_names")
 _FLOATS = (FLOAT, FLOAT16.value)
 _REGEX = "regex:"
 _TORCH_MODULES = {
@@ -33,15 +34,16 @@ _TORCH_MODULES = {
 _SHORT_NAMES = {full: short for short, full in _TORCH_MODULES.items()}
 
 
-def write_recipe(path: PathLike, selectors: Selectors, strict: bool) -> None:
-    recipe_file.write(path, to_document(selectors, strict))
+def write_recipe(path: PathLike, settings: Settings) -> None:
+    recipe_file.write(path, to_document(settings))
 
 
-def read_recipe(path: PathLike) -> tuple[Selectors, bool]:
+def read_recipe(path: PathLike) -> Settings:
     return from_document(*recipe_file.read(path))
 
 
-def to_document(selectors: Selectors, strict: bool) -> dict[str, Any]:
+def to_document(settings: Settings) -> dict[str, Any]:
+    selectors = settings.selectors
     if selectors.filter_fn is not None:
         raise ConfigError(
             "A recipe cannot hold a filter function. Say the same with set_module_name(name, None), "
@@ -56,7 +58,9 @@ def to_document(selectors: Selectors, strict: bool) -> dict[str, Any]:
         "module_types": types,
         "module_names": {_write_name(name): config for name, config in selectors.module_names.items()},
     }
-    document = {"version": RECIPE_VERSION, "strict": bool(strict), "global": everything}
+    document = {"version": RECIPE_VERSION, "strict": bool(settings.strict), "global": everything}
+    if settings.target != PHONE:
+        document["target"] = settings.target
     for section, configs in sections.items():
         if configs:
             document[section] = {key: _write_config(config, key) for key, config in configs.items()}
@@ -86,7 +90,7 @@ def _write_config(config: Config, selector: str) -> Any:
     return {name: value for name, value in arguments.items() if value != _DEFAULTS[name] or name == "is_per_channel"}
 
 
-def from_document(document: Any, location: Location | None = None) -> tuple[Selectors, bool]:
+def from_document(document: Any, location: Location | None = None) -> Settings:
     location = location or Location("the recipe")
     version = document.get("version") if isinstance(document, dict) else None
     if type(version) is int and version > RECIPE_VERSION:
@@ -108,7 +112,9 @@ def from_document(document: Any, location: Location | None = None) -> tuple[Sele
         for key, config in _mapping(sections.get(section) or {}, location / section).items():
             where = location / section / key
             getattr(selectors, section)[read_key(key, where)] = _read_config(config, where, _FLOATS)
-    return selectors, _read_argument("strict", sections.get("strict", False), False, location / "strict")
+    strict = _read_argument("strict", sections.get("strict", False), False, location / "strict")
+    target = _read_argument("target", sections.get("target", PHONE), PHONE, location / "target")
+    return Settings(selectors, strict, target=target)
 
 
 def _refuse(location: Location, problem: str) -> NoReturn:

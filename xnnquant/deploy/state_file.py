@@ -92,11 +92,11 @@ def _restore(node: Node, described: dict[str, Any]) -> None:
 def _recipe(settings: Settings, graph: GraphModule) -> dict[str, Any]:
     """The selectors, or where a recipe cannot hold them, the same decisions layer by layer."""
     try:
-        return recipes.to_document(settings.selectors, settings.strict)
+        return recipes.to_document(settings)
     except ConfigError:
         decisions = [decision for _, decision in decided_nodes(graph) if decision.weight and ":" not in decision.name]
         names: Any = {each.name.partition("#")[0]: _config_of(each) for each in decisions}
-        return recipes.to_document(Selectors(module_names=names, is_automatic=True), strict=False)
+        return recipes.to_document(Settings(Selectors(module_names=names, is_automatic=True), target=settings.target))
 
 
 def _config_of(decision: Decision) -> Config:
@@ -173,7 +173,7 @@ class SavedState:
         return decode_graph(self.header["graph"], self.tensors, _restore, input_names)
 
     def program(self, method: Method, truth: Truth) -> Program:
-        settings = Settings(*recipes.from_document(self.header["recipe"]))
+        settings = recipes.from_document(self.header["recipe"])
         gains = [Gain(**gain) for gain in self.header["recovery"]]
         return Program({FORWARD: method}, settings, truth, gains, list(self.header["notes"]), is_restored=True)
 

@@ -10,6 +10,7 @@ import xnnquant
 from tests.kit import (
     STATIC,
     Net,
+    OneInputNet,
     calibrate,
     chain,
     conv,
@@ -92,12 +93,14 @@ def test_float16_is_taken_unless_it_would_overflow(loudness, is_half):
 
 
 @pytest.mark.parametrize("options", [{"target": "x86"}, {"quantizer": XNNPACKQuantizer.automatic(target="x86")}])
-def test_x86_gets_no_float16(options):
+def test_x86_gets_no_float16(options, tmp_path):
     model = wide_edge_finder()
     result = quantize(model, pictures(), **options)
     assert "float16" not in precisions(result.module).values()
     assert sqnr(model(*(unseen := pictures(3)[1])), result.module(*unseen)) > 25
     assert pickle.loads(pickle.dumps(result.quantizer)).target == "x86"
+    result.quantizer.save_recipe(tmp_path / "recipe.yaml")
+    assert XNNPACKQuantizer.from_recipe(tmp_path / "recipe.yaml").target == "x86"
 
 
 def test_an_unknown_target_is_named():
@@ -161,3 +164,38 @@ def test_a_poor_models_gate_is_not_left_to_a_range_that_its_few_values_gave():
     model = Net(forward, body=edge_finder(), squeeze=conv(48, 4, 1), excite=conv(4, 48, 1))
     model.squeeze.bias.data.fill_(-12)
     assert precisions(quantize(model, pictures()).module)["squeeze"] != "static int8"
+
+
+STEEP = {
+    "an exponential": lambda m, x: (3 * m.a(x)).exp(),
+    "a softplus that is spelled out": lambda m, x: m.b((1 + (3 * m.a(x)).exp()).log()),
+    "the logarithm of a sigmoid": lambda m, x: (2 * m.a(x)).sigmoid().log(),
+    "the logarithm of a softmax": lambda m, x: m.b(m.a(x).softmax(-1).log()),
+}
+
+
+@pytest.mark.parametrize("name", STEEP)
+def test_what_a_louder_input_takes_far_out_of_range_stays_float32(name):
+    model = Net(STEEP[name], a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+    result = quantize(model, draws(1, 64, 32, count=10), quantizer=everywhere(torch.float16))
+    assert least_sqnr(model, result.to_pte(), [(3 * torch.randn(1, 64, 32),)]) > 25
+
+
+def test_a_sum_over_a_variable_length_stays_float32():
+    def forward(m, x):
+        positive = m.a(m.norm(x)).abs() + 1
+        return m.b(positive @ (positive.mT @ positive))
+
+    model = OneInputNet(forward, norm=nn.LayerNorm(16), a=nn.Linear(16, 16), b=nn.Linear(16, 16))
+    samples = [(torch.randn(1, 8 + index, 16),) for index in range(8)]
+    shapes = ({1: torch.export.Dim("length", max=8192)},)
+    result = quantize(model, samples, dynamic_shapes=shapes, quantizer=everywhere(torch.float16))
+    assert least_sqnr(model, result.to_pte(), [(torch.randn(1, 8192, 16),)]) > 25
+
+
+@pytest.mark.parametrize("first", [nn.Identity, nn.LayerNorm])
+def test_a_model_without_static_layers_gets_float16_only_behind_a_norm(first):
+    model = chain(first(32), nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
+    result = quantize(model, draws(1, 64, 32, count=10))
+    assert ("float16" in precisions(result.module).values()) == (first is nn.LayerNorm)
+    assert least_sqnr(model, result.to_pte(), [(32768 * torch.randn(1, 64, 32),)]) > 35

@@ -139,7 +139,7 @@ def _square(node: Node) -> str | None:
 
 # PReLU is left out: its float16 form is wrong on Arm with the runtime of executorch 1.5.
 _IN_INT8_TOO = (Kind.LAYER, Kind.ARITHMETIC, Kind.JOIN, Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)
-_FUNCTIONS = ("silu", "abs", "neg", "exp", "square")
+_FUNCTIONS = ("silu", "abs", "neg", "square")
 _CONDITIONS: dict[Any, Callable[[Node], str | None]] = {
     **{target: row.obstacle for row in ROWS if row.kind in _IN_INT8_TOO for target in row.targets},
     **{getattr(aten, name).default: _always for name in _FUNCTIONS},

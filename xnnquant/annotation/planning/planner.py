@@ -10,6 +10,7 @@ from xnnquant.annotation.planning.fragile import find_fragile
 from xnnquant.annotation.planning.half import half_obstacle, runs_half, updates_of_state
 from xnnquant.annotation.planning.operators import Kind, Row, is_layer, kind_of, row_of
 from xnnquant.annotation.planning.rows import is_selected_by_its_name, layer_name, row_names
+from xnnquant.annotation.planning.unbounded import unbounded_operators
 from xnnquant.annotation.rewrites.activations import FUSABLE
 from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
@@ -26,7 +27,7 @@ _ALL_EMBEDDINGS = "xnnquant.all_embeddings"  # a key of `GraphModule.meta`
 def plan(module: GraphModule, *, all_embeddings: bool) -> None:
     """With `all_embeddings`, an embedding is quantized even if no selector names it."""
     fragile = find_fragile(module)
-    never_half = updates_of_state(module) | fragile
+    never_half = unbounded_operators(module) | updates_of_state(module) | fragile
     names = row_names(module)
     module.meta[_ALL_EMBEDDINGS] = all_embeddings
     for node in module.graph.nodes:

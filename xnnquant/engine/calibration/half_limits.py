@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, half_obstacle, runs_half
 from xnnquant.annotation.planning.planner import plan_again
+from xnnquant.annotation.planning.unbounded import before_inversions, inverted_operand
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.half_attention import measure_attention
@@ -18,7 +19,7 @@ from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operator_name, per_dimension
+from xnnquant.graph.nodes import arguments, aten, calls, is_float32, per_dimension
 from xnnquant.graph.running import call_operator
 from xnnquant.graph.torch_private import pytree
 
@@ -27,7 +28,6 @@ _HEADROOM = 16
 _MOST_LOST = 1e-4  # of a tensor's power, in values that become zero: 40 dB, about what int8 leaves
 _PRODUCTS = (aten.mul.Tensor, aten.div.Tensor)
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, *_PRODUCTS)
-_INVERTING = ("reciprocal", "rsqrt", "log", "log2", "log10")
 
 
 def unsafe_in_half(
@@ -111,7 +111,7 @@ class _Watch:
         }
         self._sums = dict.fromkeys(watched, 0.0)  # the largest that a running sum could be
         self._layers = {node: _LayerWatch(graph, Layer(node)) for node in watched if Layer.of(node)}
-        self._before_inversions = _before_inversions(graph)
+        self._before_inversions = before_inversions(graph)
         self._near_zero: set[Node] = set()
 
     def see_result(self, node: Node, result: Any) -> None:
@@ -186,8 +186,8 @@ class _Watch:
 
     def _inverted_near_zero(self) -> set[Node]:
         """The divisions by a tensor with such values, and the operators that these values come through."""
-        inversions = {node for node in self._graph.graph.nodes if _inverted_operand(node) in self._near_zero}
-        sources = {_inverted_operand(node) for node in inversions}
+        inversions = {node for node in self._graph.graph.nodes if inverted_operand(node) in self._near_zero}
+        sources = {inverted_operand(node) for node in inversions}
         for node in reversed(self._graph.graph.nodes):
             if node in sources and not Layer.of(node):
                 sources.update(self._near_zero.intersection(node.all_input_nodes))
@@ -220,24 +220,3 @@ class _LayerWatch:
         weight = self._layer.by_channel(self._weight)
         lost = term_powers(weight, lost_powers) + term_powers(weight - flushed(weight), powers)
         return bool(lost.sum() > _MOST_LOST * term_powers(weight, powers).sum())
-
-
-def _inverted_operand(node: Node) -> Node | None:
-    """The tensor whose smallest values matter most to this operator."""
-    name = operator_name(node.target) if node.op == "call_function" else ""
-    if name == "div":
-        inverted = node.args[1]
-    elif name in _INVERTING or (name == "pow" and isinstance(node.args[1], int | float) and node.args[1] < 0):
-        inverted = node.args[0]
-    else:
-        return None
-    return inverted if is_float32(inverted) else None
-
-
-def _before_inversions(graph: GraphModule) -> set[Node]:
-    """Those tensors and their sources, back to the nearest layers."""
-    found = {_inverted_operand(node) for node in graph.graph.nodes}
-    for node in reversed(graph.graph.nodes):
-        if node in found and not Layer.of(node):
-            found.update(node.all_input_nodes)
-    return set(filter(is_float32, found))

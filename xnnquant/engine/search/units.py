@@ -11,6 +11,7 @@ from xnnquant.annotation.planning.decisions import scheme_of
 from xnnquant.annotation.planning.half import half_obstacle, runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import plan_again, runs_static
+from xnnquant.annotation.planning.unbounded import growing_with
 from xnnquant.config.precisions import FLOAT16, FLOAT32, Precision
 from xnnquant.config.schemes import Scheme
 from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
@@ -18,7 +19,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.attention import attentions
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten, calls, operand, sole_user
+from xnnquant.graph.nodes import aten, calls, is_float32, operand, sole_user
 
 Schemes = Callable[[Node], Sequence[Scheme]]  # the integer precisions that are open to a layer or a table
 
@@ -83,9 +84,18 @@ def units_of(graph: GraphModule, *, with_half: bool, schemes: Schemes = eight_bi
         unit = owners.setdefault(node, Unit(node, [node]))
         if unit.head is node:
             units.append(unit)
+    any_size = _of_any_size(graph)
     for unit in units:
-        unit.precisions = _open_precisions(unit, with_half, schemes)
+        may_be_half = with_half and any_size.isdisjoint(unit.nodes)
+        unit.precisions = _open_precisions(unit, may_be_half, schemes)
     return units
+
+
+def _of_any_size(graph: GraphModule) -> set[Node]:
+    """A model without static ranges bears inputs in any units. So float16 may only come where a norm has set them."""
+    if any(map(runs_static, graph.graph.nodes)):
+        return set()
+    return growing_with(graph, list(filter(is_float32, graph.graph.find_nodes(op="placeholder"))))
 
 
 def _leader(node: Node) -> Node | None:
