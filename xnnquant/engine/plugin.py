@@ -34,6 +34,7 @@ from xnnquant.annotation.rewrites.no_ops import DROPOUTS
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.fingerprint import fingerprint_of
 from xnnquant.capture.widening import OTHER_FLOATS, compute_in_float32, other_dtypes
+from xnnquant.config.selectors import Resolver
 from xnnquant.config.settings import Settings
 from xnnquant.engine import ptq
 from xnnquant.engine.algorithms.smoothquant import may_add_a_multiply
@@ -43,6 +44,7 @@ from xnnquant.engine.calibration.gains import Gain
 from xnnquant.engine.calibration.input_recorder import RECORDER, InputRecorder
 from xnnquant.engine.calibration.quantized_layers import quantized_layers
 from xnnquant.engine.calibration.simulation import copy_observed
+from xnnquant.engine.plugin_forms import Origin, follow_checkpoints
 from xnnquant.engine.plugin_outcome import OUTCOME, Outcome
 from xnnquant.errors import CalibrationError, warn
 from xnnquant.graph import attributes, hooks, marks
@@ -55,6 +57,7 @@ from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.tracing import exclusively
 
 _SELECTED_BY = "xnnquant.rewritten_by"  # a key of `GraphModule.meta`: the token of the quantizer whose choices it has
+_ORIGIN = "xnnquant.origin"  # a key of `GraphModule.meta`, from the transformation until the annotation
 # A graph may be copied or pickled, so it names a quantizer by a token, which is never used again.
 _TOKENS: dict[int, uuid.UUID] = {}
 _BODY_POSITIONS: dict[object, int] = {torch.ops.higher_order.scan: 0, torch.ops.higher_order.while_loop: 1}
@@ -71,6 +74,14 @@ class PluginFlow:
         if graph.meta.get(pipeline.IS_BODY):
             return graph
         refuse_misfolds(graph)
+        origin = Origin(attributes.copy_graph(graph), self._prepare)
+        resolver = self._select_and_rewrite(graph)
+        # A script may use one quantizer for several graphs, so a selector need not match in each.
+        pipeline.review_selectors([resolver], must_match=self._settings.strict)
+        graph.meta[_ORIGIN] = origin
+        return graph
+
+    def _select_and_rewrite(self, graph: GraphModule) -> Resolver:
         trains = self._trains(graph)
         marks.mark_methods([graph])
         resolver = pipeline.select(self._settings, graph, trainable=trains)
@@ -80,10 +91,13 @@ class PluginFlow:
             set_first_state_aside(graph)
         rewrite(graph, trainable=trains)
         select_rows(graph, resolver)
-        # A script may use one quantizer for several graphs, so a selector need not match in each.
-        pipeline.review_selectors([resolver], must_match=self._settings.strict)
         graph.meta[_SELECTED_BY] = _token(self._quantizer)
-        return graph
+        return resolver
+
+    def _prepare(self, exported: GraphModule) -> GraphModule:
+        """What torchao makes of a graph with this quantizer alone."""
+        self._select_and_rewrite(exported)
+        return pipeline.insert_observers(self.annotate(exported), self._quantizer)
 
     def annotate(self, graph: GraphModule) -> GraphModule:
         if graph.meta.get(pipeline.IS_BODY):
@@ -105,6 +119,9 @@ class PluginFlow:
             callback = type(self._quantizer).prepare_obs_or_fq_callback
             has_own_callback = callback is not Quantizer.prepare_obs_or_fq_callback
             _insert_recorder(graph, self._settings, recorder, may_observe_anew=not has_own_callback)
+        origin = graph.meta.pop(_ORIGIN, None)
+        if origin and placement.fake_quants():
+            follow_checkpoints(graph, origin)
         if was_shielded:
             modes.shield_modes(graph)
         return graph

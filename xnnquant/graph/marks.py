@@ -39,6 +39,7 @@ SHARED_MODULES = "xnnquant.shared_modules"  # on a whole graph: the groups of pa
 UNCALLED_NAMES = "xnnquant.uncalled_names"  # on a whole graph: for a module's path, its others that nothing calls
 EXPORTED_NAMES = "xnnquant.exported_names"  # set on a whole graph whose rows go by export's paths, and count in order
 INT8_DECODING = "xnnquant.int8_decoding"  # set on a whole graph that also rounds what follows its last layers
+ALL_ROWS = "xnnquant.all_rows"  # set on a whole graph that also computes the rows that nothing reads
 USER_LOWERS = "xnnquant.user_lowers"  # set on a whole graph that the user's script will lower
 POOL_TAPS = "xnnquant.pool_taps"  # on a whole graph: its own limit for an unpadded average pool to become a conv
 

@@ -50,6 +50,8 @@ _Reads = dict[Node, _Rows]  # the inputs that an operator reads only some rows o
 
 
 def compute_only_read_rows(module: GraphModule) -> None:
+    if module.meta.get(marks.ALL_ROWS):
+        return
     narrowed, reads = _find_narrowed(module)
     narrowed = _from_a_linear_on(module, narrowed)
     pickers = [node for node in reads if _picked_rows(node) and operand(node) in narrowed]

@@ -120,10 +120,25 @@ class InputRecorder(nn.Module):
         self._observer = fake_quants_of(prepared)
         hooks.before_loading(prepared, _before_loading)
 
-    def digest(self, module: GraphModule) -> int:
-        """A hash that is the same for two graphs if the same samples give them the same result."""
+    def take_plan_of(self, other: "InputRecorder") -> None:
+        """For when its graph has taken on the operators and fake quantizers of the other one's."""
+        self._plan = other._plan
+        self._weights = other._weights
+        self._observer = other._observer
+
+    def digest(self, module: GraphModule, state_dict: Mapping[str, Tensor] | None = None) -> int:
+        """A hash that is the same for two graphs if the same samples give them the same result.
+
+        With a `state_dict`, it is the hash that the graph would have after loading that.
+        """
         paths = [path for path in self._weights if attributes.exists(module, path)]
-        return content_key([attributes.fetch(module, path) for path in paths], self._plan)
+        loaded = state_dict or {}
+        return content_key([loaded.get(path, attributes.fetch(module, path)) for path in paths], self._plan)
+
+    def is_of_another_plan(self, module: GraphModule, state_dict: Mapping[str, Tensor]) -> bool:
+        """Whether a `state_dict` holds the result of a conversion, and this graph could not use it."""
+        loaded = _Loaded(_under(f"{RECORDER}.", state_dict))
+        return _RESULT in loaded.entries and not loaded.has_result_for(self.digest(module, state_dict))
 
     @torch.compiler.disable
     def forward(self, *values: Any) -> None:

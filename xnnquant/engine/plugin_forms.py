@@ -1,0 +1,142 @@
+"""Loading a prepared graph's `state_dict` that an earlier release saved, in the plugin flow.
+
+torchao numbers the fake quantizers in order, so such a checkpoint fits only the plan it was saved with. The earlier
+plan decoded a detector's boxes in int8, computed rows that nothing reads, and had export's names for the layers.
+A graph that is given a checkpoint of the plan that it does not have is first prepared again, in place, with that plan.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from xnnquant.annotation import modes
+from xnnquant.annotation.observers.fake_quant import fake_quant_at, fake_quants_of
+from xnnquant.engine.calibration.input_recorder import RECORDER
+from xnnquant.errors import warn
+from xnnquant.graph import attributes, hooks, marks
+from xnnquant.graph.nodes import calls_to
+from xnnquant.graph.torch_private import TRAINING_FLAG
+from xnnquant.graph.tracing import exclusively
+
+_EARLIER_PLAN = (marks.INT8_DECODING, marks.ALL_ROWS, marks.EXPORTED_NAMES)
+_OBSERVER = "activation_post_process_"  # how torchao's name for each one begins
+
+Prepare = Callable[[GraphModule], GraphModule]
+
+
+class Origin:
+    """The exported graph that a prepared one came from, and how. Copies share it, and a pickle leaves it out."""
+
+    def __init__(self, exported: GraphModule | None = None, prepare: Prepare | None = None) -> None:
+        self._exported = exported
+        self._prepare = prepare
+
+    def prepare_again(self, *, as_earlier: bool) -> GraphModule | None:
+        if self._exported is None or self._prepare is None:
+            return None
+        graph = attributes.copy_graph(self._exported)
+        graph.meta.update(dict.fromkeys(_EARLIER_PLAN, as_earlier))
+        return self._prepare(graph)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Origin, ()
+
+
+def follow_checkpoints(annotated: GraphModule, origin: Origin) -> None:
+    """For the module that torchao will make of this one."""
+
+    def register(prepared: GraphModule) -> None:
+        hooks.before_loading(prepared, functools.partial(_take_the_saved_plan, origin))
+
+    hooks.when_rebuilt(annotated, register)
+
+
+@exclusively
+def _take_the_saved_plan(origin: Origin, module: GraphModule | None, state_dict: dict[str, Any], prefix: str) -> None:
+    saved = {key.removeprefix(prefix): each for key, each in state_dict.items() if key.startswith(prefix)}
+    has_observers = any(key.startswith(_OBSERVER) for key in saved)
+    if module is None or not has_observers:
+        return
+    has_their_observers = _has_observers_of(module, saved)
+    if has_their_observers and _can_use_result_of(module, saved):
+        return
+    is_earlier = bool(module.meta.get(marks.INT8_DECODING))
+    other = origin.prepare_again(as_earlier=not is_earlier)
+    if other is None or not _has_observers_of(other, saved):
+        return
+    if has_their_observers and not _can_use_result_of(other, saved):
+        return
+    # A script, a subclass or another quantizer may have had a hand in this graph, and that work must not be lost.
+    untouched = origin.prepare_again(as_earlier=is_earlier)
+    if untouched is not None and _operators(untouched) == _operators(module):
+        _take_over(module, other, saved)
+
+
+def _has_observers_of(module: GraphModule, saved: Mapping[str, Tensor]) -> bool:
+    own_keys = set()
+    for node in module.graph.find_nodes(op="call_module"):
+        if str(node.target).startswith(_OBSERVER):
+            own_keys.update(attributes.fetch(module, node.target).state_dict(prefix=f"{node.target}."))
+    return own_keys == {key for key in saved if key.startswith(_OBSERVER)}
+
+
+def _can_use_result_of(module: GraphModule, saved: Mapping[str, Tensor]) -> bool:
+    """A calibrated graph's checkpoint holds the result of its conversion. True also for one that has none."""
+    recorder = getattr(module, RECORDER, None)
+    return recorder is None or not recorder.is_of_another_plan(module, saved)
+
+
+def _operators(module: GraphModule) -> list[object]:
+    return [node.target for node in module.graph.nodes if node.op in ("call_function", "call_module")]
+
+
+def _paths(module: GraphModule) -> list[str]:
+    """Of what its graph reads and calls, in the order in which torchao registers them."""
+    nodes = [node for node in module.graph.nodes if node.op in ("get_attr", "call_module")]
+    return list(dict.fromkeys(str(node.target) for node in nodes))
+
+
+def _take_over(module: GraphModule, other: GraphModule, saved: Mapping[str, Tensor]) -> None:
+    """Give `module` the graph of `other`. It keeps its device, its modes, and the parameters of an optimizer."""
+    has_learned_ranges = any(each.log_gain is not None for each in fake_quants_of(module))
+    is_training = all(each.training for each in fake_quants_of(module))
+    norms = calls_to(module, modes.switchable_batch_norm)
+    has_frozen_norms = bool(norms) and all(norm.args[5] is False for norm in norms)
+    device = attributes.device_of(module)
+
+    items = {path: _item_for(path, module, other, saved) for path in _paths(other)}
+    for name in {path.partition(".")[0] for path in _paths(module)}:
+        delattr(module, name)
+    for path, item in items.items():
+        attributes.store(module, path, item)
+    module.graph = other.graph
+    module.meta.update(other.meta)
+    module.to(device)
+
+    for node in module.graph.find_nodes(op="call_module"):
+        if fake_quant_at(module, node):
+            fake_quant_at(module, node).train(is_training)
+    if has_frozen_norms:
+        modes.freeze_shielded_norms(module)
+    if RECORDER in items:
+        items[RECORDER].take_plan_of(getattr(other, RECORDER))
+    if has_learned_ranges:
+        warn(
+            "This checkpoint has the plan of another release, so its learned ranges are new parameters of the graph. "
+            "Create the optimizer after load_state_dict."
+        )
+
+
+def _item_for(path: str, module: GraphModule, other: GraphModule, saved: Mapping[str, Tensor]) -> Any:
+    item = attributes.fetch(other, path)
+    if not attributes.exists(module, path):
+        return item
+    own = attributes.fetch(module, path)
+    will_be_loaded = path in saved and isinstance(own, Tensor) and own.shape == item.shape
+    return own if will_be_loaded or path in (RECORDER, TRAINING_FLAG) else item
