@@ -25,6 +25,8 @@ from tests.kit import (
     precisions,
     tokens,
 )
+from xnnquant.config.precisions import FLOAT16
+from xnnquant.engine.search.sizes import weight_bytes
 
 HALF = torch.float16
 FINER_THAN_INT8_DB = 50
@@ -91,11 +93,36 @@ def test_all_precisions_meet_in_one_delegate_without_more_transposes():
     assert count(outcome.kernels, "Transpose") == 2
 
 
-def test_weights_take_two_bytes():
+def test_weights_take_the_bytes_that_the_search_expects():
     model = chain(conv(64, 64), conv(64, 64, 7, groups=64), nn.Flatten(), nn.Linear(256, 64))
-    weights = sum(parameter.numel() for parameter in model.parameters())
     outcome = deploy("own", model, images(channels=64, size=2), HALF)
-    assert 2 * weights < len(outcome.program) < 2.2 * weights
+    expected = sum(weight_bytes(node, FLOAT16) for node in outcome.graph.graph.nodes)
+    assert expected < len(outcome.program) < 1.1 * expected
+
+
+READERS_OF_CONSTANTS = {
+    "conv": lambda m, x: m.conv(x),
+    "depthwise conv": lambda m, x: m.depthwise(x),
+    "linear": lambda m, x: m.linear(x),
+    "arithmetic": lambda m, x: m.conv((x.tanh() - m.table) * 3),
+    "product": lambda m, x: x.sigmoid() @ m.table,
+    "cat": lambda m, x: torch.cat([x.sigmoid(), m.table], 1).tanh(),
+    "float16 buffer": lambda m, x: m.linear(x.tanh() * m.row.float()),
+}
+
+
+@pytest.mark.parametrize("reader", READERS_OF_CONSTANTS)
+def test_constants_load_where_xnnpack_falls_back_to_float32(reader):
+    """It does so everywhere on a Cortex-A53, and behind a resize on x86. The first conv brings the weight cache in."""
+
+    def forward(m, x):
+        resized = F.interpolate(m.first(x), scale_factor=2, mode="bilinear")
+        return READERS_OF_CONSTANTS[reader](m, resized)
+
+    layers = {"first": conv(), "conv": conv(), "depthwise": conv(groups=4), "linear": nn.Linear(8, 8)}
+    model = Net(forward, **layers, table=torch.randn(1, 4, 8, 8), row=torch.randn(8).half())
+    outcome = deploy("own", model, images(1, size=4), with_names(HALF, {"first": None}))
+    assert outcome.sqnr > FINER_THAN_INT8_DB
 
 
 @pytest.mark.parametrize("config", [HALF, None], ids=["float16", "float32"])
@@ -175,7 +202,7 @@ def test_the_report_has_the_error_of_sums_in_float16_and_their_size():
     assert 37 < report.outputs[0].sqnr < 43  # cortex-a76 gives 40, and x86 68
     assert 37 < report.layers[0].own_sqnr < 43
     assert least_sqnr(model, result.to_pte(), samples) > 37
-    assert [(row.precision, row.bytes) for row in report.layers] == [("float16", 2 * 4097 * 32)]
+    assert [(row.precision, row.bytes) for row in report.layers] == [("float16", 4 * 4097 * 32)]
 
 
 @pytest.mark.parametrize("chosen", [STATIC, HALF], ids=["static", "float16"])

@@ -1,16 +1,16 @@
-"""Casts to and from float16, and convs with such weights, in the delegate. Importing this module imports ExecuTorch.
+"""Casts to and from float16, and linears in it, in the delegate. Importing this module imports ExecuTorch.
 
 XNNPACK converts on every processor, at the speed of a copy, and the delegate's format has a node for that. Only
 ExecuTorch's partitioner and serializer lack it, so both get it here, through their extension points.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from executorch.backends.xnnpack.operators.node_visitor import NodeVisitor, get_node_visitors, register_node_visitor
 from executorch.backends.xnnpack.partition.config.generic_node_configs import ToDimOrderCopyConfig
 from executorch.backends.xnnpack.serialization.xnnpack_graph_schema import XNNConvert, XNode
+from executorch.backends.xnnpack.utils.utils import is_param_node
 from torch import Tensor
 from torch.export import ExportedProgram
 from torch.fx import Node
@@ -27,22 +27,12 @@ def _convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 _convert.register_fake(lambda tensor, dtype: tensor.new_empty(tensor.shape, dtype=dtype))
 
 
-@torch.library.custom_op("xnnquant::half_convolution", mutates_args=())
-def _half_convolution(
-    tensor: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Tensor:
-    return torch.convolution(tensor, weight, bias, stride, padding, dilation, transposed, output_padding, groups)
+@torch.library.custom_op("xnnquant::half_linear", mutates_args=())
+def _half_linear(tensor: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.nn.functional.linear(tensor, weight, bias)
 
 
-_half_convolution.register_fake(torch.convolution)
+_half_linear.register_fake(torch.nn.functional.linear)
 
 
 def _is_half_cast(node: Node) -> bool:
@@ -74,14 +64,15 @@ class _ConvertVisitor(NodeVisitor):
 
 
 # Registering a visitor leaves None under its class's name.
-_ConvolutionVisitor: Any = type(get_node_visitors(None, None, None)["aten.convolution.default"])
+_LinearVisitor: Any = type(get_node_visitors(None, None, None)["aten.linear.default"])
 
 
 @register_node_visitor
-class _HalfConvolutionVisitor(_ConvolutionVisitor):
-    """ExecuTorch's own stores the weight and the bias of every float conv in four bytes."""
+class _HalfLinearVisitor(_LinearVisitor):
+    """Stores the weight and the bias in four bytes, as ExecuTorch's visitor for convs does."""
 
-    target = "xnnquant.half_convolution.default"
+    target = "xnnquant.half_linear.default"
 
-    def define_tensor(self, *args: Any, **options: Any) -> None:
-        super().define_tensor(*args, **(options | {"force_fp32": False}))
+    def define_tensor(self, tensor: Node, *args: Any, **options: Any) -> None:
+        is_constant = is_param_node(self.exported_program, tensor)
+        super().define_tensor(tensor, *args, **(options | {"force_fp32": is_constant}))

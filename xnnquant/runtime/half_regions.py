@@ -2,6 +2,10 @@
 
 This comes after partitioning and after XNNPACK's passes, which so see a float32 graph. They make the same delegates and
 layouts as for that, and no cast is left outside a delegate, or costs a transpose.
+
+No float16 operator may read a constant that is stored in float16. Where XNNPACK runs that operator in float32, it
+converts the constant at load and tells the weight cache, through a pointer that ExecuTorch leaves uninitialized. So
+a layer's weights are stored in float32, and XNNPACK rounds them as it packs them. Any other constant passes a cast.
 """
 
 from typing import Any
@@ -15,7 +19,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Graph, Node
 
 from xnnquant.graph.editing import fake_mode
-from xnnquant.graph.nodes import arguments, calls, is_float32, operand, value
+from xnnquant.graph.nodes import calls, is_float32, operand, value
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.lowering import HALF_TAG
 
@@ -40,7 +44,7 @@ def write_half_regions(partition: ExportedProgram) -> None:
     for node in list(partition.graph.nodes):
         writer.convert_inputs(node)
     for node in halves:
-        _retype(node)
+        _retype(partition, node)
     _erase_unread_casts(partition)
     partition.graph_module.recompile()
 
@@ -78,6 +82,16 @@ def _quantizes_half(node: Node, halves: set[Node]) -> bool:
     return _SMALLEST_NORMAL <= scale <= 1 / _SMALLEST_NORMAL
 
 
+def _packs_weights(partition: ExportedProgram, node: Node) -> bool:
+    is_layer = calls(node, _edge.aten.convolution.default, _edge.aten.linear.default)
+    return is_layer and all(is_param_node(partition, weight) for weight in _weights(node))
+
+
+def _weights(layer: Node) -> list[Node]:
+    """With the bias, if there is one."""
+    return [argument for argument in layer.args[1:3] if isinstance(argument, Node)]
+
+
 def _is_cast(node: Node) -> bool:
     return calls(node, _edge.xnnquant.convert.default)
 
@@ -89,8 +103,11 @@ class _Writer:
         self._partition = partition
         self._halves = halves
         self._converted: dict[Node, Node] = {}
+        self._weights: dict[Node, Node] = {}
 
     def convert_inputs(self, reader: Node) -> None:
+        if reader in self._halves and _packs_weights(self._partition, reader):
+            self._convert_weights(reader)
         wants_half = reader in self._halves or _quantizes_half(reader, self._halves)
         for source in reader.all_input_nodes:
             if not is_float32(source) or (source in self._halves) == wants_half:
@@ -101,14 +118,18 @@ class _Writer:
             if reader.op == "output":
                 self._partition.graph_signature.replace_all_uses(source.name, self._converted[source].name)
 
+    def _convert_weights(self, layer: Node) -> None:
+        for weight in _weights(layer):
+            if weight not in self._weights:
+                self._weights[weight] = self._constant(weight)
+            layer.replace_input_with(weight, self._weights[weight])
+
     def _as_half(self, source: Node) -> Node:
-        if is_param_node(self._partition, source):
-            return self._constant(source)
-        if _is_cast(source):  # of a cache that is stored in float16
-            return operand(source)
-        return self._cast(source, torch.float16)
+        is_half_cache = _is_cast(source) and not is_param_node(self._partition, operand(source))
+        return operand(source) if is_half_cache else self._cast(source, torch.float16)
 
     def _constant(self, source: Node) -> Node:
+        """A copy that is float16 in this graph. The visitors of layers store it in float32."""
         graph = self._partition.graph
         data = get_param_tensor(self._partition, source).detach().half()
         _make_first_value_fake(graph)
@@ -135,11 +156,10 @@ def _make_first_value_fake(graph: Graph) -> None:
         first.meta["val"] = fake_mode(first).from_tensor(value(first), static_shapes=True)
 
 
-def _retype(node: Node) -> None:
+def _retype(partition: ExportedProgram, node: Node) -> None:
     node.meta["val"] = value(node).half()
-    # XNNPACK takes the weights of a transposed conv only in four bytes.
-    if calls(node, _edge.aten.convolution.default) and not arguments(node)["transposed"]:
-        node.target = _edge.xnnquant.half_convolution.default
+    if calls(node, _edge.aten.linear.default) and _packs_weights(partition, node):
+        node.target = _edge.xnnquant.half_linear.default
 
 
 def _erase_unread_casts(partition: ExportedProgram) -> None:

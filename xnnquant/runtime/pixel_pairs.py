@@ -25,7 +25,7 @@ from torch.fx import Node
 
 from xnnquant.graph.layers import reads_pixel_pairs
 from xnnquant.graph.nodes import arguments, calls, calls_to, operand, per_dimension, shape, sole_user, value
-from xnnquant.runtime import executorch_private, half_casts  # noqa: F401  (it registers the float16 conv)
+from xnnquant.runtime import executorch_private
 
 _edge = executorch_private.edge_operators()
 
@@ -56,11 +56,11 @@ def _padded_convolution(tensor: Tensor, weight: Tensor, bias: Tensor | None, *ge
 
 
 # Registering a visitor leaves None under its class's name.
-_HalfConvolutionVisitor: Any = type(get_node_visitors(None, None, None)["xnnquant.half_convolution.default"])
+_ConvolutionVisitor: Any = type(get_node_visitors(None, None, None)["aten.convolution.default"])
 
 
 @register_node_visitor
-class _LopsidedConvolutionVisitor(_HalfConvolutionVisitor):
+class _LopsidedConvolutionVisitor(_ConvolutionVisitor):
     target = "xnnquant.lopsided_convolution.default"
 
     def define_node(self, node: Node, xnn_graph: Any, vals_to_ids: dict[Node, int], debug_handle: int) -> None:
@@ -69,8 +69,7 @@ class _LopsidedConvolutionVisitor(_HalfConvolutionVisitor):
 
 
 def pair_pixels(partition: ExportedProgram) -> None:
-    convolutions = _edge.aten.convolution.default, _edge.xnnquant.half_convolution.default
-    for conv in calls_to(partition.graph_module, *convolutions):
+    for conv in calls_to(partition.graph_module, _edge.aten.convolution.default):
         chain = _own_transpose(conv)
         if chain and _suits_pairs(partition, conv):
             _transpose_pairs(chain)

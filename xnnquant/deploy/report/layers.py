@@ -15,8 +15,6 @@ from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.layer_error import LayerError
 from xnnquant.engine.algorithms.structure.shared_weights import digest
 from xnnquant.graph import attributes
-from xnnquant.graph.layers import TRANSPOSED
-from xnnquant.graph.nodes import calls
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.runtime.lowering import kernel_kind
 
@@ -113,6 +111,4 @@ def _bytes(module: GraphModule, node: Node, decision: Decision, counted: set[obj
     tensors = {digest(tensor): tensor for tensor in (attributes.fetch(module, path).detach() for path in plain)}
     size = sum(tensor.nbytes for key, tensor in tensors.items() if key not in counted)
     counted.update(tensors)
-    if decision.is_half and not calls(node, *TRANSPOSED):
-        size //= 2
     return size + (weight.nbytes if weight else 0)

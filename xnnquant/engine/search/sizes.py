@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import decided_nodes
-from xnnquant.config.precisions import Precision, activation_dtype
+from xnnquant.config.precisions import Precision
 from xnnquant.config.schemes import Scheme
 from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes, marks
@@ -14,6 +14,7 @@ from xnnquant.graph.layers import Layer, weight_of
 from xnnquant.graph.nodes import is_tensor, shape
 
 _BYTES_PER_BIAS = 4
+_BYTES_PER_FLOAT = 4  # also of a float16 layer: `runtime/half_regions.py` says why
 # Of a program's own description, rounded up. A small program has more operators outside the delegate, which take more.
 _BYTES_PER_PROGRAM = 9000
 _FIRST_NODES = 500
@@ -29,7 +30,7 @@ def weight_bytes(node: Node, precision: Precision) -> float:
     sizes = shape(weight)
     count = math.prod(sizes)
     if not isinstance(precision, Scheme):
-        return activation_dtype(precision).itemsize * count
+        return _BYTES_PER_FLOAT * count
     grid = precision.weights
     scales = 2 * count / grid.group_size if grid.group_size else 4 * sizes[0]
     return count * grid.bits / 8 + scales

@@ -14,6 +14,8 @@ from xnnquant.runtime.targets.target import Call
 
 _SLOWDOWN = 3000  # against PyTorch, at worst: emulation of a slow portable kernel
 _REFUSED = 3  # the runner's exit status when the runtime returns an error
+# glibc then fills new memory with this byte's complement, so that reading it unset does not go well by luck.
+_DIRTY_MEMORY = ("-E", "MALLOC_PERTURB_=165")
 _PROCESSORS = (  # qemu's, for a host that needs no qemu to ask
     *(f"cortex-a{number}" for number in ("35", "53", "55", "57", "72", "76", "78ae", "710")),
     *("neoverse-n1", "neoverse-n2", "neoverse-v1", "a64fx", "max"),
@@ -26,8 +28,11 @@ def check_processor(name: str, known: Sequence[str] = _PROCESSORS, knower: str =
 
 
 class EmulatedArm:
-    def __init__(self, processor: str, qemu_options: Sequence[str] = ()) -> None:
-        """`processor` is qemu's name for it, with any properties: 'max,sme=off'."""
+    def __init__(self, processor: str, qemu_options: Sequence[str] = _DIRTY_MEMORY) -> None:
+        """`processor` is qemu's name for it, with any properties: 'max,sme=off'.
+
+        Other `qemu_options` replace the default ones, which would add to a count of instructions.
+        """
         qemu = arm_runner.find_tool(arm_runner.QEMU)
         listing = subprocess.run([qemu, "-cpu", "help"], capture_output=True, text=True).stdout
         known = re.findall(r"^\s+(cortex-a[3-9]\d+|neoverse-\w+|a64fx|max)\b", listing, re.MULTILINE)

@@ -4,6 +4,7 @@ import ctypes
 import importlib
 import os
 import pickle
+import platform
 import runpy
 import sys
 import tempfile
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 _PRIVATE = runpy.run_path(str(Path(__file__).parents[1] / "executorch_private.py"))
 _LOADED = None  # what a job yields before its results
 _LOADS, _FEWEST_CALLS, _SECONDS_OF_CALLS = 3, 4, 2.0
+_M_PERTURB = -6  # in glibc's malloc.h
+_DIRTY_BYTE = 165
 
 
 def call_methods(
@@ -140,6 +143,12 @@ def _give_back_memory() -> None:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
+def _dirty_new_memory(is_wanted: bool) -> None:
+    """Then reading memory that was never set does not go well by luck. It costs time and pages."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_PERTURB, _DIRTY_BYTE if is_wanted else 0)
+
+
 def _peak_bytes() -> int:
     return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
 
@@ -161,6 +170,7 @@ def answer(
             importlib.import_module(library)
         for backend, options in backend_options.items():
             Runtime.get().backend_registry.set_option(backend, options)
+        _dirty_new_memory(_JOBS[job] in (call_methods, chat))
         with tempfile.TemporaryDirectory() as folder:
             for result in _JOBS[job](content, Path(folder), *arguments):
                 results.append(result)  # their number says which step failed
