@@ -1,14 +1,16 @@
 """A state that an earlier release saved gets the guards that came after it."""
 
+import pickle
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from tests.kit import OneInputNet, least_sqnr
+from tests.kit import OneInputNet, least_sqnr, sqnr
 from xnnquant import load_state
 
 STATE = Path(__file__).parent / "fixtures" / "state-v1-with-attention.safetensors"
+RESULT = Path(__file__).parent / "fixtures" / "result-v1.pickle"
 
 
 def wave(*sizes):
@@ -35,3 +37,14 @@ def test_a_product_stays_right_as_it_grows_and_a_mean_keeps_its_rank():
     loaded = load_state(model, wave(1, 8, 16), STATE)
     calls = [(wave(1, length, 16),) for length in (4, 8, 64, 128)]
     assert least_sqnr(model, loaded.to_pte(), calls) > 25
+
+
+def test_a_result_that_was_pickled_with_all_its_fields_opens_and_is_stored_again(tmp_path):
+    result, inputs, deployed = pickle.loads(RESULT.read_bytes())
+    assert sqnr(deployed, result.module(inputs)) > 80
+    assert least_sqnr(result.module, result.to_pte(), [(inputs,)]) > 35
+    assert sqnr(deployed, pickle.loads(pickle.dumps(result)).module(inputs)) > 80
+
+    result.save_state(tmp_path / "state.safetensors")
+    model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.ReLU(), nn.Conv2d(4, 2, 1)).eval()
+    assert sqnr(deployed, load_state(model, inputs, tmp_path / "state.safetensors").module(inputs)) > 80

@@ -54,6 +54,8 @@ _MOVED_MODULES = {
     "xnnquant.observers.grids": "xnnquant.config.grids",
     "xnnquant.planning": "xnnquant.annotation.planning",
     "xnnquant.plugin": "xnnquant.engine.plugin",
+    "xnnquant.program": "xnnquant.deploy",
+    "xnnquant.program.truth": "xnnquant.deploy.verification.truth",
     "xnnquant.qat.siting": "xnnquant.qat.placement",
     "xnnquant.training": "xnnquant.annotation",
 }

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from xnnquant.capture.pickling import Pickled
+from xnnquant.capture.exporting import export_graph
+from xnnquant.capture.pickling import Pickled, captured_again
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.verification.truth import Answered, Truth, ask_the_graphs
 from xnnquant.deploy.verification.verdict import Verdict
@@ -33,8 +34,18 @@ def without_samples(fields: Mapping[str, Any], verdict: Verdict | None) -> dict[
 
 def restored(state: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a `Program`, from that state."""
+    if "truth" in state:  # an earlier release pickled every field, and its graphs as torch does
+        methods = {name: _exported_again(each) for name, each in state["methods"].items()}
+        return {**state, "methods": methods, "plain": None, "is_restored": True}
     methods = {name: each.method() for name, each in state["methods"].items()}
     return {**state, "methods": methods, "truth": _made_up_truth(methods), "dataset": Dataset(), "is_restored": True}
+
+
+def _exported_again(method: Method) -> Method:
+    """torch's pickle keeps a graph's operators, and none of what export and planning knew of them."""
+    old = method.source
+    converted = export_graph(old.signature.export(method.graph, old.example), (), {}, None)
+    return Method(converted, captured_again(old.graph, old.signature, old.example, old.from_one))
 
 
 @dataclass(frozen=True)
