@@ -11,7 +11,7 @@ from xnnquant.engine.search.table import Chosen, Cost, Table
 
 # Trained classifiers keep float's top-1 from about here, and detectors their boxes.
 GOAL_DB = 25.0
-_MOST_OF_FLOAT_SIZE = 0.315  # a third, less room for the biases and the program's own description
+_MOST_OF_FLOAT_SIZE = 0.325  # a third, less room for the biases and the program's own description
 # Below this a program is of little use, so it may be as large as it must be.
 _POOR_DB = 16.0
 # What a decibel is worth, as a share of the work. The first is low enough to leave a good model's speed as it is. At
