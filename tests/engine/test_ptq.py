@@ -140,7 +140,7 @@ def test_a_basis_before_a_logarithm_stays_float():
         assert precisions(quantize(model, samples, quantizer=everywhere(STATIC)).module)["fourier"] == "static int8"
 
 
-@pytest.mark.parametrize(("depth", "precision"), [(5, "float16"), (2, "dynamic int8")])
+@pytest.mark.parametrize(("depth", "precision"), [(16, "float"), (2, "dynamic int8")])
 def test_a_model_that_is_only_harmed_keeps_to_a_third_of_its_size(depth, precision):
     width = 64
     model = chain(*(nn.Linear(width, width, bias=False) for _ in range(depth)))

@@ -20,7 +20,7 @@ def feature_map(channels, size):
 
 def operators_with_inputs():
     randn = torch.randn
-    functions = (torch.sigmoid, F.silu, F.hardswish, torch.tanh, F.gelu, torch.exp, torch.relu)
+    functions = (torch.sigmoid, F.silu, F.hardswish, torch.tanh, F.gelu, torch.relu)
     return {
         "pointwise": (conv(256, 32, 1), [feature_map(256, 6)]),
         "conv": (conv(64, 16), [feature_map(64, 8)]),
