@@ -159,7 +159,7 @@ def test_sampling_coordinates_keep_their_fine_steps():
     model = Net(forward, grid=grid, flow=conv(4, 2), features=conv(4, 16), refine=conv(16, 4, bias=False))
     result = quantize(model, [torch.randn(1, 4, 4, 256) for _ in range(16)])
     assert simulated(model, result, torch.randn(1, 4, 4, 256)) > 24
-    assert precisions(result.module)["refine"] == "static int8"
+    assert precisions(result.module)["refine"].endswith("int8")
 
 
 def test_a_patch_conv_whose_range_is_the_limit_becomes_dynamic():

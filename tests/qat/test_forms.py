@@ -10,6 +10,7 @@ from torch import nn
 
 import xnnquant
 from tests.kit import STATIC, Net, assert_same_state, conv, everywhere, least_sqnr, norm, precisions, sqnr
+from xnnquant.config.recovery import PLAIN_ROUNDING
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -39,7 +40,7 @@ def trained():
 
 def test_qat_deploys_the_operators_of_quantize():
     model, prepared, inputs = trained()
-    result, plain = xnnquant.convert(prepared), xnnquant.Recovery(False, False, False, False, False)
+    result, plain = xnnquant.convert(prepared), PLAIN_ROUNDING
     assert precisions(result.module) == precisions(xnnquant.quantize(model, inputs, [inputs], recovery=plain).module)
     assert precisions(result.module)["patch"] == "dynamic int8" and result.weights["patch.weight"].data.dim() == 2
     assert all(prepared.get_parameter(name).grad.any() for name in ("inner", "outer", "gain", "patch.weight"))

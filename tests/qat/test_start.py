@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.engine.search.test_default import pictures, wide_edge_finder
 from tests.kit import (
     FOUR_BIT,
     PER_TENSOR,
@@ -113,14 +114,12 @@ def test_float16_is_checked_at_the_start_and_again_after_training():
 
 
 def noisy_stem():
-    stem = conv(4, 16, padding=0)
-    stem.weight.data -= stem.weight.data.mean((2, 3), keepdim=True)
-    model = chain(stem, nn.ReLU(), conv(16, 48, bias=False), nn.ReLU(), conv(48, 48, bias=False))
-    return model, [(torch.randn(1, 4, 16, 16) + level,) for level in torch.linspace(-60, 60, 24)], "0"
+    return wide_edge_finder(outputs=768), pictures(), "0"
 
 
 def long_attention():
     def forward(m, x):
+        x = F.layer_norm(x, [32])
         return m.out(F.scaled_dot_product_attention(m.query(x), m.key(x), m.value(x)))
 
     model = Net(forward, **{name: nn.Linear(32, 32) for name in ("query", "key", "value", "out")})

@@ -154,6 +154,7 @@ def test_the_measured_noise_is_that_of_arms_kernels():
 @pytest.mark.parametrize(("longest", "products"), [(512, 2), (4096, 1)])
 def test_the_default_puts_an_attention_that_is_most_of_the_work_into_float16(longest, products):
     def attend(m, x):
+        x = F.layer_norm(x, [WIDTH])
         return m.out(F.scaled_dot_product_attention(x, m.key(x), x))
 
     model = OneInputNet(attend, key=nn.Linear(WIDTH, WIDTH), out=nn.Linear(WIDTH, WIDTH))

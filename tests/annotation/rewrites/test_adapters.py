@@ -95,7 +95,8 @@ def test_a_branch_along_another_dimension_stays():
 def test_methods_merge_only_if_they_can_then_share_the_weight(second, layers):
     first = adapted(as_peft)
     model = Net(lambda m, x: m.a(x) * m.b(x), a=first, b=Net(second, **dict(first.named_children())))
-    assert len(xnnquant.quantize_submodules(model, ["a", "b"], [tokens()]).parts["a"].weights) == layers
+    result = xnnquant.quantize_submodules(model, ["a", "b"], [tokens()], quantizer=everywhere(DYNAMIC))
+    assert len(result.parts["a"].weights) == layers
 
 
 def test_a_conv_with_another_window_stays():

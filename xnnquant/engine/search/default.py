@@ -22,7 +22,6 @@ from xnnquant.engine.calibration.half_limits import mark_unsafe_in_half
 from xnnquant.engine.calibration.judge import Judge, Score
 from xnnquant.engine.calibration.sample_counts import affordable, enough
 from xnnquant.engine.search import goal
-from xnnquant.engine.search.choice import Budget, choose
 from xnnquant.engine.search.measuring import Measurement, present_choice
 from xnnquant.engine.search.observing_again import observed_like, static_ranges
 from xnnquant.engine.search.sizes import weight_bytes
@@ -38,8 +37,6 @@ _SAMPLES_FOR_A_GOOD_MODEL = 2
 _SAMPLES_FOR_A_POOR_MODEL = 16
 _SAMPLES_FOR_LIMITS = 8  # of float16. The first hold the inputs' extremes, and the check leaves ample room.
 _CLEAN_DB = 45.0  # no change that costs work is worth measuring
-# The table does not know what GPTQ will gain.
-_EXPECTED_FROM_ROUNDING_DB = 0.0
 _MISJUDGED_DB = 1.5  # a loss that the table cannot have meant
 _MOST_CORRECTIONS = 3
 
@@ -91,10 +88,10 @@ class DefaultSearch:
         plain = self._start.score.sqnr
         is_good = plain >= goal.GOAL_DB
         is_clean = plain >= _CLEAN_DB or not any(map(runs_static, self._graph.graph.nodes))
-        if is_good and is_clean and not self._can_save_work():
+        if is_good and is_clean and not goal.can_save_work(self._table, self._chosen):
             return self._chosen
         self._measure(_SAMPLES_FOR_A_GOOD_MODEL if is_good else _SAMPLES_FOR_A_POOR_MODEL)
-        expected = decibels(1, self._table.cost(self._chosen).noise) + _EXPECTED_FROM_ROUNDING_DB
+        expected = decibels(1, self._table.cost(self._chosen).noise)
         if is_good or expected >= goal.GOAL_DB:
             return self._safely(lambda: goal.for_a_good_model(self._table, self._chosen, plain))
         return self._safely(lambda: goal.for_a_poor_model(self._table, self._chosen, expected, self._float_bytes))
@@ -137,10 +134,6 @@ class DefaultSearch:
         if not changed:
             return []
         return [Gain("mixed precision", _names(changed), goal.gain(self._table, start, self._chosen))]
-
-    def _can_save_work(self) -> bool:
-        least = self._table.cost(choose(self._table, Budget("work"))).work
-        return least < (1 - goal.SPARE_WORK) * self._table.cost(self._chosen).work
 
     def _measure(self, usual_count: int) -> None:
         """Samples that the ranges were not fitted to come first, since they also show what those clip."""

@@ -14,18 +14,27 @@ GOAL_DB = 25.0
 _MOST_OF_FLOAT_SIZE = 0.325  # a third, less room for the biases and the program's own description
 # Below this a program is of little use, so it may be as large as it must be.
 _POOR_DB = 16.0
+# With so much more noise than the table shows, any error tips near ties. Only a program without int8 would have less.
+_UNEXPLAINED_DB = 30.0
 # What a decibel is worth, as a share of the work. The first is low enough to leave a good model's speed as it is. At
 # the second, a model that gains 14 dB or more may go all the way from int8 to float32.
 _WORTH_ABOVE_THE_GOAL = 0.03
 _WORTH_BELOW_THE_GOAL = 0.1
 # What a good model may lose for less work, and pay for less noise. A change must gain more than one of them too.
 _SPARE_DB = 0.3
-SPARE_WORK = 0.02
+_SPARE_WORK = 0.02
 _SPARE_BYTES = 0.005
 _WORK_FOR_A_MARGIN = 0.08
 # Above this, the noise of a program is less than that of a 7-bit input, and can be traded freely.
 AMPLE_DB = 42.0
 _SHORTFALLS_DB = (0, 1, 2, 4, 8)  # tried in turn, where the last decibels may cost more than they are worth
+
+
+def can_save_work(table: Table, present: Chosen) -> bool:
+    """Whether a good model could get faster, if noise did not count."""
+    now = table.cost(present)
+    fastest = choose(table, Budget("work", bytes=now.bytes * (1 + _SPARE_BYTES)))
+    return table.cost(fastest).work < now.work * (1 - _SPARE_WORK)
 
 
 def for_a_good_model(table: Table, present: Chosen, sqnr: float) -> Chosen:
@@ -35,13 +44,13 @@ def for_a_good_model(table: Table, present: Chosen, sqnr: float) -> Chosen:
     budget = Budget(
         "work",
         bytes=now.bytes * (1 + _SPARE_BYTES),
-        work=now.work * (1 + SPARE_WORK),
+        work=now.work * (1 + _SPARE_WORK),
         noise=now.noise * _power(spare_db),
         least_worth_of_noise=_worth_of_noise(now) if sqnr < AMPLE_DB else 0.0,
     )
     chosen = choose(table, budget)
     cost = table.cost(chosen)
-    is_faster = cost.work < now.work * (1 - SPARE_WORK)
+    is_faster = cost.work < now.work * (1 - _SPARE_WORK)
     is_cleaner = cost.noise * _power(_SPARE_DB) < now.noise
     return chosen if budget.is_met_by(cost) and (is_faster or is_cleaner) else present
 
@@ -50,10 +59,12 @@ def for_a_poor_model(table: Table, present: Chosen, sqnr: float, float_bytes: fl
     """The least work for the goal, or for as much of it as is worth its work. `sqnr` is that of the present choice."""
     most_bytes = max(_MOST_OF_FLOAT_SIZE * float_bytes, table.cost(present).bytes * (1 + _SPARE_BYTES))
     chosen = _towards(table, present, sqnr, most_bytes)
-    if sqnr + gain(table, present, chosen) >= _POOR_DB:
+    is_chaotic = table.cost(present).noise * _power(sqnr + _UNEXPLAINED_DB) < 1
+    if is_chaotic or sqnr + gain(table, present, chosen) >= _POOR_DB:
         return _with_a_margin(table, chosen, most_bytes)
-    chosen = _towards(table, present, sqnr, math.inf)
-    return _with_a_margin(table, chosen, table.cost(chosen).bytes * (1 + _SPARE_BYTES))
+    most_noise = table.cost(present).noise / _power(GOAL_DB - sqnr)
+    needed_bytes = table.cost(choose(table, Budget("bytes", noise=most_noise))).bytes * (1 + _SPARE_BYTES)
+    return _with_a_margin(table, _towards(table, present, sqnr, needed_bytes), needed_bytes)
 
 
 def _with_a_margin(table: Table, least: Chosen, most_bytes: float) -> Chosen:
