@@ -202,3 +202,7 @@ def test_a_pixel_unshuffle_at_variable_sizes(size):
 @pytest.mark.parametrize("number", [3.4028235e38, -1e39])
 def test_a_scalar_beyond_float32_rounds_as_in_torch(number):
     rewritten(Net(lambda m, x: m.fc(x) + (x * number).sign() + x / number, fc=nn.Linear(16, 16)), tokens())
+
+
+def test_a_square_with_a_float_exponent_stays_in_the_delegate():
+    assert deploy("plugin", Net(lambda m, x: m.a(x) ** 2.0, a=conv()), images()).is_one_delegate

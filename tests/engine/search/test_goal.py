@@ -33,7 +33,7 @@ def by_default(**units):
     if sqnr >= goal.GOAL_DB:
         chosen = goal.for_a_good_model(table, start, sqnr)
     else:
-        chosen = goal.for_a_poor_model(table, start, sqnr, 4 * table.cost(start).bytes)
+        chosen = goal.for_a_poor_model(table, start, sqnr, 4 / 3 * table.cost(start).bytes)
     return {name: option.precision for name, option in chosen.items() if option != start[name]}
 
 

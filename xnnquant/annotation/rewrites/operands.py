@@ -21,6 +21,8 @@ _SPELLINGS = {
 
 def unify_arithmetic(module: GraphModule) -> None:
     for node in editable_calls(module, aten.pow.Tensor_Scalar):
+        if is_float32(node.args[0]) and node.args[1] == 2:
+            node.update_arg(1, 2)  # the delegate refuses 2.0
         if is_float32(node.args[0]) and node.args[1] == 3:  # as in a spelled-out GELU; the portable kernel is slow
             emit = Builder(module, node)
             emit.keep_float("part of a power")

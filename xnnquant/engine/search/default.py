@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.half import half_obstacle
 from xnnquant.annotation.planning.planner import layer_name, runs_static
-from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE
+from xnnquant.config.precisions import FLOAT16, PHONE
 from xnnquant.config.selectors import AUTOMATIC
 from xnnquant.config.settings import Settings
 from xnnquant.engine.algorithms import smoothquant
@@ -24,7 +24,7 @@ from xnnquant.engine.calibration.sample_counts import affordable, enough
 from xnnquant.engine.search import goal
 from xnnquant.engine.search.measuring import Measurement, present_choice
 from xnnquant.engine.search.observing_again import observed_like, static_ranges
-from xnnquant.engine.search.sizes import weight_bytes
+from xnnquant.engine.search.sizes import room_for_weights
 from xnnquant.engine.search.table import Chosen
 from xnnquant.engine.search.units import Unit, give_precisions, units_of
 from xnnquant.graph.attention import attention_of
@@ -69,6 +69,7 @@ class DefaultSearch:
         self._units = units_of(self._graph, with_half=with_half)
         self._measurement = Measurement(self._graph, self._units, settings.target, static_ranges(start.observed))
         self._unchecked = [unit for unit in self._units if FLOAT16 in unit.precisions[1:]]
+        self._room = room_for_weights(self._graph, goal.MOST_OF_FLOAT_SIZE)
         self._sample_count = 0
         self._table = self._measurement.table()
         self._chosen = present_choice(self._table)
@@ -91,10 +92,12 @@ class DefaultSearch:
         if is_good and is_clean and not goal.can_save_work(self._table, self._chosen):
             return self._chosen
         self._measure(_SAMPLES_FOR_A_GOOD_MODEL if is_good else _SAMPLES_FOR_A_POOR_MODEL)
-        expected = decibels(1, self._table.cost(self._chosen).noise)
+        # The table leaves out what bias correction will cancel. But it adds up all parts of the answer, of which only
+        # the worst counts.
+        expected = max(decibels(1, self._table.cost(self._chosen).noise), plain)
         if is_good or expected >= goal.GOAL_DB:
             return self._safely(lambda: goal.for_a_good_model(self._table, self._chosen, plain))
-        return self._safely(lambda: goal.for_a_poor_model(self._table, self._chosen, expected, self._float_bytes))
+        return self._safely(lambda: goal.for_a_poor_model(self._table, self._chosen, expected, self._room))
 
     def correct(self, version: Version) -> Version:
         """`version` is what `choose` gave, with its weights rounded."""
@@ -115,7 +118,7 @@ class DefaultSearch:
 
     def _finer_choice(self, sqnr: float) -> Chosen:
         finer = goal.with_only_finer_options(self._table, self._chosen)
-        return goal.for_a_poor_model(finer, self._chosen, sqnr, self._float_bytes)
+        return goal.for_a_poor_model(finer, self._chosen, sqnr, self._room)
 
     def _badness(self, chosen: Chosen, version: Version) -> float:
         return goal.badness(self._table.cost(chosen).work, version.score.sqnr)
@@ -175,10 +178,6 @@ class DefaultSearch:
             unit.precisions.remove(FLOAT16)
         self._update_table()
         return not unsafe
-
-    @functools.cached_property
-    def _float_bytes(self) -> float:
-        return sum(weight_bytes(node, FLOAT32) for node in self._graph.graph.nodes)
 
 
 def _names(units: list[Unit]) -> str:

@@ -11,7 +11,7 @@ from xnnquant.engine.search.table import Chosen, Cost, Table
 
 # Trained classifiers keep float's top-1 from about here, and detectors their boxes.
 GOAL_DB = 25.0
-_MOST_OF_FLOAT_SIZE = 0.325  # a third, less room for the biases and the program's own description
+MOST_OF_FLOAT_SIZE = 0.328  # a third, less room for the program's own description
 # Below this a program is of little use, so it may be as large as it must be.
 _POOR_DB = 16.0
 # With so much more noise than the table shows, any error tips near ties. Only a program without int8 would have less.
@@ -20,8 +20,9 @@ _UNEXPLAINED_DB = 30.0
 # the second, a model that gains 14 dB or more may go all the way from int8 to float32.
 _WORTH_ABOVE_THE_GOAL = 0.03
 _WORTH_BELOW_THE_GOAL = 0.1
-# What a good model may lose for less work, and pay for less noise. A change must gain more than one of them too.
+# A good model may lose so many decibels for a saving of work, or gain them for some more work and bytes.
 _SPARE_DB = 0.3
+_LEAST_SAVING = 0.05
 _SPARE_WORK = 0.02
 _SPARE_BYTES = 0.005
 _WORK_FOR_A_MARGIN = 0.08
@@ -34,7 +35,7 @@ def can_save_work(table: Table, present: Chosen) -> bool:
     """Whether a good model could get faster, if noise did not count."""
     now = table.cost(present)
     fastest = choose(table, Budget("work", bytes=now.bytes * (1 + _SPARE_BYTES)))
-    return table.cost(fastest).work < now.work * (1 - _SPARE_WORK)
+    return table.cost(fastest).work < now.work * (1 - _LEAST_SAVING)
 
 
 def for_a_good_model(table: Table, present: Chosen, sqnr: float) -> Chosen:
@@ -50,14 +51,19 @@ def for_a_good_model(table: Table, present: Chosen, sqnr: float) -> Chosen:
     )
     chosen = choose(table, budget)
     cost = table.cost(chosen)
-    is_faster = cost.work < now.work * (1 - _SPARE_WORK)
+    is_faster = cost.work < now.work * (1 - _LEAST_SAVING)
     is_cleaner = cost.noise * _power(_SPARE_DB) < now.noise
     return chosen if budget.is_met_by(cost) and (is_faster or is_cleaner) else present
 
 
-def for_a_poor_model(table: Table, present: Chosen, sqnr: float, float_bytes: float) -> Chosen:
-    """The least work for the goal, or for as much of it as is worth its work. `sqnr` is that of the present choice."""
-    most_bytes = max(_MOST_OF_FLOAT_SIZE * float_bytes, table.cost(present).bytes * (1 + _SPARE_BYTES))
+def for_a_poor_model(table: Table, present: Chosen, sqnr: float, room: float) -> Chosen:
+    """The least work for the goal, or for as much of it as is worth its work.
+
+    Args:
+        sqnr: That of the present choice.
+        room: The bytes that the weights may take.
+    """
+    most_bytes = max(room, table.cost(present).bytes * (1 + _SPARE_BYTES))
     chosen = _towards(table, present, sqnr, most_bytes)
     is_chaotic = table.cost(present).noise * _power(sqnr + _UNEXPLAINED_DB) < 1
     if is_chaotic or sqnr + gain(table, present, chosen) >= _POOR_DB:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import decided_nodes
-from xnnquant.config.precisions import Precision
+from xnnquant.config.precisions import FLOAT32, Precision
 from xnnquant.config.schemes import Scheme
 from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes, marks
@@ -39,15 +39,26 @@ def weight_bytes(node: Node, precision: Precision) -> float:
 def program_bytes(graph: GraphModule, *, may_gain_biases: bool = True) -> int:
     """At most how large a program of this planned graph is. Bias correction may give a layer a bias."""
     rounded = {weight_of(node) for node in _quantized_layers(graph)}
-    unstored = rounded | attributes.state_nodes(graph)
-    constants = [node for node in graph.graph.find_nodes(op="get_attr") if node not in unstored and is_tensor(node)]
-    size = _rounded_bytes(graph) + sum(attributes.fetch(graph, node.target).nbytes for node in constants)
+    size = _rounded_bytes(graph) + _stored_bytes(graph, without=rounded | attributes.state_nodes(graph))
     if may_gain_biases:
         layers = filter(None, map(Layer.of, _quantized_layers(graph)))
         size += sum(_BYTES_PER_BIAS * layer.out_channels for layer in layers if not layer.bias)
     first_nodes = min(len(graph.graph.nodes), _FIRST_NODES)
     later_nodes = len(graph.graph.nodes) - first_nodes
     return math.ceil(size + _BYTES_PER_PROGRAM + _BYTES_PER_FIRST_NODE * first_nodes + _BYTES_PER_NODE * later_nodes)
+
+
+def room_for_weights(graph: GraphModule, share_of_float: float) -> float:
+    """What the layers' weights may take, if they and all other constants are to have that share of float's size."""
+    weights = {weight_of(node) for node in graph.graph.nodes}
+    others = _stored_bytes(graph, without=weights | attributes.state_nodes(graph))
+    in_float = sum(weight_bytes(node, FLOAT32) for node in graph.graph.nodes)
+    return share_of_float * (in_float + others) - others
+
+
+def _stored_bytes(graph: GraphModule, without: Collection[Node | None]) -> int:
+    constants = [node for node in graph.graph.find_nodes(op="get_attr") if node not in without and is_tensor(node)]
+    return sum(attributes.fetch(graph, node.target).nbytes for node in constants)
 
 
 def _quantized_layers(graph: GraphModule) -> list[Node]:
