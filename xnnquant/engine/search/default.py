@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.half import half_obstacle
 from xnnquant.annotation.planning.planner import layer_name, runs_static
-from xnnquant.config.precisions import FLOAT16, PHONE
+from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE
 from xnnquant.config.selectors import AUTOMATIC
 from xnnquant.config.settings import Settings
 from xnnquant.engine.algorithms import smoothquant
@@ -24,7 +24,7 @@ from xnnquant.engine.calibration.sample_counts import affordable, enough
 from xnnquant.engine.search import goal
 from xnnquant.engine.search.measuring import Measurement, present_choice
 from xnnquant.engine.search.observing_again import observed_like, static_ranges
-from xnnquant.engine.search.sizes import room_for_weights
+from xnnquant.engine.search.sizes import weight_bytes
 from xnnquant.engine.search.table import Chosen
 from xnnquant.engine.search.units import Unit, give_precisions, units_of
 from xnnquant.graph.attention import attention_of
@@ -69,7 +69,8 @@ class DefaultSearch:
         self._units = units_of(self._graph, with_half=with_half)
         self._measurement = Measurement(self._graph, self._units, settings.target, static_ranges(start.observed))
         self._unchecked = [unit for unit in self._units if FLOAT16 in unit.precisions[1:]]
-        self._room = room_for_weights(self._graph, goal.MOST_OF_FLOAT_SIZE)
+        float_bytes = sum(weight_bytes(node, FLOAT32) for node in self._graph.graph.nodes)
+        self._room = goal.MOST_OF_FLOAT_SIZE * float_bytes
         self._sample_count = 0
         self._table = self._measurement.table()
         self._chosen = present_choice(self._table)

@@ -11,21 +11,22 @@ from xnnquant.engine.search.table import Chosen, Cost, Table
 
 # Trained classifiers keep float's top-1 from about here, and detectors their boxes.
 GOAL_DB = 25.0
-MOST_OF_FLOAT_SIZE = 0.328  # a third, less room for the program's own description
+MOST_OF_FLOAT_SIZE = 0.325  # a third, less room for the biases and the program's own description
 # Below this a program is of little use, so it may be as large as it must be.
 _POOR_DB = 16.0
 # With so much more noise than the table shows, any error tips near ties. Only a program without int8 would have less.
 _UNEXPLAINED_DB = 30.0
 # What a decibel is worth, as a share of the work. The first is low enough to leave a good model's speed as it is. At
-# the second, a model that gains 14 dB or more may go all the way from int8 to float32.
-_WORTH_ABOVE_THE_GOAL = 0.03
-_WORTH_BELOW_THE_GOAL = 0.1
+# the second, a model that gains 14 dB may go all the way from int8 to float32.
+_WORTH_NEAR_THE_GOAL = 0.03
+_WORTH_FAR_BELOW = 0.1
+_NEAR_DB = 2.0  # the SQNR of a few dozen samples is no more certain than that
 # A good model may lose so many decibels for a saving of work, or gain them for some more work and bytes.
 _SPARE_DB = 0.3
 _LEAST_SAVING = 0.05
 _SPARE_WORK = 0.02
 _SPARE_BYTES = 0.005
-_WORK_FOR_A_MARGIN = 0.08
+_WORK_FOR_A_MARGIN = 0.05
 # Above this, the noise of a program is less than that of a 7-bit input, and can be traded freely.
 AMPLE_DB = 42.0
 _SHORTFALLS_DB = (0, 1, 2, 4, 8)  # tried in turn, where the last decibels may cost more than they are worth
@@ -104,7 +105,9 @@ def _towards(table: Table, present: Chosen, sqnr: float, most_bytes: float) -> C
 
 def badness(work: float, sqnr: float) -> float:
     """Of two programs, the one with less of this is to be preferred."""
-    return math.log(max(work, 1)) + _WORTH_BELOW_THE_GOAL * max(GOAL_DB - sqnr, 0)
+    near = min(max(GOAL_DB - sqnr, 0), _NEAR_DB)
+    far = max(GOAL_DB - _NEAR_DB - sqnr, 0)
+    return math.log(max(work, 1)) + _WORTH_NEAR_THE_GOAL * near + _WORTH_FAR_BELOW * far
 
 
 def gain(table: Table, before: Chosen, after: Chosen) -> float:
@@ -129,9 +132,9 @@ def with_only_finer_options(table: Table, present: Chosen) -> Table:
 
 
 def _worth_of_noise(cost: Cost) -> float:
-    """In units of work, above the goal."""
+    """In units of work, near the goal and above it."""
     per_decibel = cost.noise * math.log(10) / 10
-    return _WORTH_ABOVE_THE_GOAL * cost.work / per_decibel if per_decibel else 0.0
+    return _WORTH_NEAR_THE_GOAL * cost.work / per_decibel if per_decibel else 0.0
 
 
 def _power(decibels: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.decisions import decided_nodes
-from xnnquant.config.precisions import FLOAT32, Precision
+from xnnquant.config.precisions import Precision
 from xnnquant.config.schemes import Scheme
 from xnnquant.errors import ConfigError
 from xnnquant.graph import attributes, marks
@@ -46,14 +46,6 @@ def program_bytes(graph: GraphModule, *, may_gain_biases: bool = True) -> int:
     first_nodes = min(len(graph.graph.nodes), _FIRST_NODES)
     later_nodes = len(graph.graph.nodes) - first_nodes
     return math.ceil(size + _BYTES_PER_PROGRAM + _BYTES_PER_FIRST_NODE * first_nodes + _BYTES_PER_NODE * later_nodes)
-
-
-def room_for_weights(graph: GraphModule, share_of_float: float) -> float:
-    """What the layers' weights may take, if they and all other constants are to have that share of float's size."""
-    weights = {weight_of(node) for node in graph.graph.nodes}
-    others = _stored_bytes(graph, without=weights | attributes.state_nodes(graph))
-    in_float = sum(weight_bytes(node, FLOAT32) for node in graph.graph.nodes)
-    return share_of_float * (in_float + others) - others
 
 
 def _stored_bytes(graph: GraphModule, without: Collection[Node | None]) -> int:
