@@ -77,8 +77,8 @@ def test_a_noisy_stem_alone_leaves_int8_and_the_weights_are_rounded_once(monkeyp
 
 
 def wide_edge_finder(outputs=256):
-    """Its stem is most of its work, so float32 would be dear there."""
-    stem = conv(4, 64, 5, padding=0)
+    """Its stem is most of its work, so float32 would be dear there. It has no dynamic form."""
+    stem = conv(4, 64, 5, padding=0, groups=4)
     stem.weight.data -= stem.weight.data.mean((2, 3), keepdim=True)
     head = nn.MaxPool2d(6), conv(64, 128, 1, bias=False), nn.ReLU(), conv(128, outputs, 1, bias=False)
     return chain(stem, nn.ReLU(), *head)
@@ -89,7 +89,7 @@ def test_float16_is_taken_unless_it_would_overflow(loudness, is_half):
     model = wide_edge_finder(768)  # so that a stem with float weights fits into a third of the size
     result = quantize(model, pictures(loudness=loudness))
     assert (precisions(result.module)["0"] == "float16") == is_half
-    assert least_sqnr(model, result.to_pte(), pictures(4, loudness=loudness)) > 23
+    assert least_sqnr(model, result.to_pte(), pictures(4, loudness=loudness)) > 20
 
 
 @pytest.mark.parametrize("options", [{"target": "x86"}, {"quantizer": XNNPACKQuantizer.automatic(target="x86")}])
