@@ -48,7 +48,7 @@ def test_resnet18(run_example, tmp_path):
     printed = run_example("resnet18.py", "--model", f"local-dir:{tmp_path}")
     assert "1 delegate\n" in printed
     assert int(re.search(r"top-1 agreement (\d+).* on 32 unseen rows", printed)[1]) >= 87
-    assert re.search(r"latency +[\d.]+ ms +[\d.]+ ms", printed)
+    assert re.search(r"latency here +[\d.]+ ms +[\d.]+ ms", printed)
     assert (tmp_path / "resnet18.pte").exists()
 
 
