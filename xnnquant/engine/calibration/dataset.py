@@ -101,7 +101,6 @@ class Dataset:
             scored=own(self.scored),
             covered=own(self.covered),
             opening=(),
-            judged_by_kl=self.judged_by_kl.intersection(methods),
         )
 
     def as_forward(self, method: str) -> "Dataset":

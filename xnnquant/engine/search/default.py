@@ -70,7 +70,8 @@ class DefaultSearch:
         self._measurement = Measurement(self._graph, self._units, settings.target, static_ranges(start.observed))
         self._unchecked = [unit for unit in self._units if FLOAT16 in unit.precisions[1:]]
         float_bytes = sum(weight_bytes(node, FLOAT32) for node in self._graph.graph.nodes)
-        self._room = goal.MOST_OF_FLOAT_SIZE * float_bytes
+        # An encoder's noise matters only through its decoder's KL, which this search cannot see. So it may not grow.
+        self._room = 0.0 if judge.dataset.judged_by_kl else goal.MOST_OF_FLOAT_SIZE * float_bytes
         self._sample_count = 0
         self._table = self._measurement.table()
         self._chosen = present_choice(self._table)
