@@ -1,13 +1,17 @@
 """How many instructions a call takes on an emulated Arm processor. That is repeatable, and is no latency."""
 
+import hashlib
 import subprocess
 import tempfile
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import executorch.runtime
 
+from xnnquant.files import cache_entry, replacing
+from xnnquant.runtime.executorch_private import parse_program
 from xnnquant.runtime.targets import Call, arm_runner
 from xnnquant.runtime.targets.arm import EmulatedArm
 
@@ -18,6 +22,7 @@ _PLANNING_VANISHES = 1000  # millions
 class Counted(NamedTuple):
     millions: float  # of the last call
     outputs: list[list[Any]]  # of each call
+    steps: Counter[int]  # the last call's instructions, by the position of each step in its method
 
 
 def millions(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> float:
@@ -29,23 +34,57 @@ def run(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> C
 
     `with_llama` lets a program run that calls the llama:: operators, and leaves their work out of the count.
     """
+    preloaded = [_arm_library("steps.cpp")]
+    if with_llama:
+        preloaded.append(_arm_library("no_attention.cpp"))
     with tempfile.TemporaryDirectory() as folder:
-        plugin, log = Path(folder, "count.so"), Path(folder, "counts")
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", Path(__file__).with_name("count.c"), "-o", plugin], check=True)
-        options = ["-plugin", f"{plugin},log={log}"]
-        options += ["-E", f"LD_PRELOAD={_without_attention(Path(folder))}"] if with_llama else []
+        log = Path(folder, "counts")
+        options = ["-plugin", f"{_library('count.c', 'cc')},log={log}"]
+        options += ["-E", f"LD_PRELOAD={':'.join(map(str, preloaded))}"]
         outputs = EmulatedArm(PROCESSOR, options).run(program, calls, expected_seconds=1)
-        return Counted(int(log.read_text().split()[-1]) / 1e6, outputs)
+        *marks, total = log.read_text().splitlines()[-1].split()
+    steps = Counter[int]()
+    for mark in marks:
+        position, count = mark.split(":")
+        steps[int(position)] += int(count)
+    return Counted(int(total) / 1e6, outputs, steps)
 
 
-def _without_attention(folder: Path) -> Path:
-    headers, libraries = Path(executorch.runtime.__file__).parents[1] / "include", arm_runner.built_runner().parent
-    source, built = Path(__file__).with_name("no_attention.cpp"), folder / "no_attention.so"
-    includes = ["-I", headers, "-I", headers / "executorch/runtime/core/portable_type/c10"]
-    linking = ["-shared", "-fPIC", "-L", libraries, f"-Wl,-rpath,{libraries}", "-lexecutorch"]
-    flags = ["-std=c++17", "-w", "-DC10_USING_CUSTOM_GENERATED_MACROS", *includes, *linking]
-    subprocess.run([arm_runner.COMPILER, source, "-o", built, *flags], check=True)
+def outside_the_delegates(program: bytes, counted: Counted, method: str = "forward") -> dict[str, float]:
+    """The millions of each operator, the most first. It is named with the largest shape of its last tensor."""
+    (plan,) = [plan for plan in parse_program(program).execution_plan if plan.name == method]
+    (chain,) = plan.chains
+    found = Counter[str]()
+    for position, count in counted.steps.items():
+        step = chain.instructions[position].instr_args
+        if hasattr(step, "op_index"):
+            values = [plan.values[index].val for index in step.args]
+            shapes = [list(value.sizes) for value in values if hasattr(value, "sizes")]
+            name = plan.operators[step.op_index].name
+            found[f"{name} {shapes[-1]}" if shapes else name] += count
+        elif not hasattr(step, "delegate_index"):
+            found[type(step).__name__] += count
+    return {name: count / 1e6 for name, count in found.most_common()}
+
+
+def _library(source_name: str, compiler: str, *flags: str | Path) -> Path:
+    """A file of this folder as a shared library, which is compiled once into the user's cache."""
+    source = Path(__file__).with_name(source_name)
+    digest = hashlib.sha256(source.read_bytes() + str(flags).encode()).hexdigest()[:12]
+    built = cache_entry(f"{source.stem}-{digest}.so")
+    if not built.exists():
+        with replacing(built) as scratch:
+            subprocess.run([compiler, "-O2", "-shared", "-fPIC", source, "-o", scratch, *flags], check=True)
     return built
+
+
+def _arm_library(source_name: str) -> Path:
+    headers = Path(executorch.runtime.__file__).parents[1] / "include"
+    libraries = arm_runner.built_runner().parent
+    includes = ["-I", headers, "-I", headers / "executorch/runtime/core/portable_type/c10"]
+    linking = ["-L", libraries, f"-Wl,-rpath,{libraries}", "-lexecutorch"]
+    flags = ["-std=c++17", "-w", "-DC10_USING_CUSTOM_GENERATED_MACROS", *includes, *linking]
+    return _library(source_name, arm_runner.COMPILER, *flags)
 
 
 def of_one_call(program: bytes, call: Call, *, with_llama: bool = False) -> float:
