@@ -3,14 +3,14 @@
 They are shallow, since lowering takes time for each operator, but have every kind of block of their family.
 """
 
-from benchmarks.families import dense, generative, speech, text, vision
+from benchmarks.families import dense, detectors, generative, pictures, speech, text, vision
 from benchmarks.families.kit import Family, Maker
 
 __all__ = ["FAMILIES", "Family"]
 
 FAMILIES: dict[str, tuple[str, Maker]] = {
     name: (task, make)
-    for domain in (vision, dense, generative, speech, text)
+    for domain in (vision, dense, detectors, pictures, detectors, generative, pictures, speech, text)
     for task, makers in domain.TASKS.items()
     for name, make in makers.items()
 }

@@ -4,14 +4,16 @@ import dataclasses
 from typing import Any
 
 import timm
-from timm.models import byobnet, ghostnet, mobilevit, nfnet, res2net
+import torch
+from timm.models import byobnet, efficientvit_mit, fastvit, ghostnet, mobilevit, nfnet, res2net
 from torch import nn
 from torchvision import models
 from torchvision.models import inception, mnasnet, regnet
 
-from benchmarks.families.kit import ANY_IMAGE, FIXED_IMAGE, Axis, Input, Maker, any_image, from_module
+from benchmarks.families.kit import ANY_IMAGE, FIXED_IMAGE, Axis, Input, Maker, any_image, fit_batch_norm, from_module
 
 CLASSES = 10
+PHOTO = Input((1, 3, 128, 128))
 IMAGE_FOR_STRIDE_32 = Input((1, 3, Axis("height", 96, 64, step=32), Axis("width", 128, 64, step=32)))
 
 
@@ -141,6 +143,51 @@ def levit() -> nn.Module:
     return model
 
 
+def mobilenet_v4() -> nn.Module:
+    """Its universal inverted bottlenecks, and the attention with one head of keys of its hybrid members."""
+    stages = [
+        ["er_r1_k3_s2_e4_c32"],
+        ["uir_r1_a3_k5_s2_e4_c64", "mqa_r1_k3_h4_s1_v2_d32_c64", "uir_r1_a3_k0_s1_e2_c64"],
+    ]
+    blocks = timm.models._efficientnet_builder.decode_arch_def(stages)
+    return timm.models.MobileNetV3(blocks, CLASSES, num_features=128, head_norm=True, layer_scale_init_value=0.5)
+
+
+def fast_vit() -> nn.Module:
+    """With its branches merged, as it is deployed."""
+    model = fastvit.FastVit(
+        num_classes=CLASSES,
+        layers=(1, 1),
+        token_mixers=("repmixer", "attention"),
+        embed_dims=(48, 96),
+        mlp_ratios=(3, 3),
+        downsamples=(False, True),
+        se_downsamples=(False, False),
+        pos_embs=(None, fastvit.RepConditionalPosEnc),
+        layer_scale_init_value=0.5,
+    )
+    fit_batch_norm(model, torch.cat([PHOTO.draw() for _ in range(8)]))
+    return timm.utils.reparameterize_model(model)
+
+
+def efficient_vit() -> nn.Module:
+    """Its third stage has the linear attention."""
+    return efficientvit_mit.EfficientVit(
+        widths=(16, 32, 48, 64), depths=(1, 1, 1, 1), head_dim=16, head_widths=(128, 128), num_classes=CLASSES
+    )
+
+
+def edge_next() -> nn.Module:
+    """Its second stage attends across channels."""
+    model = timm.models.EdgeNeXt(
+        num_classes=CLASSES, dims=(32, 48, 64, 96), depths=(1, 2, 1, 1), global_block_counts=(0, 1, 0, 0)
+    )
+    for name, parameter in model.named_parameters():
+        if "gamma" in name:  # it starts near zero, which would hide the branch
+            nn.init.constant_(parameter, 0.5)
+    return model
+
+
 TASKS: dict[str, dict[str, Maker]] = {
     "classification": {
         "VGG": from_module(vgg, FIXED_IMAGE),
@@ -171,5 +218,9 @@ TASKS: dict[str, dict[str, Maker]] = {
         "LeViT": from_module(levit, FIXED_IMAGE),
         "PoolFormer": from_module(poolformer),
         "MLP-Mixer": from_module(mixer, FIXED_IMAGE),
+        "MobileNetV4": from_module(mobilenet_v4, PHOTO),
+        "FastViT": from_module(fast_vit, PHOTO),
+        "EfficientViT": from_module(efficient_vit, PHOTO),
+        "EdgeNeXt": from_module(edge_next, PHOTO),
     }
 }
