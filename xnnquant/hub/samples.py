@@ -1,21 +1,17 @@
-"""The user's samples: finding them in folders and files, and splitting them so that none fitted is reported on."""
+"""The user's samples: splitting them so that none fitted is reported on."""
 
 import dataclasses
 import itertools
-import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from xnnquant.engine.calibration.dataset import CPU, Dataset, Sample
-from xnnquant.errors import CalibrationError
 
-JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _FITTED_BY_AN_ENCODER = 3  # a picture or a clip has about a thousand rows, and costs as much as that many tokens
 
 
@@ -37,62 +33,6 @@ class Counts(NamedTuple):
 
 # Makes so many samples to shape the program, and so many others for the report.
 MakeUp = Callable[[int, int], tuple[Sequence[Any], Sequence[Any]]]
-
-
-def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in the order of their paths."""
-    found = []
-    for path in sorted(folder.rglob("*")):
-        is_hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-        if path.is_file() and not is_hidden:
-            found.append(path)
-    return found
-
-
-def read_text(path: Path, most_characters: int = -1) -> str:
-    """JSON Lines are read up to the end of the line that the limit falls in."""
-    not_text = CalibrationError(f"{path} is not UTF-8 text. Save the calibration text as UTF-8.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(most_characters)
-            if path.suffix.lower() in JSON_SUFFIXES:
-                text += file.readline()
-    except OSError as error:
-        raise CalibrationError(f"Cannot read the calibration text {path}: {error.strerror}.") from error
-    except UnicodeDecodeError:
-        raise not_text from None
-    if "\0" in text:
-        raise not_text
-    return text
-
-
-def read_records(path: Path, most_characters: int = -1, *, may_be_one_list: bool = False) -> Iterator[tuple[str, Any]]:
-    """Those of a JSON Lines file, each after its place for messages. A line of text may be a list itself: a chat."""
-    text = read_text(path, most_characters)
-    if may_be_one_list and text.lstrip().startswith("["):
-        for number, record in enumerate(_parsed(text, str(path)), 1):
-            yield f"Record {number} of {path}", record
-        return
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            place = f"Line {number} of {path}"
-            yield place, _parsed(line, place)
-
-
-def _parsed(text: str, place: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise CalibrationError(
-            f"{place} is not JSON. Write one whole record on each line, as JSON Lines has it."
-        ) from error
-
-
-def kind_of_record(item: object) -> str:
-    """For a message on one that cannot be used."""
-    if isinstance(item, Mapping):
-        return f"the keys {', '.join(map(str, item))}"
-    return f"a {type(item).__name__}"
 
 
 def shuffled(items: Sequence[Any]) -> list[Any]:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from xnnquant.errors import CalibrationError, ConfigError, FileFormatError, ModelError, warn
-from xnnquant.hub.samples import Counts, Split, shuffled, split_samples, visible_files
+from xnnquant.hub.data.folders import visible_files
+from xnnquant.hub.samples import Counts, Split, shuffled, split_samples
 from xnnquant.hub.speech import audio, voice
 from xnnquant.hub.speech.prompt import Steering, WhisperPrompt, generate
 from xnnquant.hub.speech.whisper import DECODER, ENCODER

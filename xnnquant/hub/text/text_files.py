@@ -1,4 +1,4 @@
-"""Calibration text as people keep it: plain text, or JSON Lines of texts or of chats."""
+"""Calibration text as people keep it: plain text, or records of texts or of chats."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from xnnquant.errors import CalibrationError
-from xnnquant.hub.samples import JSON_SUFFIXES, kind_of_record, read_records, read_text
+from xnnquant.hub.data.fields import kind_of_record, texts_of
+from xnnquant.hub.data.records import RECORD_SUFFIXES, read_records, read_text
 from xnnquant.hub.text.chat import Messages, turns
 
 Document = str | Messages
@@ -40,15 +41,17 @@ def _first(documents: Iterable[Document]) -> list[Document]:
 
 
 def _read_file(path: Path) -> list[Document]:
-    if path.suffix.lower() not in JSON_SUFFIXES:
+    if path.suffix.lower() not in RECORD_SUFFIXES:
         return [read_text(path, _MOST_CHARACTERS)]
-    return _first(_document(record, place) for place, record in read_records(path, _MOST_CHARACTERS))
+    return _first(_document(record, place) for place, record in read_records(path))
 
 
 def _document(item: Any, place: str) -> Document:
     found = item
     if isinstance(item, Mapping):
-        found = item.get("messages") or item.get("conversations") or _exchange(item) or item.get("text")
+        found = item.get("messages") or item.get("conversations") or _exchange(item)
+        if not found and texts_of(item):
+            found = "\n".join(texts_of(item))
     if isinstance(found, str):
         return found
     if isinstance(found, list | tuple) and found and all(isinstance(each, Mapping) for each in found):

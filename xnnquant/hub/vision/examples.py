@@ -10,19 +10,14 @@ import torch
 from torch import Tensor
 
 from xnnquant.errors import CalibrationError, FileFormatError
-from xnnquant.hub.samples import (
-    JSON_SUFFIXES,
-    Counts,
-    Split,
-    kind_of_record,
-    read_records,
-    shuffled,
-    split_samples,
-    visible_files,
-)
+from xnnquant.hub.data import fields
+from xnnquant.hub.data.fields import kind_of_record
+from xnnquant.hub.data.folders import visible_files
+from xnnquant.hub.data.records import RECORD_SUFFIXES, read_records
+from xnnquant.hub.samples import Counts, Split, shuffled, split_samples
 from xnnquant.hub.text.preparation import JUDGING
 from xnnquant.hub.vision import drawing
-from xnnquant.hub.vision.pictures import Frame, import_pillow, is_picture, read_picture
+from xnnquant.hub.vision.pictures import Frame, is_picture, picture_suffixes, read_picture
 
 _MOST_PICTURES, _FEWEST_TO_FIT, _MOST_SCORED = 30, 11, 6
 _FORMS = 'Give a folder of pictures, or JSON Lines such as {"image": "cat.jpg", "prompt": "What is this?"}.'
@@ -69,13 +64,13 @@ def examples_in(calibration: Any) -> list[PictureExample]:
 
 
 def _at(path: Path) -> list[PictureExample]:
-    suffixes = {*import_pillow().registered_extensions(), ".heic", ".heif"} - {".pdf", ".h5", ".hdf"}
+    suffixes = picture_suffixes()
     if not path.exists():
         raise FileFormatError(f"There is no {path}. {_FORMS}")
     if path.is_dir():
         return [PictureExample(each, None) for each in visible_files(path) if each.suffix.lower() in suffixes]
-    if path.suffix.lower() in JSON_SUFFIXES:
-        return [_example(record, place, path.parent) for place, record in read_records(path, may_be_one_list=True)]
+    if path.suffix.lower() in RECORD_SUFFIXES:
+        return [_example(record, place, path.parent) for place, record in read_records(path)]
     if path.suffix.lower() in suffixes:
         return [PictureExample(path, None)]
     raise CalibrationError(f"{path} is neither a picture nor JSON Lines. {_FORMS}")
@@ -84,7 +79,7 @@ def _at(path: Path) -> list[PictureExample]:
 def _example(item: Any, place: str, folder: Path) -> PictureExample:
     picture, prompt = item, None
     if isinstance(item, Mapping):
-        picture = next((item[key] for key in ("image", "images", "file_name") if item.get(key) is not None), None)
+        picture = fields.field(item, fields.PICTURES)
         picture = picture[0] if isinstance(picture, list | tuple) and picture else picture
         prompt = item.get("prompt") or item.get("question") or item.get("messages") or item.get("conversations")
         prompt = _first_request(prompt) if isinstance(prompt, list) else prompt

@@ -23,6 +23,14 @@ def import_pillow() -> Any:
     return Image
 
 
+def picture_suffixes() -> set[str]:
+    """An iPhone's photos count too, so that they get a message where Pillow cannot read them."""
+    pillow = import_pillow()
+    readable = {suffix for suffix, kind in pillow.registered_extensions().items() if kind in pillow.OPEN}
+    stubs = {".h5", ".hdf", ".bufr", ".grib", ".mpg", ".mpeg"}  # Pillow only recognizes these
+    return (readable | {".mpo", ".heic", ".heif"}) - stubs
+
+
 def is_picture(item: object) -> bool:
     return isinstance(item, str | os.PathLike | Tensor | np.ndarray | import_pillow().Image)
 

@@ -1,0 +1,1 @@
+"""The one reader of the user's data, which all tasks share."""
