@@ -3,7 +3,18 @@
 They are shallow, since lowering takes time for each operator, but have every kind of block of their family.
 """
 
-from benchmarks.families import dense, detectors, generative, pictures, speech, text, vision
+from benchmarks.families import (
+    dense,
+    detectors,
+    generative,
+    pictures,
+    recommenders,
+    speech,
+    text,
+    video,
+    vision,
+    voices,
+)
 from benchmarks.families.kit import Family, Maker
 
 __all__ = ["FAMILIES", "Family"]

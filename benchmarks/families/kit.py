@@ -14,18 +14,26 @@ from benchmarks.workloads import FirstOutput, Sample
 
 VOCABULARY = 100
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
-TEXT = {**ENCODER, "vocab_size": VOCABULARY}
-SEQ2SEQ = {"d_model": 32, "vocab_size": VOCABULARY} | {
+# The proportions of MiniLM and Whisper-tiny. In a narrower model, what surrounds the linears would decide the count.
+WIDTH, HEADS, LAYERS = 384, 6, 2
+TRANSFORMER = {
+    "hidden_size": WIDTH,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": HEADS,
+    "intermediate_size": 4 * WIDTH,
+}
+TEXT = {**TRANSFORMER, "vocab_size": VOCABULARY}
+SEQ2SEQ = {"d_model": WIDTH, "vocab_size": VOCABULARY} | {
     f"{side}_{name}": size
     for side in ("encoder", "decoder")
-    for name, size in (("layers", 1), ("attention_heads", 4), ("ffn_dim", 64))
+    for name, size in (("layers", 1), ("attention_heads", HEADS), ("ffn_dim", 4 * WIDTH))
 }
 
 
 def fit_batch_norm(model: nn.Module, images: Tensor) -> None:
     """Without real statistics, the activations of a randomly initialized network fade to nothing."""
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d | nn.BatchNorm3d):
             module.momentum = 1.0
     with torch.no_grad():
         model.train()(images)

@@ -7,6 +7,7 @@ from torch.nn import functional
 from benchmarks.families.kit import (
     SEQ2SEQ,
     TEXT,
+    TRANSFORMER,
     VOCABULARY,
     Axis,
     Input,
@@ -18,13 +19,13 @@ from benchmarks.families.kit import (
 )
 
 MEL_BANDS, CHUNK_FRAMES = 40, 8
-WAVEFORM = {"input_values": Input((1, Axis("samples", 1600, 960, step=20)))}
+WAVEFORM = {"input_values": Input((1, Axis("samples", 1280, 800, step=40)))}
 FEATURE_EXTRACTOR = {
-    "conv_dim": (16, 16),
-    "conv_stride": (5, 4),
-    "conv_kernel": (10, 3),
+    "conv_dim": (256, 256, 256, 256),
+    "conv_stride": (5, 2, 2, 2),
+    "conv_kernel": (10, 3, 3, 2),
     "num_conv_pos_embeddings": 16,
-    "num_conv_pos_embedding_groups": 2,
+    "num_conv_pos_embedding_groups": 16,
 }
 
 
@@ -47,9 +48,9 @@ class StreamingRecognizer(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.second = StreamingConv(MEL_BANDS, 32, dilation=1), StreamingConv(32, 32, dilation=2)
-        self.cell, self.head = nn.GRUCell(32 * CHUNK_FRAMES, 32), nn.Linear(32, VOCABULARY)
-        self.register_buffer("hidden", torch.zeros(1, 32))
+        self.first, self.second = StreamingConv(MEL_BANDS, 128, dilation=1), StreamingConv(128, 128, dilation=2)
+        self.cell, self.head = nn.GRUCell(128 * CHUNK_FRAMES, 256), nn.Linear(256, VOCABULARY)
+        self.register_buffer("hidden", torch.zeros(1, 256))
 
     def forward(self, chunk: Tensor) -> Tensor:
         features = self.first(chunk)
@@ -57,6 +58,30 @@ class StreamingRecognizer(nn.Module):
         hidden = self.cell(features.flatten(1), self.hidden)
         self.hidden.copy_(hidden.detach())
         return self.head(hidden)
+
+
+class VoiceDetector(nn.Module):
+    """Scores each chunk of sound, with Silero's sizes. It keeps the end of the chunk before, and the LSTM's state."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        sizes = (129, 128, 1), (128, 64, 2), (64, 64, 2), (64, 128, 1)
+        convs = [nn.Conv1d(inputs, outputs, 3, stride, padding=1) for inputs, outputs, stride in sizes]
+        self.encoder = nn.Sequential(*(nn.Sequential(conv, nn.ReLU()) for conv in convs))
+        self.cell, self.head = nn.LSTMCell(128, 128), nn.Linear(128, 1)
+        self.register_buffer("window", torch.hann_window(256))
+        self.register_buffer("context", torch.zeros(1, 128))
+        self.register_buffer("hidden", torch.zeros(1, 128))
+        self.register_buffer("memory", torch.zeros(1, 128))
+
+    def forward(self, chunk: Tensor) -> Tensor:
+        sound = torch.cat([self.context, chunk], 1)
+        spectrum = torch.stft(sound, 256, 128, window=self.window, center=False, return_complex=True)
+        hidden, memory = self.cell(self.encoder(spectrum.abs()).flatten(1), (self.hidden, self.memory))
+        self.context.copy_(chunk[:, -128:])
+        self.hidden.copy_(hidden.detach())
+        self.memory.copy_(memory.detach())
+        return self.head(hidden.relu()).sigmoid()
 
 
 class GatedLayer(nn.Module):
@@ -77,8 +102,8 @@ class GatedLayer(nn.Module):
 class WaveNet(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.widen, self.first, self.second = nn.Conv1d(1, 16, 1), GatedLayer(16, 1), GatedLayer(16, 2)
-        self.head = nn.Sequential(nn.ReLU(), nn.Conv1d(16, 32, 1), nn.ReLU(), nn.Conv1d(32, 256, 1))
+        self.widen, self.first, self.second = nn.Conv1d(1, 64, 1), GatedLayer(64, 1), GatedLayer(64, 2)
+        self.head = nn.Sequential(nn.ReLU(), nn.Conv1d(64, 128, 1), nn.ReLU(), nn.Conv1d(128, 256, 1))
 
     def forward(self, sound: Tensor) -> Tensor:
         features, first_skip = self.first(self.widen(sound))
@@ -92,7 +117,7 @@ TASKS: dict[str, dict[str, Maker]] = {
         "Conformer": from_transformers(
             "Wav2Vec2ConformerForCTC",
             WAVEFORM,
-            **TEXT,
+            **TEXT | {"num_hidden_layers": 1},
             **FEATURE_EXTRACTOR,
             conv_depthwise_kernel_size=7,
             hidden_act="swish",
@@ -100,14 +125,35 @@ TASKS: dict[str, dict[str, Maker]] = {
         "Whisper": from_transformers(
             "WhisperForConditionalGeneration",
             # The encoder accepts only as many frames as its position table has.
-            {"input_features": Input((1, 80, 40)), "decoder_input_ids": words(Axis("decoded", 5, 3))},
+            {"input_features": Input((1, 80, 96)), "decoder_input_ids": words(Axis("decoded", 8, 5))},
             **SEQ2SEQ,
-            max_source_positions=20,
+            max_source_positions=48,
             pad_token_id=0,
         ),
-        "WaveNet": from_module(WaveNet, Input((1, 1, Axis("samples", 64, 40)))),
+        "Moonshine": from_transformers(
+            "MoonshineForConditionalGeneration",
+            {
+                "input_values": Input((1, Axis("samples", 32 * 384, 20 * 384, step=384))),
+                "decoder_input_ids": words(Axis("decoded", 8, 5)),
+            },
+            vocab_size=VOCABULARY,
+            encoder_num_hidden_layers=1,
+            decoder_num_hidden_layers=1,
+        ),
+        "WaveNet": from_module(WaveNet, Input((1, 1, Axis("samples", 512, 320)))),
+    },
+    "sound classification": {
+        "AST": from_transformers(
+            "ASTForAudioClassification",
+            {"input_values": Input((1, 96, 64))},
+            **TRANSFORMER,
+            max_length=96,
+            num_mel_bins=64,
+            num_labels=100,
+        )
     },
     "streaming speech": {
-        "Streaming-CRNN": lambda: with_inputs(StreamingRecognizer(), Input((1, MEL_BANDS, CHUNK_FRAMES)))
+        "Streaming-CRNN": lambda: with_inputs(StreamingRecognizer(), Input((1, MEL_BANDS, CHUNK_FRAMES))),
+        "Voice-detector": lambda: with_inputs(VoiceDetector(), Input((1, 512))),
     },
 }

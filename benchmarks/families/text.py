@@ -3,9 +3,12 @@
 from torch import Tensor, nn
 
 from benchmarks.families.kit import (
+    HEADS,
+    LAYERS,
     SEQ2SEQ,
     TEXT,
     VOCABULARY,
+    WIDTH,
     Axis,
     Maker,
     from_module,
@@ -14,17 +17,17 @@ from benchmarks.families.kit import (
     words,
 )
 
-TOKENS = Axis("tokens", 12, 7)
+TOKENS = Axis("tokens", 32, 19)
 SENTENCE = {"input_ids": words(TOKENS), "attention_mask": padding_mask(TOKENS)}
-TRANSLATION = {**SENTENCE, "decoder_input_ids": words(Axis("decoded", 5, 3))}
-GROUPED_QUERIES = {**TEXT, "num_key_value_heads": 2, "head_dim": 8}
+TRANSLATION = {**SENTENCE, "decoder_input_ids": words(Axis("decoded", 16, 9))}
+GROUPED_QUERIES = {**TEXT, "num_key_value_heads": 2, "head_dim": WIDTH // HEADS}
 
 
 class LstmTagger(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.embed, self.head = nn.Embedding(VOCABULARY, 32), nn.Linear(32, 10)
-        self.lstm = nn.LSTM(32, 16, batch_first=True, bidirectional=True)
+        self.embed, self.head = nn.Embedding(VOCABULARY, 128), nn.Linear(512, 10)
+        self.lstm = nn.LSTM(128, 256, batch_first=True, bidirectional=True)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.head(self.lstm(self.embed(tokens))[0])
@@ -36,12 +39,18 @@ TASKS: dict[str, dict[str, Maker]] = {
     "text encoder": {
         "BERT": from_transformers("BertModel", SENTENCE, **TEXT),
         "RoBERTa": from_transformers("RobertaModel", SENTENCE, **TEXT),
-        "ALBERT": from_transformers("AlbertModel", SENTENCE, **TEXT | {"num_hidden_layers": 2}, embedding_size=16),
+        "ALBERT": from_transformers("AlbertModel", SENTENCE, **TEXT, embedding_size=128),
         "MobileBERT": from_transformers(
-            "MobileBertModel", SENTENCE, **TEXT, embedding_size=16, intra_bottleneck_size=16
+            "MobileBertModel", SENTENCE, vocab_size=VOCABULARY, num_hidden_layers=LAYERS, num_feedforward_networks=2
         ),
         "DistilBERT": from_transformers(
-            "DistilBertModel", SENTENCE, vocab_size=VOCABULARY, dim=32, n_layers=1, n_heads=4, hidden_dim=64
+            "DistilBertModel",
+            SENTENCE,
+            vocab_size=VOCABULARY,
+            dim=WIDTH,
+            n_layers=LAYERS,
+            n_heads=HEADS,
+            hidden_dim=4 * WIDTH,
         ),
         "DeBERTa": from_transformers(
             "DebertaV2Model",
@@ -52,12 +61,25 @@ TASKS: dict[str, dict[str, Maker]] = {
             pos_att_type=["c2p", "p2c"],
             position_biased_input=False,
         ),
+        "ModernBERT": from_transformers(
+            "ModernBertModel",
+            SENTENCE,
+            **TEXT,
+            local_attention=16,
+            pad_token_id=0,
+            bos_token_id=1,
+            eos_token_id=2,
+            cls_token_id=1,
+            sep_token_id=2,
+        ),
         "CLIP-text": from_transformers(
-            "CLIPTextModelWithProjection", SENTENCE, **TEXT, projection_dim=16, bos_token_id=1, eos_token_id=2
+            "CLIPTextModelWithProjection", SENTENCE, **TEXT, projection_dim=WIDTH, bos_token_id=1, eos_token_id=2
         ),
     },
     "text decoder": {
-        "GPT-2": from_transformers("GPT2LMHeadModel", SENTENCE, vocab_size=VOCABULARY, n_embd=32, n_layer=1, n_head=4),
+        "GPT-2": from_transformers(
+            "GPT2LMHeadModel", SENTENCE, vocab_size=VOCABULARY, n_embd=WIDTH, n_layer=LAYERS, n_head=HEADS
+        ),
         "GPT-NeoX": from_transformers("GPTNeoXForCausalLM", SENTENCE, **TEXT),
         "Llama": from_transformers("LlamaForCausalLM", SENTENCE, **GROUPED_QUERIES),
         "Qwen3": from_transformers("Qwen3ForCausalLM", SENTENCE, **GROUPED_QUERIES),
@@ -69,11 +91,11 @@ TASKS: dict[str, dict[str, Maker]] = {
             "T5ForConditionalGeneration",
             TRANSLATION,
             vocab_size=VOCABULARY,
-            d_model=32,
-            d_kv=8,
-            d_ff=64,
+            d_model=WIDTH,
+            d_kv=WIDTH // HEADS,
+            d_ff=4 * WIDTH,
             num_layers=1,
-            num_heads=4,
+            num_heads=HEADS,
         ),
         "BART": from_transformers("BartForConditionalGeneration", TRANSLATION, **SEQ2SEQ),
         "Marian": from_transformers(

@@ -30,7 +30,7 @@ from tests.kit import (
 from xnnquant import ConfigError, Recovery, XnnquantWarning
 from xnnquant.annotation.planning.decisions import decided_nodes
 
-QUICK_FAMILIES = ["MobileNetV3", "BERT"]
+QUICK_FAMILIES = ["MobileNetV3", "Narrow-BERT"]
 ROUNDS = 3  # of the quick run
 
 
@@ -81,9 +81,10 @@ def check_each_name(graph, chosen=STATIC, rounds=None):
 
 
 def test_on_an_architecture_none_changes_that_layer_and_no_other(family, request):
-    from benchmarks.families import FAMILIES
+    from benchmarks.families import FAMILIES, kit, text
 
-    made = FAMILIES[family][1]()
+    narrow_bert = kit.from_transformers("BertModel", text.SENTENCE, **kit.ENCODER, vocab_size=kit.VOCABULARY)
+    made = narrow_bert() if family == "Narrow-BERT" else FAMILIES[family][1]()
     rounds = None if request.config.getoption("all_names") else ROUNDS
     check_each_name(exported(made.model, made.draws[0]()), rounds=rounds)
 
