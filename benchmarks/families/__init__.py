@@ -21,7 +21,7 @@ __all__ = ["FAMILIES", "Family"]
 
 FAMILIES: dict[str, tuple[str, Maker]] = {
     name: (task, make)
-    for domain in (vision, dense, detectors, pictures, detectors, generative, pictures, speech, text)
+    for domain in (vision, dense, detectors, pictures, generative, video, speech, voices, text, recommenders)
     for task, makers in domain.TASKS.items()
     for name, make in makers.items()
 }
