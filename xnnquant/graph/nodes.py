@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
-from xnnquant.graph.torch_private import schema
+from xnnquant.graph.torch_private import schema, size_range
 
 aten: Any = torch.ops.aten
 
@@ -83,6 +83,11 @@ def symbolic_count(sizes: tuple[Any, ...] | list[Any]) -> int:
 def has_fixed_sizes(node: Node) -> bool:
     """Whether every size is known, and none is zero."""
     return not symbolic_count(shape(node)) and math.prod(shape(node)) > 0
+
+
+def bound_of(size: Any) -> int | None:
+    """The greatest value of a size, if it has one."""
+    return size if isinstance(size, int) else size_range(size, size.node.expr)[1]
 
 
 def same_sizes(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:

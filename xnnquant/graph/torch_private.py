@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.ao.quantization.fx.utils import assert_and_get_unique_device
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
 from torchao.quantization.pt2e.export_utils import _EXPORTED_TRAINING_ATTR as TRAINING_FLAG
@@ -73,6 +75,15 @@ def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
     """The least and, if it has one, the greatest value of an expression in `size`'s symbols."""
     bounds = size.node.shape_env.bound_sympy(expression)
     return int(bounds.lower) if bounds.lower.is_Integer else 0, int(bounds.upper) if bounds.upper.is_Integer else None
+
+
+def new_variable_size(mode: FakeTensorMode, example: int) -> torch.SymInt:
+    """A size that is tied to no other. Export knows its example, as it does for an input's."""
+    shape_env: Any = mode.shape_env
+    source = ConstantSource(f"variable_size_{len(shape_env.var_to_range)}")
+    example = max(example, 2)  # 0 and 1 would stay fixed
+    symbol = shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return shape_env.create_symintnode(symbol, hint=example, source=source)
 
 
 def assume(condition: Any) -> None:

@@ -17,14 +17,13 @@ from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec
-from executorch.exir.sym_util import eval_shape_upper_bound
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 from torch.fx.passes.infra.partitioner import Partition
 
-from xnnquant.graph.nodes import aten, is_tensor, rank, tensor_inputs, value
-from xnnquant.graph.torch_private import size_range
+from xnnquant.graph.nodes import aten, bound_of, is_tensor, rank, shape, tensor_inputs, value
+from xnnquant.graph.torch_private import FakeTensorMode, new_variable_size
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.half_casts import CastConfig, name_casts
 from xnnquant.runtime.half_regions import write_half_regions
@@ -52,10 +51,6 @@ _NEEDED_FOR = {
     "ChannelsLastTaggedReshapePass": (*_NHWC, "strided"),
     "RemoveRedundantCopyPass": (*_NHWC, "strided"),
 }
-_OF_ATTENTION = (
-    *("bmm.default", "permute_copy.default", "add.Tensor", "mul.Tensor", "tanh.default", "_softmax.default"),
-    CastConfig.target_name,
-)
 _ONLY_THE_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
 
 
@@ -85,33 +80,36 @@ def _describe(node: Node) -> str:
 
 
 class _ForBoundedSizes:
-    """Lets an operator's config take a size that depends on the data, such as a cache's length, if it has bounds.
+    """Lets an operator's config take a size that depends on the data, such as a cache's length, if it has a bound.
 
-    ExecuTorch refuses all such sizes, because one may be zero. So the config is shown the largest tensors instead.
+    ExecuTorch refuses all such sizes, though the delegate reshapes itself for each call. So the config is shown
+    ordinary variable sizes in their place.
     """
 
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
-        hidden = {source: value(source) for source in tensor_inputs(node) if _is_bounded_by_checks(value(source))}
+        hidden = {source: value(source) for source in tensor_inputs(node) if _has_bounded_sizes_from_data(source)}
         try:
             for source, fake in hidden.items():
-                source.meta["val"] = torch.empty(eval_shape_upper_bound(fake.shape), dtype=fake.dtype, device="meta")
+                source.meta["val"] = _with_ordinary_sizes(fake)
             return super().check_constraints(node, ep)  # type: ignore[misc]
         finally:
             for source, fake in hidden.items():
                 source.meta["val"] = fake
 
 
-def _is_bounded_by_checks(fake: torch.Tensor) -> bool:
-    sizes: Any = fake.shape
-    ranges = (size_range(size, size.node.expr) for size in sizes if isinstance(size, torch.SymInt))
-    return has_free_unbacked_symbols(fake) and all(low > 0 and high for low, high in ranges)
+def _has_bounded_sizes_from_data(tensor: Node) -> bool:
+    return has_free_unbacked_symbols(value(tensor)) and all(map(bound_of, shape(tensor)))
+
+
+def _with_ordinary_sizes(fake: torch.Tensor) -> torch.Tensor:
+    mode = FakeTensorMode(shape_env=ShapeEnv())
+    sizes = [size if isinstance(size, int) else new_variable_size(mode, bound_of(size)) for size in fake.shape]
+    with mode:
+        return torch.empty(sizes, dtype=fake.dtype)
 
 
 _WITH_CASTS = {config.target_name: config for config in (*ALL_PARTITIONER_CONFIGS, CastConfig)}
-_CONFIGS = [
-    type(config.__name__, (_ForBoundedSizes, config), {}) if name in _OF_ATTENTION else config
-    for name, config in _WITH_CASTS.items()
-]
+_CONFIGS = [type(config.__name__, (_ForBoundedSizes, config), {}) for config in _WITH_CASTS.values()]
 
 
 class LeanPartitioner(XnnpackPartitioner):

@@ -9,6 +9,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.layers import LINEAR, Layer
 from xnnquant.graph.nodes import (
     arguments,
+    bound_of,
     has_fixed_sizes,
     is_float32,
     is_tensor,
@@ -35,10 +36,19 @@ def any_operator(node: Node) -> str | None:
             return f"it works on {value(tensor).dtype}, and only float32 is quantized"
         if rank(tensor) > MAX_RANK:
             return f"a tensor has {rank(tensor)} dimensions, and XNNPACK takes at most {MAX_RANK}"
-        if has_free_unbacked_symbols(value(tensor)):
-            return "a size depends on the data"
+        if has_free_unbacked_symbols(value(tensor)) and (obstacle := _size_from_data(tensor)):
+            return obstacle
         if "0" in map(str, shape(tensor)):
             return "a tensor is empty"
+    return None
+
+
+def _size_from_data(tensor: Node) -> str | None:
+    if None in map(bound_of, shape(tensor)):
+        return "a size depends on the data, and has no bound. Give it one with torch._check(size <= limit)"
+    module = tensor.graph.owning_module
+    if module is not None and module.meta.get(marks.USER_LOWERS):
+        return "a size depends on the data, which ExecuTorch's own partitioner refuses"
     return None
 
 
