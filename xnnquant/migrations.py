@@ -5,6 +5,7 @@ version 1 is planned as it was trained, so that it deploys the same program: its
 constant scales and shifts are operators with ranges of their own. One of version 2 had steps and ranges that
 never moved. It deploys what it did, and they follow the weights from there on. Up to version 4, more pools were convs.
 Up to version 6, the keys have export's paths for the modules, and a detector's boxes were decoded in int8.
+Up to version 8, more operators stayed as they were exported: each rewrite that came later heeds `marks.FEWER_REWRITES`.
 A `state_dict` of the plugin flow is loaded below this layer, and gets its plan from `engine/plugin_forms.py`.
 
 A pickle, such as a whole prepared model from `torch.save`, names the modules and classes that its release had.
@@ -60,8 +61,8 @@ _MOVED_MODULES = {
     "xnnquant.training": "xnnquant.annotation",
 }
 # A QAT checkpoint's version gives the form of its graph. An even one has a start, and the form of an odd one.
-_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5, 7: 7, 8: 7}
-_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6, 7: 8}  # for each form
+_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5, 7: 7, 8: 7, 9: 9, 10: 9}
+_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6, 7: 8, 9: 10}  # for each form
 
 
 def spec_of_a_moved_module(name: str) -> importlib.machinery.ModuleSpec | None:
@@ -113,6 +114,8 @@ def version_of(form: int, *, has_start: bool) -> int:
 
 def select_as_trained(graph: GraphModule, form: int) -> None:
     """Before the selectors, keep the names and the int8 operators that a checkpoint of this form has ranges for."""
+    if form <= 8:
+        graph.meta[marks.FEWER_REWRITES] = True
     if form <= 6:
         graph.meta[marks.EXPORTED_NAMES] = True
         graph.meta[marks.INT8_DECODING] = True

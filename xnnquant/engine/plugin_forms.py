@@ -1,8 +1,9 @@
 """Loading a prepared graph's `state_dict` that an earlier release saved, in the plugin flow.
 
-torchao numbers the fake quantizers in order, so such a checkpoint fits only the plan it was saved with. The earlier
-plan decoded a detector's boxes in int8, computed rows that nothing reads, and had export's names for the layers.
-A graph that is given a checkpoint of the plan that it does not have is first prepared again, in place, with that plan.
+torchao numbers the fake quantizers in order, so such a checkpoint fits only the plan it was saved with. Earlier plans
+lack rewrites that came later. The first also decoded a detector's boxes in int8, computed rows that nothing reads, and
+had export's names for the layers.
+A graph that is given a checkpoint of a plan that it does not have is first prepared again, in place, with that plan.
 """
 
 import functools
@@ -21,7 +22,11 @@ from xnnquant.graph.nodes import calls_to
 from xnnquant.graph.torch_private import TRAINING_FLAG
 from xnnquant.graph.tracing import exclusively
 
-_EARLIER_PLAN = (marks.INT8_DECODING, marks.ALL_ROWS, marks.EXPORTED_NAMES)
+Plan = tuple[str, ...]  # the marks that are set on the whole graph
+
+_SECOND_PLAN: Plan = (marks.FEWER_REWRITES,)
+_FIRST_PLAN: Plan = (*_SECOND_PLAN, marks.INT8_DECODING, marks.ALL_ROWS, marks.EXPORTED_NAMES)
+_PLANS: tuple[Plan, ...] = ((), _SECOND_PLAN, _FIRST_PLAN)  # the newest first
 _OBSERVER = "activation_post_process_"  # how torchao's name for each one begins
 
 Prepare = Callable[[GraphModule], GraphModule]
@@ -34,11 +39,11 @@ class Origin:
         self._exported = exported
         self._prepare = prepare
 
-    def prepare_again(self, *, as_earlier: bool) -> GraphModule | None:
+    def prepare_again(self, plan: Plan) -> GraphModule | None:
         if self._exported is None or self._prepare is None:
             return None
         graph = attributes.copy_graph(self._exported)
-        graph.meta.update(dict.fromkeys(_EARLIER_PLAN, as_earlier))
+        graph.meta.update({mark: mark in plan for mark in _FIRST_PLAN})
         return self._prepare(graph)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Origin":
@@ -63,19 +68,36 @@ def _take_the_saved_plan(origin: Origin, module: GraphModule | None, state_dict:
     has_observers = any(key.startswith(_OBSERVER) for key in saved)
     if module is None or not has_observers:
         return
-    has_their_observers = _has_observers_of(module, saved)
-    if has_their_observers and _can_use_result_of(module, saved):
-        return
-    is_earlier = bool(module.meta.get(marks.INT8_DECODING))
-    other = origin.prepare_again(as_earlier=not is_earlier)
-    if other is None or not _has_observers_of(other, saved):
-        return
-    if has_their_observers and not _can_use_result_of(other, saved):
+    own_plan = tuple(mark for mark in _FIRST_PLAN if module.meta.get(mark))
+    best = module
+    best_fit = _fit(module, saved)
+    for plan in _PLANS:
+        if all(best_fit) or plan == own_plan:
+            continue
+        other = origin.prepare_again(plan)
+        if other is not None and _fit(other, saved) > best_fit:
+            best = other
+            best_fit = _fit(other, saved)
+    if best is module:
         return
     # A script, a subclass or another quantizer may have had a hand in this graph, and that work must not be lost.
-    untouched = origin.prepare_again(as_earlier=is_earlier)
+    untouched = origin.prepare_again(own_plan)
     if untouched is not None and _operators(untouched) == _operators(module):
-        _take_over(module, other, saved)
+        _take_over(module, best, saved)
+
+
+def _fit(module: GraphModule, saved: Mapping[str, Tensor]) -> tuple[bool, ...]:
+    """In how far a checkpoint is one of this graph, with what matters most first."""
+    if not _has_observers_of(module, saved):
+        return (False,)
+    return True, _has_tensors_of(module, saved), _can_use_result_of(module, saved)
+
+
+def _has_tensors_of(module: GraphModule, saved: Mapping[str, Tensor]) -> bool:
+    """A rewrite among float operators changes no observer, but it may change their constants."""
+    read = {str(node.target) for node in module.graph.find_nodes(op="get_attr")}
+    own = {path: tensor for path, tensor in module.state_dict().items() if path in read}
+    return all(path in saved and saved[path].shape == tensor.shape for path, tensor in own.items())
 
 
 def _has_observers_of(module: GraphModule, saved: Mapping[str, Tensor]) -> bool:

@@ -40,6 +40,7 @@ UNCALLED_NAMES = "xnnquant.uncalled_names"  # on a whole graph: for a module's p
 EXPORTED_NAMES = "xnnquant.exported_names"  # set on a whole graph whose rows go by export's paths, and count in order
 INT8_DECODING = "xnnquant.int8_decoding"  # set on a whole graph that also rounds what follows its last layers
 ALL_ROWS = "xnnquant.all_rows"  # set on a whole graph that also computes the rows that nothing reads
+FEWER_REWRITES = "xnnquant.fewer_rewrites"  # set on a whole graph that is planned as for QAT checkpoints up to 8
 USER_LOWERS = "xnnquant.user_lowers"  # set on a whole graph that the user's script will lower
 POOL_TAPS = "xnnquant.pool_taps"  # on a whole graph: its own limit for an unpadded average pool to become a conv
 
