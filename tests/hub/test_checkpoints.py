@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 
 import pytest
 import torch
@@ -48,6 +49,26 @@ def test_adapters_are_merged_from_a_model_and_from_a_folder(kind, tmp_path):
     assert_is_merged(load_language_model(model), model)
     assert_same_state(model, before)
     assert_is_merged(load_language_model(saved(tmp_path / "adapter", model)), model)
+
+
+def test_adapters_merge_into_the_revision_of_the_base_that_they_name(tmp_path, monkeypatch):
+    """The hub's cache holds two revisions of the base, with other weights and other templates."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--tests--base"
+    (repository / "refs").mkdir(parents=True)
+    for revision, commit in (("main", "a" * 40), ("v1", "b" * 40)):
+        saved(repository / "snapshots" / commit, tiny_model(), byte_tokenizer(revision + TEMPLATE))
+        (repository / "refs" / revision).write_text(commit)
+    base = transformers.AutoModelForCausalLM.from_pretrained("tests/base", revision="v1")
+    model = trained(base, peft.LoraConfig(r=4, target_modules="all-linear", revision="v1"))
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    loaded = load_language_model(tmp_path / "adapter")
+    assert_is_merged(loaded, model)
+    assert load_tokenizer(None, loaded, tmp_path / "adapter").chat_template.startswith("v1")
+    shutil.rmtree(repository / "snapshots" / commit)
+    with pytest.raises(ModelError, match="'tests/base' at the revision 'v1'"):
+        load_language_model(tmp_path / "adapter")
 
 
 def test_adapters_on_a_bfloat16_model_are_merged_in_float32():

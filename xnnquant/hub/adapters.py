@@ -11,9 +11,9 @@ from xnnquant.errors import ModelError, XnnquantError
 from xnnquant.graph import scratch
 
 
-def adapter_config(transformers: Any, name: str) -> Any:
+def adapter_config(transformers: Any, name: str, revision: str | None) -> Any:
     """None unless `name` holds adapters without their base."""
-    if not transformers.utils.find_adapter_config_file(name):
+    if not transformers.utils.find_adapter_config_file(name, revision=revision):
         return None
     try:
         import peft
@@ -21,7 +21,7 @@ def adapter_config(transformers: Any, name: str) -> Any:
         raise XnnquantError(f"{name} holds adapters, and loading them needs peft. Run: pip install peft") from error
     if Path(name, transformers.CONFIG_NAME).exists():  # transformers then loads both
         return None
-    require_mergeable(config := peft.PeftConfig.from_pretrained(name))
+    require_mergeable(config := peft.PeftConfig.from_pretrained(name, revision=revision))
     if not config.base_model_name_or_path:
         raise ModelError(f"{name} names no base model. Set base_model_name_or_path in its adapter_config.json.")
     return config
@@ -32,24 +32,24 @@ def require_mergeable(config: Any) -> None:
         raise ModelError("The adapter learns a prompt, which no weight can hold. Only adapters such as LoRA merge.")
 
 
-def saved_shapes(name: str) -> dict[str, torch.Size]:
+def saved_shapes(name: str, revision: str | None) -> dict[str, torch.Size]:
     import peft
 
-    return {key: each.shape for key, each in peft.load_peft_weights(name, "cpu").items()}
+    return {key: each.shape for key, each in peft.load_peft_weights(name, "cpu", revision=revision).items()}
 
 
-def attach(base: Any, name: str, tokens: int) -> Any:
+def attach(base: Any, name: str, revision: str | None, tokens: int) -> Any:
     """The base's table first grows to the size that the adapters were trained with. Their tokenizer has `tokens`."""
     import peft
 
     table = base.get_input_embeddings()
     path = next(path for path, module in base.named_modules() if module is table).rpartition(".")[2]
-    saved = [sizes[0] for key, sizes in saved_shapes(name).items() if _is_table(key, path)]
+    saved = [sizes[0] for key, sizes in saved_shapes(name, revision).items() if _is_table(key, path)]
     if (rows := saved[0] if saved else max(tokens, table.num_embeddings)) != table.num_embeddings:
         base.resize_token_embeddings(rows)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")  # they would stay untrained
-        return peft.PeftModel.from_pretrained(base, name, torch_device="cpu").eval()
+        return peft.PeftModel.from_pretrained(base, name, revision=revision, torch_device="cpu").eval()
 
 
 def _is_table(key: str, table: str) -> bool:

@@ -21,6 +21,7 @@ from xnnquant.hub import adapters
 
 DEFAULT_CONTEXT = 2048
 _LEAST_CONTEXT = 8
+_REVISION = "xnnquant_revision"  # on a base model: the one that its adapters name
 _NAMED = 4  # weights in a message
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # The first that knows a checkpoint's kind loads it. Without a picture, a vision-language model is its text half.
@@ -108,17 +109,18 @@ def _if_the_same(model: Any, change: Callable[[Any], Any]) -> Any:
     return None if changed is None or first_difference([expected], [changed(input_ids=tokens)[0]], SAME_DB) else changed
 
 
-def _from_checkpoint(transformers: Any, name: str, loaders: Sequence[str], kind: str) -> Any:
+def _from_checkpoint(
+    transformers: Any, name: str, loaders: Sequence[str], kind: str, revision: str | None = None
+) -> Any:
     try:
-        if adapter := adapters.adapter_config(transformers, name):
+        if adapter := adapters.adapter_config(transformers, name, revision):
             # Adapters that were trained on the text half alone have the names of that class.
-            ordered = loaders if _is_of_the_whole(name) else loaders[::-1]
-            base = _from_checkpoint(transformers, adapter.base_model_name_or_path, ordered, kind)
-            return adapters.attach(
-                base, name, len(_stored_tokenizer(transformers, name)) if _has_tokenizer(name) else 0
-            )
-        _require_float(transformers.PreTrainedConfig.get_config_dict(name)[0], name)
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+            ordered = loaders if _is_of_the_whole(name, revision) else loaders[::-1]
+            base = _from_checkpoint(transformers, adapter.base_model_name_or_path, ordered, kind, adapter.revision)
+            tokens = len(_stored_tokenizer(transformers, name, revision)) if _has_tokenizer(name, revision) else 0
+            return adapters.attach(base, name, revision, tokens)
+        _require_float(transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0], name)
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         wants_a_language_model = set(loaders) == set(LANGUAGE_MODELS)
         if config.is_encoder_decoder and wants_a_language_model:  # transformers would load the decoder alone
             raise ModelError(
@@ -127,7 +129,9 @@ def _from_checkpoint(transformers: Any, name: str, loaders: Sequence[str], kind:
             )
         classes = [getattr(transformers, each) for each in loaders]
         loader = next((each for each in classes if type(config) in each._model_mapping), classes[-1])
-        model, found = loader.from_pretrained(name, dtype="auto", trust_remote_code=False, output_loading_info=True)
+        model, found = loader.from_pretrained(
+            name, revision=revision, dtype="auto", trust_remote_code=False, output_loading_info=True
+        )
     except XnnquantError:
         raise
     except Exception as error:
@@ -136,16 +140,20 @@ def _from_checkpoint(transformers: Any, name: str, loaders: Sequence[str], kind:
                 f"{name} needs code of its own, and xnnquant runs none from a hub or a folder. If you trust it, load "
                 "the model yourself and pass that."
             ) from error
+        at_revision = f" at the revision {revision!r}, which its adapters name," if revision else ""
         raise ModelError(
-            f"Cannot load {name!r} as {kind}. Name one on Hugging Face, or a folder that save_pretrained wrote. "
-            f"{summary(error, 400)}"
+            f"Cannot load {name!r}{at_revision} as {kind}. Name one on Hugging Face, or a folder that save_pretrained "
+            f"wrote. {summary(error, 400)}"
         ) from error
     _require_all_weights(model, found, name)
+    setattr(model, _REVISION, revision)
     return _private_copy(model)
 
 
-def _is_of_the_whole(adapter: str) -> bool:
-    return any(part in key for key in adapters.saved_shapes(adapter) for part in ("language_model.", "text_model."))
+def _is_of_the_whole(adapter: str, revision: str | None) -> bool:
+    return any(
+        part in key for key in adapters.saved_shapes(adapter, revision) for part in ("language_model.", "text_model.")
+    )
 
 
 def _require_float(config: dict[str, Any], name: str) -> None:
@@ -183,6 +191,11 @@ def _names_among(*sources: object) -> list[str | os.PathLike[str]]:
     return [each for each in sources if each and isinstance(each, str | os.PathLike)]
 
 
+def _revision_of(name: object, model: Any) -> str | None:
+    """A base model's tokenizer and processor are those of the same revision as its weights."""
+    return getattr(model, _REVISION, None) if name == getattr(model, "name_or_path", None) else None
+
+
 def find_processor(
     loader: str, is_usable: Callable[[Any], bool], processor: object, model: Any, given: object
 ) -> tuple[Any, str]:
@@ -199,7 +212,9 @@ def find_processor(
     cause = ""
     for name in names:
         try:
-            found = getattr(import_transformers(), loader).from_pretrained(name, trust_remote_code=False)
+            found = getattr(import_transformers(), loader).from_pretrained(
+                name, revision=_revision_of(name, model), trust_remote_code=False
+            )
         except Exception as error:
             cause = f" {summary(error, 300)}"
             continue
@@ -211,11 +226,14 @@ def find_processor(
 def load_tokenizer(tokenizer: Any, model: Any, given: object) -> Any:
     """By default the one that is stored with the model, or with the base of its adapters."""
     if tokenizer is None:
-        tokenizer = next(filter(_has_tokenizer, _names_among(given, model.name_or_path)), None)
+        names = _names_among(given, model.name_or_path)
+        tokenizer = next((name for name in names if _has_tokenizer(name, _revision_of(name, model))), None)
         if tokenizer is None:
             raise ConfigError("No tokenizer is stored with this model. Pass tokenizer=, or save one into its folder.")
     if isinstance(tokenizer, str | os.PathLike):
-        template, tokenizer = _processors_template(tokenizer), _stored_tokenizer(import_transformers(), tokenizer)
+        revision = _revision_of(tokenizer, model)
+        template = _processors_template(tokenizer, revision)
+        tokenizer = _stored_tokenizer(import_transformers(), tokenizer, revision)
     else:
         template, tokenizer = getattr(tokenizer, "chat_template", None), getattr(tokenizer, "tokenizer", tokenizer)
     if not hasattr(tokenizer, "backend_tokenizer"):
@@ -229,24 +247,24 @@ def load_tokenizer(tokenizer: Any, model: Any, given: object) -> Any:
     return tokenizer
 
 
-def _processors_template(name: str | os.PathLike[str]) -> str | None:
+def _processors_template(name: str | os.PathLike[str], revision: str | None) -> str | None:
     with contextlib.suppress(OSError, ValueError):
-        if path := import_transformers().utils.cached_file(os.fspath(name), "chat_template.json"):
+        if path := import_transformers().utils.cached_file(os.fspath(name), "chat_template.json", revision=revision):
             return json.loads(Path(path).read_bytes()).get("chat_template")
     return None
 
 
-def _has_tokenizer(name: str | os.PathLike[str]) -> bool:
+def _has_tokenizer(name: str | os.PathLike[str], revision: str | None = None) -> bool:
     for file in _TOKENIZER_FILES:
         with contextlib.suppress(OSError):
-            if import_transformers().utils.cached_file(os.fspath(name), file):
+            if import_transformers().utils.cached_file(os.fspath(name), file, revision=revision):
                 return True
     return False
 
 
-def _stored_tokenizer(transformers: Any, name: str | os.PathLike[str]) -> Any:
+def _stored_tokenizer(transformers: Any, name: str | os.PathLike[str], revision: str | None = None) -> Any:
     try:
-        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return transformers.AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(f"Cannot load the tokenizer of {name}. {summary(error, 300)}") from error
 
