@@ -16,7 +16,10 @@ from xnnquant.graph.torch_private import FakeTensorMode, call_on_fakes, pytree
 
 _PLACE = ("nn_module_stack", marks.MODULES, "stack_trace", history.KEY)
 _INHERITED = (*_PLACE, "custom")
-_INHERITED_MARKS = (marks.CHOICE, marks.OPERATOR, marks.CALL, marks.ADDED_FOR, marks.KEEP_FLOAT, marks.COUNTERPART)
+_INHERITED_MARKS = (
+    *(marks.CHOICE, marks.OPERATOR, marks.CALL, marks.ADDED_FOR, marks.COUNTERPART),
+    *(marks.KEEP_FLOAT, marks.KEEP_FLOAT32),
+)
 _REWRITE = "xnnquant.rewrite"
 
 
@@ -67,6 +70,11 @@ class Builder:
     def keep_float(self, reason: str) -> None:
         """Ask the planner not to quantize the arithmetic emitted from here on."""
         self._meta[marks.KEEP_FLOAT] = reason
+
+    def keep_float32(self, reason: str) -> None:
+        """Nor to run it in float16."""
+        self.keep_float(reason)
+        self._meta[marks.KEEP_FLOAT32] = reason
 
     def add_for(self, technique: str, layer: Node | None = None) -> None:
         """Name what is emitted from here on after a technique, and count it to the `layer`'s module and selector."""

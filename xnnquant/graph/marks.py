@@ -17,6 +17,7 @@ CALL = "xnnquant.call"  # the name of the exported call that a node came from
 ADDED_FOR = "xnnquant.added_for"  # the technique that has added an operator which the model lacks
 COUNTERPART = "xnnquant.counterpart"  # in QAT, the position of the model's call that this node came from
 KEEP_FLOAT = "xnnquant.keep_float"  # why a rewrite or a measurement wants this operator in float
+KEEP_FLOAT32 = "xnnquant.keep_float32"  # why a rewrite wants this operator out of float16 too
 FRAGILE = "xnnquant.fragile"  # why the planner keeps this operator out of float16 too
 UNSAFE_IN_HALF = "xnnquant.unsafe_in_half"  # why calibration rules float16 out for this operator
 KEY_CENTRE = "xnnquant.key_centre"  # on an attention's scores: what float16 takes off the keys first

@@ -28,6 +28,9 @@ def plan(module: GraphModule, *, all_embeddings: bool) -> None:
     """With `all_embeddings`, an embedding is quantized even if no selector names it."""
     fragile = find_fragile(module)
     never_half = unbounded_operators(module) | updates_of_state(module) | fragile
+    never_half |= {
+        node: node.meta[marks.KEEP_FLOAT32] for node in module.graph.nodes if marks.KEEP_FLOAT32 in node.meta
+    }
     names = row_names(module)
     module.meta[_ALL_EMBEDDINGS] = all_embeddings
     for node in module.graph.nodes:

@@ -12,6 +12,7 @@ from xnnquant.annotation.rewrites import (
     affine,
     attention,
     batch_norm,
+    complex_numbers,
     duplicates,
     frames,
     in_place,
@@ -62,6 +63,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     # 1. A pure graph, with one spelling for each layer, and all that folds into a weight.
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
+    complex_numbers.split_complex_tensors(module, trainable=trainable)
     unshuffle.fix_channels(module)
     products.products_to_linears(module)
     adapters.merge_adapters(module)
