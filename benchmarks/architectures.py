@@ -1,20 +1,23 @@
 """Take small members of many real model families to the runtime, and count their instructions on Arm.
 
-    python -m benchmarks.architectures [NAME ...] [--programs Float xnnquant Stock] [--operators] [--work FOLDER]
+    python -m benchmarks.architectures [NAME ...] [--programs Float xnnquant Stock] [--again] [--jobs N] [--page FILE]
 
-Weights are random and nothing is downloaded. Records already in the work folder are reused.
+Weights are random and nothing is downloaded. Each program's record is kept in the work folder, and reused.
 """
 
 import argparse
 import copy
 import dataclasses
+import gc
 import json
 import math
+import multiprocessing
 import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +35,7 @@ from xnnquant.deploy.verification.verdict import verdict_on
 from xnnquant.deploy.verification.verifier import Verifier
 from xnnquant.deploy.verification.yardstick import Yardstick
 from xnnquant.errors import summary
-from xnnquant.files import write_together
+from xnnquant.files import write_atomically
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.nodes import shape
 from xnnquant.graph.tracing import any_batch_size
@@ -42,8 +45,13 @@ CALIBRATION_SAMPLES = UNSEEN_SAMPLES = 8
 # The smaller size, and then the larger one twice: the program has to grow, and has done so before the counted call.
 CALLS_ON_ARM = 3
 RIGHT = "right"
+MOST_OUTSIDE = 0.05
+START, END = "<!-- Written by benchmarks/architectures.py -->\n", "<!-- End of the written part -->\n"
 _MOSTLY = 0.95
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000  # tracing makes many, and Python's default spends much of its time on them
 _LISTED_OPERATORS = 8
+
+Job = tuple[str, str]  # a family's name, and a builder's
 
 
 @dataclasses.dataclass
@@ -150,13 +158,13 @@ BUILDERS: dict[str, Callable[[Family, list[Sample], list[Sample], Record], None]
 
 
 def measured(name: str, builder: str) -> Record:
-    torch.manual_seed(0)
-    family = FAMILIES[name][1]()
-    larger, smaller = family.draws[0], family.draws[-1]
-    samples = [draw() for draw in [larger, smaller] * (CALIBRATION_SAMPLES // 2)]
-    unseen = [draw() for draw in [smaller, larger, larger, smaller] * (UNSEEN_SAMPLES // 4)]
     record = Record("fails to build")
     try:
+        torch.manual_seed(0)
+        family = FAMILIES[name][1]()
+        larger, smaller = family.draws[0], family.draws[-1]
+        samples = [draw() for draw in [larger, smaller] * (CALIBRATION_SAMPLES // 2)]
+        unseen = [draw() for draw in [smaller, larger, larger, smaller] * (UNSEEN_SAMPLES // 4)]
         BUILDERS[builder](family, samples, unseen, record)
         record.outcome = RIGHT
     except Exception as error:
@@ -164,15 +172,42 @@ def measured(name: str, builder: str) -> Record:
     return record
 
 
+def prepare_worker() -> None:
+    torch.set_num_threads(1)
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
+
+def new_worker() -> ProcessPoolExecutor:
+    """A pool of its own, since a crash ends all the processes of a pool."""
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"), prepare_worker)
+
+
+def write_records(work: Path, jobs: list[Job], processes: int) -> None:
+    waiting = jobs[::-1]
+    idle = [new_worker() for _ in range(processes)]
+    running: dict[Future[Record], tuple[Job, ProcessPoolExecutor, float]] = {}
+    while waiting or running:
+        while waiting and idle:
+            job = waiting.pop()
+            worker = idle.pop()
+            running[worker.submit(measured, *job)] = job, worker, time.monotonic()
+        for future in wait(running, return_when=FIRST_COMPLETED).done:
+            job, worker, start = running.pop(future)
+            try:
+                record = future.result()
+            except BrokenProcessPool:
+                record = Record("crashes", "its process ended, by a fault in native code or for lack of memory")
+                worker = new_worker()
+            idle.append(worker)
+            write_atomically(record_path(work, *job), json.dumps(dataclasses.asdict(record)))
+            print(f"{', '.join(job)}: {record.outcome}, in {time.monotonic() - start:.0f} s", file=sys.stderr)
+    for worker in idle:
+        worker.shutdown()
+
+
 def record_path(work: Path, name: str, builder: str) -> Path:
     return work / f"{name}.{builder}.json"
-
-
-def write_record(work: Path, name: str, builder: str) -> None:
-    start = time.process_time()
-    record = measured(name, builder)
-    write_together({record_path(work, name, builder): json.dumps(dataclasses.asdict(record)).encode()})
-    print(f"{name}, {builder}: {record.outcome}, in {time.process_time() - start:.0f} s", file=sys.stderr)
 
 
 def read_records(work: Path, name: str) -> dict[str, Record]:
@@ -197,6 +232,29 @@ def table_row(name: str, records: dict[str, Record]) -> dict[str, str]:
     return row
 
 
+def totals(records: dict[str, dict[str, Record]]) -> str:
+    right = {name: each["xnnquant"] for name, each in records.items() if "xnnquant" in each}
+    right = {name: record for name, record in right.items() if record.outcome == RIGHT}
+    inside = sum(record.share_outside < MOST_OUTSIDE for record in right.values())
+    in_float = {name: records[name]["Float"].millions for name in right if "Float" in records[name]}
+    ratios = [right[name].millions / millions for name, millions in in_float.items() if millions]
+    return (
+        f"Of {len(records)} programs, {len(right)} are right, and {inside} of those have under {MOST_OUTSIDE:.0%} of "
+        f"their instructions outside the delegate.\n{len(ratios)} of the right ones also run in float, and "
+        f"{sum(ratio < 1 for ratio in ratios)} of those take fewer instructions than there."
+    )
+
+
+def results(records: dict[str, dict[str, Record]]) -> str:
+    rows = [table_row(name, each) for name, each in records.items()]
+    return f"{totals(records)}\n\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}"
+
+
+def write_into(page: Path, text: str) -> None:
+    before, rest = page.read_text(encoding="utf-8").split(START)
+    write_atomically(page, f"{before}{START}\n{text}\n\n{END}{rest.split(END)[1]}")
+
+
 def print_details(name: str, records: dict[str, Record], *, with_operators: bool) -> None:
     for builder, record in records.items():
         if record.cause:
@@ -215,24 +273,26 @@ def main() -> None:
     parser.add_argument("--again", action="store_true", help="measure those programs even if they have records")
     parser.add_argument("--operators", action="store_true", help="list what takes the most outside the delegate")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes measure side by side")
+    parser.add_argument("--page", type=Path, help="a page such as docs/robustness.md, for the table of all records")
     parser.add_argument("--work", type=Path, default=Path("build/architectures"))
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(FAMILIES):
         parser.error(f"no family is named {', '.join(sorted(unknown))}; see --help")
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    if arguments.page and not (arguments.page.is_file() and START in arguments.page.read_text(encoding="utf-8")):
+        parser.error(f"--page must be a file with the line {START}")
     work, names = arguments.work, arguments.names or list(FAMILIES)
     work.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("always", xnnquant.XnnquantWarning)
-    with ProcessPoolExecutor(arguments.jobs, initializer=torch.set_num_threads, initargs=(1,)) as pool:
-        jobs = [
-            pool.submit(write_record, work, name, builder)
-            for name in names
-            for builder in arguments.programs
-            if arguments.again or not record_path(work, name, builder).exists()
-        ]
-        for job in jobs:
-            job.result()
-    records = {name: read_records(work, name) for name in names}
-    print(tabulate([table_row(name, records[name]) for name in names], "keys", "github", disable_numparse=True))
+    jobs = [(name, builder) for name in names for builder in arguments.programs]
+    if not arguments.again:
+        jobs = [job for job in jobs if not record_path(work, *job).exists()]
+    write_records(work, jobs, arguments.jobs)
+    records = {name: read_records(work, name) for name in FAMILIES}
+    print(results({name: records[name] for name in names}))
+    if arguments.page:
+        write_into(arguments.page, results(records))
     for name in names:
         print_details(name, records[name], with_operators=arguments.operators)
 
