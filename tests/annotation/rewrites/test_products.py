@@ -32,6 +32,8 @@ PRODUCTS = {
     "one for each token": (lambda x, w: torch.einsum("btd,tod->bto", x, w), (6, 8, 16), 6),
     "a diagonal": (lambda x, w: torch.einsum("btd,ddo->bto", x, w), (16, 16, 3), 0),
     "a sum over the input alone": (lambda x, w: torch.einsum("btd,do->bo", x, w), (16, 3), 0),
+    "no weight, as a transposition": (lambda x, w: torch.einsum("btd->dbt", x), (1,), 0),
+    "no weight, as a sum": (lambda x, w: torch.einsum("btd->bd", x), (1,), 0),
     "vectors": (lambda x, w: torch.einsum("btd,td->bt", x, w), (6, 16), 0),
     "both expanded": (lambda x, w: torch.bmm(x[:1].expand(3, -1, -1), w.expand(3, -1, -1)), (16, 8), 1),
 }

@@ -125,7 +125,7 @@ def _product_to_linears(emit: Builder, node: Node) -> None:
     operands, labels = _operands(node)
     weights = [each.unexpanded() for each in operands if _is_learned(emit.module, each.unexpanded().node)]
     others = [each for each in operands if each.unexpanded() not in weights]
-    if len(others) != 1:
+    if len(others) != 1 or not weights:
         return
     # The experts that read one expanded input become one linear. But no dimension may be lost with an expand.
     sources = [
