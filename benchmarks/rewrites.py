@@ -5,6 +5,7 @@ python -m benchmarks.rewrites [NAME ...]
 
 import contextlib
 import functools
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +25,8 @@ from xnnquant.runtime.targets import Call
 CHANNELS = 64
 IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
 FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
-NORMS = ".annotation.pipeline.keep_norms_in_the_delegate"
+NORMS = ".annotation.conversion.keep_norms_in_the_delegate"
+MASKS = ".annotation.conversion.apply_masks_in_the_delegate"
 
 
 class Between(nn.Module):
@@ -76,6 +78,14 @@ class StemCase(Case):
         return torch.randint(256, FRAME, dtype=torch.uint8) if self.shape == FRAME else super().sample()
 
 
+class LookupCase(Case):
+    def model(self) -> nn.Module:
+        return nn.Sequential(nn.Embedding(CHANNELS, CHANNELS), nn.Linear(CHANNELS, CHANNELS))
+
+    def sample(self) -> Tensor:
+        return torch.randint(CHANNELS, self.shape)
+
+
 CASES = {
     "SiLU": Case("activations.unify_activations", lambda _, x: F.silu(x)),
     "Hardsigmoid": Case("activations.unify_activations", lambda _, x: F.hardsigmoid(x)),
@@ -101,6 +111,16 @@ CASES = {
     "Cube": Case("operands.unify_arithmetic", lambda _, x: x**3, TOKENS),
     "GRU": Case("recurrent.unroll_recurrent_layers", lambda m, x: m.rnn(x)[0], (2, 16, CHANNELS)),
     "RMS norm": Case(NORMS, lambda _, x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), SEQUENCE, True),
+    "Layer norm": Case(NORMS, lambda _, x: F.layer_norm(x, [CHANNELS]), TOKENS),
+    "Group norm": Case(NORMS, lambda _, x: F.group_norm(x, 8)),
+    "Variance": Case(NORMS, lambda _, x: x / x.std(-1, keepdim=True), TOKENS),
+    "Masked scores": Case(
+        MASKS, lambda _, x: (x @ x.mT).masked_fill(x[:, :1, :1] < -9, -math.inf).softmax(-1) @ x, TOKENS
+    ),
+    "Mask of an attention": Case(
+        MASKS, lambda _, x: F.scaled_dot_product_attention(x, x, x, attn_mask=x[:, :1] > -9), TOKENS
+    ),
+    "Long lookup": LookupCase(".runtime.lowering.scale_rows_in_the_delegate", lambda _, x: x, (1, 256)),
     "Camera frame": StemCase(
         "frames.read_frames_in_place", lambda m, x: m.conv((x.permute(2, 0, 1)[None] / 255 - 0.45) / 0.22), FRAME
     ),

@@ -21,7 +21,7 @@ from xnnquant.annotation.conversion.half_attention import steady_half_attention
 from xnnquant.annotation.conversion.layouts import separate_1d_weights
 from xnnquant.annotation.norm_factor import weight_edge
 from xnnquant.annotation.observers.distributed import StepReducer
-from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant
+from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant, fake_quants_of
 from xnnquant.annotation.planning import annotation, planner
 from xnnquant.annotation.planning.annotation import Placement
 from xnnquant.annotation.planning.automatic import choose_automatically, make_lone_patch_convs_dynamic
@@ -29,9 +29,10 @@ from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.prequantized import keep_given_grids
 from xnnquant.annotation.planning.rows import select_rows
 from xnnquant.annotation.rewrites import rewrite
+from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
+from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
 from xnnquant.annotation.rewrites.regions import inline_regions
-from xnnquant.annotation.rewrites.rms_norm import keep_norms_in_the_delegate
 from xnnquant.config.selectors import Resolver
 from xnnquant.config.settings import Settings
 from xnnquant.errors import ConfigError, warn
@@ -85,7 +86,9 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
 @torch.no_grad()
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
-    keep_norms_in_the_delegate(observed)
+    if not fake_quants_of(observed):  # so torchao will not call our conversion
+        keep_norms_in_the_delegate(observed)
+        apply_masks_in_the_delegate(observed)
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     store_quantized_constants(converted)

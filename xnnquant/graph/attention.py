@@ -16,6 +16,7 @@ _ELEMENTWISE = (
     aten.tanh.default,
     aten.clamp.default,
     aten.maximum.default,
+    aten.minimum.default,
     aten.masked_fill.Scalar,
     aten.masked_fill.Tensor,
     aten.where.self,

@@ -22,6 +22,7 @@ from xnnquant.runtime.arenas import arrange_state
 from xnnquant.runtime.cache_writes import write_in_place
 from xnnquant.runtime.casts import use_plain_casts
 from xnnquant.runtime.delta_rule import use_the_kernel
+from xnnquant.runtime.lookups import scale_rows_in_the_delegate
 from xnnquant.runtime.operators import load_kernels
 from xnnquant.runtime.segments import share_segments
 from xnnquant.runtime.weight_names import rename_weights
@@ -53,10 +54,13 @@ def lower(
     load_kernels()
     from executorch.exir import ExecutorchBackendConfig
 
+    has_state = any(program.graph_signature.buffers_to_mutate for program in methods.values())
     for program in methods.values():
         call: Any = program.module_call_graph[0].signature
         call.in_spec, call.out_spec = _storable(call.in_spec), _storable(call.out_spec)
         use_the_kernel(program)
+        if not has_state:  # a model with state mostly looks up one row at a time
+            scale_rows_in_the_delegate(program.graph_module)
     try:
         edge = _delegated(methods, constant_methods, etrecord)
         # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.

@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from xnnquant.annotation.planning.attention import chunk_count
 from xnnquant.annotation.rewrites.no_ops import DROPOUTS
+from xnnquant.annotation.rewrites.norms import VECTORIZED_WIDTH
 from xnnquant.config.precisions import Floats, Precision, activation_dtype
 from xnnquant.config.schemes import Scheme
 from xnnquant.graph import layers
@@ -43,9 +44,9 @@ _TILES = {
     "static": {"matrix": (4, 16, 4), "window": (4, 16, 4), "transposed": (1, 16, 4)},
     "dynamic": {"matrix": (4, 4, 32), "window": (4, 16, 4), "transposed": (1, 16, 4)},
 }
+_NARROW_KERNEL_DEPTH = 3  # one column gets a narrower kernel, which adds as many terms for the price of a step
 _DEPTHWISE_TAPS = (3, 4, 9, 25)  # there is a kernel for each of these, and a larger window runs as a grouped conv
 _VECTOR_BYTES = 16
-_VECTORIZED_NORM_WIDTH = 256  # below it, ExecuTorch's layer norm is a scalar loop
 _TYPE_NAMES = {torch.int8: "int8", torch.float16: "float16", torch.float32: "float32"}
 
 _FUNCTIONS = {  # those of one element that the delegate has, by the kernel that stands for them
@@ -184,6 +185,8 @@ def _matrix(kind: str, precision: Precision, rows: int, columns: int, depth: int
     tile_rows, tile_columns, tile_depth = _TILES[family][kind]
     if isinstance(precision, Scheme) and precision.weights.bits == 4:
         family += " 4-bit groups" if precision.weights.group_size else " 4-bit"
+    if (family, kind, columns) == ("float32", "matrix", 1):  # as for a norm's mean
+        tile_depth = _NARROW_KERNEL_DEPTH
     if rows == 1 and kind in ("matrix", "product"):
         kind += " of one row"
     strips = stacks * math.ceil(rows / tile_rows)
@@ -364,7 +367,7 @@ def _partial_copy(node: Node, precision: Precision) -> Amounts:
 def _norm(node: Node, _: Precision) -> Amounts:
     sizes = example_shape(operand(node))
     if operator_name(node.target) == "layer_norm":
-        is_narrow = math.prod(arguments(node)["normalized_shape"]) < _VECTORIZED_NORM_WIDTH
+        is_narrow = math.prod(arguments(node)["normalized_shape"]) < VECTORIZED_WIDTH
         kernel = "narrow layer norm" if is_narrow else "layer norm"
         return _amounts(kernel, elements=math.prod(sizes), rows=math.prod(sizes[:-1]))
     return _amounts("group norm", elements=math.prod(sizes))

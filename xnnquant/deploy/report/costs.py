@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from xnnquant import progress
 from xnnquant.annotation.planning.decisions import format_table
 from xnnquant.annotation.rewrites.movement import copy_permutes
-from xnnquant.annotation.rewrites.rms_norm import keep_norms_in_the_delegate
+from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
 from xnnquant.capture.exporting import Captured
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.verification.calls import describe
