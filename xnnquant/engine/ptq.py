@@ -268,9 +268,12 @@ class _Engine:
     def choose_precisions(self) -> None:
         if self.recovery.mix_precisions is False:
             return
+        # An encoder's noise matters only through its decoder's KL, which this search cannot see.
+        may_grow = not self.dataset.judged_by_kl
         for name, graph in self.in_float.items():
             if self.dataset.only(name).judging and name not in self.dataset.judged_by_kl and is_open(graph):
-                search = self._searches[name] = DefaultSearch(name, self._version(name), self.judge, self.settings)
+                search = DefaultSearch(name, self._version(name), self.judge, self.settings, may_grow=may_grow)
+                self._searches[name] = search
                 self._take(name, search.choose())
 
     @progress.stage("Correcting precisions")

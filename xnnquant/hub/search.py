@@ -158,7 +158,7 @@ class TaskSearch:
     def _decided(self, methods: Collection[str], precisions: Mapping[str, Precision]) -> dict[str, GraphModule]:
         graphs = {name: copy_graph(self.task.planned[name]) for name in methods}
         for name, graph in graphs.items():
-            weight_widths.give_precisions(name, graph, precisions)
+            weight_widths.give_widths(name, graph, precisions)
             pipeline.decide(self._settings, graph)
         return graphs
 
@@ -182,7 +182,7 @@ class TaskSearch:
         self._chosen = chosen
         observed = {}
         for name, graph in self._result.in_float.items():
-            weight_widths.give_precisions(name, graph, changed)
+            weight_widths.give_widths(name, graph, changed)
             pipeline.decide(self._settings, graph)
             observed[name] = observed_like(
                 graph, self._result.observed[name], self.task.dataset.only(name), self._settings

@@ -55,9 +55,13 @@ def is_open(graph: GraphModule) -> bool:
 
 
 class DefaultSearch:
-    """`start` has its ranges, and plainly rounded weights. It stays as it is."""
+    """
+    Args:
+        start: It has its ranges, and plainly rounded weights. It stays as it is.
+        may_grow: Whether the weights may take more bytes than they do at the start.
+    """
 
-    def __init__(self, method: str, start: Version, judge: Judge, settings: Settings) -> None:
+    def __init__(self, method: str, start: Version, judge: Judge, settings: Settings, *, may_grow: bool) -> None:
         self._method = method
         self._start = start
         self._graph = start.in_float
@@ -70,8 +74,8 @@ class DefaultSearch:
         self._measurement = Measurement(self._graph, self._units, settings.target, static_ranges(start.observed))
         self._unchecked = [unit for unit in self._units if FLOAT16 in unit.precisions[1:]]
         float_bytes = sum(weight_bytes(node, FLOAT32) for node in self._graph.graph.nodes)
-        # An encoder's noise matters only through its decoder's KL, which this search cannot see. So it may not grow.
-        self._room = 0.0 if judge.dataset.judged_by_kl else goal.MOST_OF_FLOAT_SIZE * float_bytes
+        self._room = goal.MOST_OF_FLOAT_SIZE * float_bytes if may_grow else 0.0
+        self._enough_db = goal.enough_db(settings.target)
         self._sample_count = 0
         self._table = self._measurement.table()
         self._chosen = present_choice(self._table)
@@ -89,7 +93,7 @@ class DefaultSearch:
 
     def _first_choice(self) -> Chosen:
         plain = self._start.score.sqnr
-        is_good = plain >= goal.GOAL_DB
+        is_good = plain >= self._enough_db
         is_clean = plain >= _CLEAN_DB or not any(map(runs_static, self._graph.graph.nodes))
         if is_good and is_clean and not goal.can_save_work(self._table, self._chosen):
             return self._chosen
@@ -97,16 +101,18 @@ class DefaultSearch:
         # The table leaves out what bias correction will cancel. But it adds up all parts of the answer, of which only
         # the worst counts.
         expected = max(decibels(1, self._table.cost(self._chosen).noise), plain)
-        if is_good or expected >= goal.GOAL_DB:
+        if is_good or expected >= self._enough_db:
             return self._safely(lambda: goal.for_a_good_model(self._table, self._chosen, plain))
+        self._enough_db = goal.GOAL_DB
         return self._safely(lambda: goal.for_a_poor_model(self._table, self._chosen, expected, self._room))
 
     def correct(self, version: Version) -> Version:
         """`version` is what `choose` gave, with its weights rounded."""
         for _ in range(_MOST_CORRECTIONS):
             sqnr = version.score.sqnr
-            if not sqnr < goal.GOAL_DB:
+            if not sqnr < self._enough_db:
                 break
+            self._enough_db = goal.GOAL_DB
             self._measure(_SAMPLES_FOR_A_POOR_MODEL)
             chosen = self._safely(functools.partial(self._finer_choice, sqnr))
             if chosen == self._chosen:

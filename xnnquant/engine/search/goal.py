@@ -5,6 +5,7 @@ import math
 
 import torch
 
+from xnnquant.config.precisions import PHONE, Processor
 from xnnquant.config.schemes import Scheme
 from xnnquant.engine.search.choice import Budget, choose
 from xnnquant.engine.search.table import Chosen, Cost, Table
@@ -30,6 +31,11 @@ _WORK_FOR_A_MARGIN = 0.05
 # Above this, the noise of a program is less than that of a 7-bit input, and can be traded freely.
 AMPLE_DB = 42.0
 _SHORTFALLS_DB = (0, 1, 2, 4, 8)  # tried in turn, where the last decibels may cost more than they are worth
+
+
+def enough_db(target: Processor) -> float:
+    """A model under this is lifted to the goal. x86 has no cheap step above int8, so there it must be of little use."""
+    return GOAL_DB if target == PHONE else _POOR_DB
 
 
 def can_save_work(table: Table, present: Chosen) -> bool:

@@ -122,7 +122,7 @@ def smallest_choice(table: Table) -> Chosen:
     return choose(table, Budget("bytes"))
 
 
-def give_precisions(method: str, graph: GraphModule, precisions: Mapping[str, Precision]) -> None:
+def give_widths(method: str, graph: GraphModule, precisions: Mapping[str, Precision]) -> None:
     for node in graph.graph.nodes:
         precision = precisions.get(_unit_name(method, node))
         if isinstance(precision, Scheme):
