@@ -93,10 +93,11 @@ class ActivationGrid:
         return torch.fake_quantize_per_tensor_affine(tensor, scale, zero_point.int(), self.qmin, self.qmax)
 
 
-def simulate_dynamic(tensor: Tensor, dims: int = 1) -> Tensor:
-    """Quantize as the runtime does for a dynamic layer: a range for each slice of the last `dims` dimensions."""
-    plain, over = tensor.detach(), tuple(range(-dims, 0))
-    low, high = plain.amin(over, keepdim=True).clamp_(max=0), plain.amax(over, keepdim=True).clamp_(min=0)
+def simulate_dynamic(tensor: Tensor, span: tuple[int, ...] = (-1,)) -> Tensor:
+    """Quantize as the runtime does for a dynamic layer. Each range covers the dimensions in `span`."""
+    plain = tensor.detach()
+    low = plain.amin(span, keepdim=True).clamp_(max=0)
+    high = plain.amax(span, keepdim=True).clamp_(min=0)
     # In the converted graph's order of operations, since the rows of a 4-bit table are full of ties.
     scale = ((high - low) / 255).clamp_(min=SMALLEST_SCALE)
     least = (low / scale).round_()

@@ -147,8 +147,10 @@ class _Noisy:
             return call_operator(node, args, kwargs)
         operator: Any = node.target
         if calls(node, *QUANTIZE.values()):
-            return operator(first * (1 + _ROUNDING_NOISE * self._noise(first)), *args[1:], **kwargs)
-        result, name = operator(*args, **kwargs), operator_name(operator)
+            disturbed = first * (1 + _ROUNDING_NOISE * self._noise(first))
+            return call_operator(node, (disturbed, *args[1:]), kwargs)
+        result = call_operator(node, args, kwargs)
+        name = operator_name(operator)
         decides = any(isinstance(leaf, Tensor) and not is_inexact(leaf) for leaf in pytree.tree_leaves(result))
         may_differ = name in _ORDERING or (node in self.inexact and name not in _EXACT_TESTS)
         if decides and may_differ and not is_quantization(operator):

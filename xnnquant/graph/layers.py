@@ -166,6 +166,16 @@ class Layer:
         return all((size, stride, padding, extra) == (1, 1, 0, 0) for size, stride, _, padding, extra in self.window)
 
     @property
+    def dynamic_span(self) -> tuple[int, ...]:
+        """The dimensions of the input that one dynamic range covers: a token, a pixel or a whole image.
+
+        XNNPACK runs a plain pointwise conv as a linear, whose tokens are the pixels.
+        """
+        if self.is_linear or (self.is_pointwise and self.groups == 1 and not self.is_transposed):
+            return (self.channel_dim,)
+        return tuple(range(self.channel_dim, 0))
+
+    @property
     def channel_dim(self) -> int:
         """Where the channels are in the input and output, counted from the end."""
         return 1 - rank(self.weight)

@@ -80,7 +80,31 @@ def lean(target: Any) -> Any:
         return products.bmm
     if target is DEQUANTIZE[Unit.CHANNEL]:
         return _dequantize_channels
+    if target is QUANTIZE[Unit.DYNAMIC]:
+        return _quantize_on_grids
+    if target is DEQUANTIZE[Unit.DYNAMIC]:
+        return _dequantize_on_grids
     return functools.partial(_look_up, target) if str(target).startswith("quantized_decomposed.embedding") else target
+
+
+def dynamic_grids(
+    tensor: Tensor, span: tuple[int, ...], low: int, high: int, smallest_scale: float, *_: Any
+) -> tuple[Tensor, Tensor]:
+    """As `CHOOSE_PER_TENSOR`, with a scale and a zero point for each slice over `span`. An empty span is all of it."""
+    least = tensor.amin(span, keepdim=True).clamp(max=0)
+    most = tensor.amax(span, keepdim=True).clamp(min=0)
+    scales = ((most - least) / (high - low)).clamp(min=smallest_scale)
+    return scales, (low - (least / scales).round()).clamp(low, high)
+
+
+def _quantize_on_grids(
+    tensor: Tensor, scales: Tensor, zero_points: Tensor, low: int, high: int, dtype: torch.dtype
+) -> Tensor:
+    return (tensor * (1 / scales)).round_().add_(zero_points).clamp_(low, high).to(dtype)
+
+
+def _dequantize_on_grids(data: Tensor, scales: Tensor, zero_points: Tensor, *_: Any, **options: Any) -> Tensor:
+    return ((data.float() - zero_points) * scales).to(options.get("out_dtype") or torch.float32)
 
 
 def _dequantize_channels(

@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.graph import attributes
-from xnnquant.graph.quantized import lean
+from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
+from xnnquant.graph.nodes import calls
+from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, dynamic_grids, lean
 from xnnquant.graph.torch_private import pytree
 
 Values = dict[str, Any]  # of one run, by node name
@@ -46,7 +48,17 @@ def run_nodes(
 
 
 def call_operator(node: Node, args: Any, kwargs: Any) -> Any:
+    if node.target is CHOOSE_PER_TENSOR:
+        return dynamic_grids(args[0], _dynamic_span(node), *args[1:])
     return lean(node.target)(*args, **kwargs)
+
+
+def _dynamic_span(choice: Node) -> tuple[int, ...]:
+    """The graph says one range for a dynamic conv's input, and the runtime finds one for each image or pixel."""
+    scale = next(iter(choice.users))
+    readers = [reader for conversion in scale.users for reader in conversion.users]
+    layers = [Layer(reader) for reader in readers if calls(reader, LINEAR, *CONVOLUTIONS)]
+    return layers[0].dynamic_span if layers else ()
 
 
 def run_graph(

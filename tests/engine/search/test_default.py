@@ -28,6 +28,7 @@ from tests.kit import (
 from xnnquant import Recovery, XNNPACKQuantizer
 from xnnquant.annotation.planning.costs import graph_work
 from xnnquant.engine.algorithms import weights
+from xnnquant.engine.search.noise import _Peaks
 from xnnquant.errors import quietly
 from xnnquant.runtime.summary import summarize
 
@@ -42,8 +43,9 @@ def edge_finder():
     return chain(stem, nn.ReLU(), *body)
 
 
-def pictures(count=24, loudness=1.0):
-    return [(loudness * (torch.randn(1, 4, 16, 16) + level),) for level in torch.linspace(-60, 60, count)]
+def pictures(count=24, loudness=1.0, brightest=60):
+    levels = torch.linspace(-brightest, brightest, count)
+    return [(loudness * (torch.randn(1, 4, 16, 16) + level),) for level in levels]
 
 
 def quantize(model, samples, **options):
@@ -95,12 +97,21 @@ def test_float16_is_taken_unless_it_would_overflow(loudness, is_half):
 @pytest.mark.parametrize("options", [{"target": "x86"}, {"quantizer": XNNPACKQuantizer.automatic(target="x86")}])
 def test_x86_gets_no_float16(options, tmp_path):
     model = wide_edge_finder()
-    result = quantize(model, pictures(), **options)
+    result = quantize(model, pictures(brightest=300), **options)
     assert "float16" not in precisions(result.module).values()
     assert sqnr(model(*(unseen := pictures(3)[1])), result.module(*unseen)) > 25
     assert pickle.loads(pickle.dumps(result.quantizer)).target == "x86"
     result.quantizer.save_recipe(tmp_path / "recipe.yaml")
     assert XNNPACKQuantizer.from_recipe(tmp_path / "recipe.yaml").target == "x86"
+
+
+def test_x86_does_not_slow_down_a_model_that_is_of_use():
+    model = wide_edge_finder()
+    samples = pictures()
+    for_x86 = quantize(model, samples, target="x86")
+    assert 16 < for_x86.report.outputs[0].sqnr < 25
+    assert precisions(for_x86.module)["0"] == "static int8"
+    assert precisions(quantize(model, samples).module)["0"] != "static int8"
 
 
 def test_an_unknown_target_is_named():
@@ -199,3 +210,17 @@ def test_a_model_without_static_layers_gets_float16_only_behind_a_norm(first):
     result = quantize(model, draws(1, 64, 32, count=10))
     assert ("float16" in precisions(result.module).values()) == (first is nn.LayerNorm)
     assert least_sqnr(model, result.to_pte(), [(32768 * torch.randn(1, 64, 32),)]) > 35
+
+
+def test_a_tensor_with_rare_peaks_is_expected_to_clip():
+    """Both sets of heights reach the same extreme, so the ranges and their rounding are the same."""
+
+    def noise(heights):
+        peaks = _Peaks()
+        for height in heights:
+            peaks.add(height * torch.tensor([0.1, -0.4, 1.0]), torch.ones(3), is_map=False)
+        return peaks.noise()
+
+    assert noise([8.0] * 16) == 0
+    assert noise([1.0] * 14 + [4.0, 8.0]) > 10 * noise(torch.linspace(6, 8, 16).tolist()) > 0
+    assert noise([1.0, 8.0]) == 0, "two samples show no tail"

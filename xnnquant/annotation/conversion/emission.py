@@ -44,7 +44,7 @@ class Emitter:
                 if (source, fake_quant) not in self.shared:
                     emit = Builder(self.module, node)
                     self.shared[source, fake_quant] = quantize_dynamically(
-                        emit, _dynamic_input(emit, source in feature_maps), fake_quant.dims
+                        emit, _dynamic_input(emit, source in feature_maps)
                     )
                 node.update_arg(0, self.shared[source, fake_quant])
             if kind_of(node) is Kind.EMBEDDING and node in self.wiring.weights:
@@ -117,9 +117,13 @@ class Emitter:
         node.meta[marks.CONSTANT] = False
 
 
-def quantize_dynamically(emit: Builder, source: Node, dims: int) -> Node:
-    """Per token where the graph can say so, since that is what the runtime does."""
-    per_token = dims == 1 and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
+def quantize_dynamically(emit: Builder, source: Node) -> Node:
+    """The input of the layer `emit.origin`. It is per token where the graph can say so, as on the runtime.
+
+    Lowering takes a conv's only with one range. `graph/running.py` computes that as the runtime does.
+    """
+    is_linear = calls(emit.origin, LINEAR)
+    per_token = is_linear and rank(source) > 1 and shape(source)[-1] > 1  # torchao has no blocks of one
     if per_token:
         unit, block = Unit.BLOCK, [1] * (rank(source) - 1) + [shape(source)[-1]]
         options = "ASYMMETRIC", block, torch.int8, -128, 127, SMALLEST_SCALE, torch.float32, torch.int8

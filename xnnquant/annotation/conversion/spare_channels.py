@@ -110,7 +110,7 @@ def _add_inputs(
         emit = Builder(module, node)
         quantize = operand(operand(node))
         padded = emit(aten.constant_pad_nd.default, operand(quantize), amounts, 0.0)
-        node.update_arg(0, quantize_dynamically(emit, padded, dims=data.dim() - 1))
+        node.update_arg(0, quantize_dynamically(emit, padded))
 
 
 def _pad_static_input(module: GraphModule, layer: Node, amounts: list[int]) -> None:

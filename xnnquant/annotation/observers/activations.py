@@ -253,17 +253,22 @@ class PassThroughFakeQuant(ActivationFakeQuant):
 
 
 class DynamicFakeQuant(FakeQuant):
-    """The input of a dynamic layer, whose range the runtime finds for each token or image."""
+    """The input of a dynamic layer, whose range the runtime finds for each token, pixel or image."""
 
     is_dynamic = True
 
-    def __init__(self, name: str, dims: int, *, trains: bool = False) -> None:
+    def __init__(self, name: str, span: tuple[int, ...], *, trains: bool = False) -> None:
         super().__init__(name, trains)
-        self.dims = dims
+        self.span = span
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "dims" in state:  # older pickles count the last dimensions
+            state["span"] = tuple(range(-state.pop("dims"), 0))
+        super().__setstate__(state)
 
     def forward(
         self, tensor: Tensor, remember: Remember = afresh, observes: bool = True, may_write: bool = False
     ) -> Tensor:
         if not self.fake_quant_enabled or not tensor.numel():
             return tensor
-        return simulate_dynamic(tensor.float(), self.dims).to(tensor.dtype)
+        return simulate_dynamic(tensor.float(), self.span).to(tensor.dtype)

@@ -27,7 +27,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten, calls, operand, rank, tensor_inputs
+from xnnquant.graph.nodes import aten, calls, operand, tensor_inputs
 
 Edge = tuple[Node, Node]  # a tensor, and one operator that reads it
 
@@ -81,11 +81,12 @@ class _Placer:
             edges[operand(node, 1), node] = self.weight(Layer(node), name, scheme)
         if scheme.is_dynamic:
             source = operand(node)
-            dims = rank(operand(node, 1)) - 1
-            fake_quant = DynamicFakeQuant(f"{name}/input", dims, trains=self.trains(scheme))
-            edges[source, node] = (
-                self.of_float_tensor.setdefault((source, dims), fake_quant) if dims == 1 else fake_quant
-            )
+            layer = Layer(node)
+            fake_quant = DynamicFakeQuant(f"{name}/input", layer.dynamic_span, trains=self.trains(scheme))
+            if layer.is_linear:
+                edges[source, node] = self.of_float_tensor.setdefault((source, layer.dynamic_span), fake_quant)
+            else:
+                edges[source, node] = fake_quant
             return
         sources = [operand(node)] if is_layer(node) else tensor_inputs(node)
         for index, source in enumerate(sources):

@@ -27,7 +27,7 @@ def rounding_of(fake_quant: nn.Module) -> Rounding:
     if isinstance(fake_quant, WeightFakeQuant):
         return functools.partial(_rounded_weight, fake_quant)
     if isinstance(fake_quant, DynamicFakeQuant):
-        return lambda tensor: simulate_dynamic(tensor, fake_quant.dims) if tensor.numel() else tensor
+        return lambda tensor: simulate_dynamic(tensor, fake_quant.span) if tensor.numel() else tensor
     is_static = isinstance(fake_quant, ActivationFakeQuant) and not isinstance(fake_quant, PassThroughFakeQuant)
     if isinstance(fake_quant, ActivationFakeQuant) and is_static and fake_quant.has_range:
         return _static_rounding(fake_quant.grid, *fake_quant.shared_range())

@@ -4,10 +4,14 @@ An error e in a tensor whose gradient is g adds (g e)^2. Neighbouring pixels err
 over each channel before they are squared. Bias correction takes a channel's mean error away, so that is left out.
 """
 
+import heapq
+import math
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -33,6 +37,7 @@ Ranges = Mapping[str, ActivationFakeQuant]  # by the name of their tensor
 
 _INT8 = ActivationGrid(-128, 127)
 _OUT_OF_RANGE = 1 / 32  # the share of calls that pass the extremes of a few dozen samples
+_LOUDEST = 4  # of the samples: a quarter of those that a poor model is measured on
 
 
 class _Source:
@@ -64,6 +69,32 @@ class _Source:
         return self._independent + float(plain.fmin(corrected).sum() if len(means) > 2 else plain.sum())
 
 
+class _Peaks:
+    """The noise that clipping will add to one tensor, on calls that pass the extremes of the samples.
+
+    A tail that falls off exponentially passes any high level by the same mean excess, so the loudest samples show it.
+    The root of twice its square is then taken off a peak, and less off the other values in the upper half.
+    """
+
+    def __init__(self) -> None:
+        self._heights: list[float] = []
+        self._of_a_unit_excess = _Source()
+
+    def add(self, exact: Tensor, gradient: Tensor, *, is_map: bool) -> None:
+        height = float(exact.abs().max()) if exact.numel() else 0.0
+        if 0 < height < math.inf:
+            self._heights.append(height)
+            error = F.softshrink(exact, height / 2).div_(height / 2)
+            self._of_a_unit_excess.add_error(error, gradient, is_map=is_map)
+
+    def noise(self) -> float:
+        if len(self._heights) < 2 * _LOUDEST:
+            return 0.0
+        *loudest, level = heapq.nlargest(_LOUDEST + 1, self._heights)
+        mean_excess = statistics.fmean(loudest) - level
+        return _OUT_OF_RANGE * 2 * mean_excess**2 * self._of_a_unit_excess.total() / len(self._heights)
+
+
 class Noises:
     """Gathers them sample by sample. Each is a mean over those, as a share of the output's power.
 
@@ -79,6 +110,7 @@ class Noises:
         self._rounded = list(dict.fromkeys([*own, *crossing]))
         self._maps = _feature_maps(graph)
         self._sources: dict[Hashable, _Source] = defaultdict(_Source)
+        self._peaks: dict[Node, _Peaks] = defaultdict(_Peaks)
         self._weights = WeightNoises(graph, [unit.head for unit in units if _estimated_by_weights(unit)])
         self.samples = 0
 
@@ -98,7 +130,7 @@ class Noises:
         self._weights.add(found)
         for tensor in self._rounded:
             if tensor in found:
-                self._add_error(tensor, tensor, self._rounding_error(tensor, found[tensor][0]), found)
+                self._add_rounding(tensor, *found[tensor])
         values = {node: value for node, (value, _) in found.items()}
         for unit in self._units:
             for precision in unit.precisions:
@@ -118,10 +150,15 @@ class Noises:
     def _add_error(self, key: Hashable, tensor: Node, error: Tensor, found: Gradients) -> None:
         self._sources[key].add_error(error, found[tensor][1], is_map=tensor in self._maps)
 
-    def _rounding_error(self, tensor: Node, exact: Tensor) -> Tensor:
+    def _add_rounding(self, tensor: Node, exact: Tensor, gradient: Tensor) -> None:
         limits = visible_range(tensor)
         if limits:
             exact = exact.clamp(*limits)
+        is_map = tensor in self._maps
+        self._sources[tensor].add_error(self._rounding_error(tensor, exact), gradient, is_map=is_map)
+        self._peaks[tensor].add(exact, gradient, is_map=is_map)
+
+    def _rounding_error(self, tensor: Node, exact: Tensor) -> Tensor:
         if tensor.name in self._roundings:
             return self._roundings[tensor.name](exact).sub_(exact)
         return _INT8.simulate(exact, *exact.aminmax()) - exact if exact.numel() else exact
@@ -137,13 +174,13 @@ class Noises:
         layer = Layer(node)
         source = values[layer.input]
         if scheme.is_dynamic:
-            source = simulate_dynamic(source, -layer.channel_dim)
+            source = simulate_dynamic(source, layer.dynamic_span)
         weight = scheme.weights.simulate(evaluate(self._graph, layer.weight))
         bias = evaluate(self._graph, layer.bias) if layer.bias else None
         return layer.apply(source, weight, bias).sub_(exact)
 
     def of_rounding(self, tensor: Node) -> float:
-        return self._mean(tensor) + self._risk(tensor)
+        return self._mean(tensor) + self._peaks[tensor].noise() + self._risk(tensor)
 
     def _risk(self, tensor: Node) -> float:
         """Of a map with one position, such as a gate's. It has few values, each steers a whole channel, and where they
