@@ -21,6 +21,7 @@ def main(data: Path, folder: Path, model: str, variant: str, every: int, arm_sam
     workload = WORKLOADS[model](data)
     workload.evaluation = workload.evaluation[::every]
     workload.labels = None if workload.labels is None else workload.labels[::every]
+    workload.transcripts = workload.transcripts[::every]
     path = model_file(folder, model, variant)
     record_path = path.with_suffix(".json")
     record = json.loads(record_path.read_text()) if record_path.exists() else _built(workload, variant, path)

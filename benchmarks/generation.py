@@ -8,8 +8,7 @@ Programs and scores already in the work folder are reused. Latency is measured a
 import argparse
 import functools
 import json
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,24 +18,14 @@ from torch import Tensor, nn
 
 import xnnquant
 from benchmarks import measure
-from benchmarks.workloads import labelled_sentences
+from benchmarks.measure import word_error_rate
+from benchmarks.workloads import sentences_of
 from examples import translation
 from xnnquant.errors import quietly
-from xnnquant.hub.speech.reporting import word_errors
 from xnnquant.runtime.loading import phone_settings
 from xnnquant.runtime.operators import load_kernels
 
 CALIBRATION_SAMPLES, SCORED_SAMPLES, TIMED_SAMPLES = 16, 50, 2
-
-
-def sentences_of(path: Path) -> list[str]:
-    """The file has spaces before punctuation and within contractions."""
-    return [re.sub(r" (n't|'\w+|[,.!?])", r"\1", text) for text, _ in labelled_sentences(path)]
-
-
-def word_error_rate(texts: Sequence[str], answers: Sequence[str]) -> float:
-    errors, words = word_errors(texts, answers)
-    return 100 * errors / words
 
 
 def on_runtime(model: nn.Module, path: Path) -> Callable[[Tensor], list[int]]:

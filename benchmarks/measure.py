@@ -4,7 +4,7 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from torchvision.ops import box_convert, box_iou
 
 from benchmarks.workloads import Sample, Workload
+from xnnquant.hub.speech.reporting import word_errors
 from xnnquant.runtime.loading import LoadedMethod
 
 Runner = Callable[[Sample], Tensor]
@@ -68,7 +69,14 @@ def score(workload: Workload, actual: Tensor, reference: Tensor) -> dict[str, fl
         result["metric"] = math.exp(statistics.mean(float(F.cross_entropy(x[:-1], y[1:])) for x, y in pairs))
     elif workload.metric == "detections":
         result["metric"] = _same_detections(actual, reference)
+    elif workload.metric == "word errors":
+        result["metric"] = word_error_rate(workload.transcribe(actual), workload.transcripts)
     return result
+
+
+def word_error_rate(texts: Sequence[str], answers: Sequence[str]) -> float:
+    errors, words = word_errors(texts, answers)
+    return 100 * errors / words
 
 
 def _same_detections(actual: Tensor, reference: Tensor) -> float:

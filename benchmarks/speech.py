@@ -14,54 +14,31 @@ import statistics
 import subprocess
 import sys
 import time
-import wave
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import snapshot_download
 from tabulate import tabulate
 
 import xnnquant
 from benchmarks import instructions, measure
-from benchmarks.generation import sentences_of, word_error_rate
+from benchmarks.measure import word_error_rate
+from benchmarks.voice import samples_of, spoken
+from benchmarks.workloads import sentences_of
 from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.errors import quietly
-from xnnquant.hub.speech.audio import windows
 from xnnquant.hub.speech.clips import features_of
 from xnnquant.hub.speech.reporting import word_errors
 from xnnquant.hub.speech.runner import Transcriber
 from xnnquant.hub.speech.whisper import DECODER, ENCODER
 from xnnquant.runtime.targets import HOST, Call
 
-CALIBRATION_CLIPS, TIMED_CLIPS, RATE = 16, 4, 16000
-# Whisper gets two words in five of espeak-ng's wrong, and then chance decides a comparison.
-VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+CALIBRATION_CLIPS = 16
+TIMED_CLIPS = 4
 VARIANTS = "float", "xnnquant", "with recordings"
-
-
-def spoken(sentences: list[str], folder: Path) -> list[Path]:
-    """As WAV files that `AsrModule` and whisper.cpp take: mono, 16-bit, at 16 kHz."""
-    paths = [folder / f"{index:03}.wav" for index in range(len(sentences))]
-    if missing := [pair for pair in zip(paths, sentences, strict=True) if not pair[0].exists()]:
-        from piper import PiperVoice, SynthesisConfig
-
-        folder.mkdir(parents=True, exist_ok=True)
-        voice = PiperVoice.load(*(hf_hub_download(VOICE[0], VOICE[1] + suffix) for suffix in ("", ".json")))
-        for path, sentence in missing:
-            with wave.open(str(path), "wb") as sound:
-                voice.synthesize_wav(sentence, sound, SynthesisConfig(noise_scale=0, noise_w_scale=0))
-            samples = samples_of(path)
-            with wave.open(str(path), "wb") as sound:
-                sound.setparams((1, 2, RATE, 0, "NONE", ""))
-                sound.writeframes((samples.clamp(-1, 1) * 32767).short().numpy().tobytes())
-    return paths
-
-
-def samples_of(path: Path) -> torch.Tensor:
-    return next(windows(path, RATE, 30 * RATE))
 
 
 def kept(path: Path, make: Callable[[], object]) -> list:

@@ -1,6 +1,7 @@
 """The benchmark's models, each with its calibration data, evaluation data and metric."""
 
 import functools
+import re
 import subprocess
 import tempfile
 from collections.abc import Callable, Sequence
@@ -10,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
 import transformers
 from PIL import Image
@@ -17,10 +19,15 @@ from scipy import signal
 from scipy.io import wavfile
 from torch import Tensor, nn
 
+from benchmarks import voice
+from xnnquant.files import cache_entry
+
 CALIBRATION_SAMPLES = 32
 TOKENS = 64
 TEXT_WINDOWS = 48
 SPEECH_CLIPS = 16
+TRANSCRIBED_CLIPS = 60
+CLIP_SECONDS = 4
 CALIBRATION_PHOTOS = range(0, 1000, 32)
 UNSEEN_PHOTOS = [index for index in range(1000) if index % 8]
 
@@ -32,9 +39,11 @@ class Workload:
     model: nn.Module
     calibration: list[Sample]
     evaluation: list[Sample]
-    metric: str | None = None  # "top-1", "perplexity", "detections", or None where there is no task to score
+    metric: str | None = None  # "top-1", "perplexity", "detections" or "word errors"; None for no task
     labels: Tensor | None = None
     tuning: Sequence[tuple[Sample, int]] = ()  # labelled samples for a search, apart from the evaluation data
+    transcripts: Sequence[str] = ()  # of the evaluation data
+    transcribe: Callable[[Tensor], list[str]] | None = None  # from the model's outputs
 
     @property
     def is_convolutional(self) -> bool:
@@ -109,6 +118,11 @@ def labelled_sentences(path: Path) -> list[list[str]]:
     return [line.rsplit("\t", 1) for line in path.read_text(encoding="utf-8").splitlines()]
 
 
+def sentences_of(path: Path) -> list[str]:
+    """The file has spaces before punctuation and within contractions."""
+    return [re.sub(r" (n't|'\w+|[,.!?])", r"\1", text) for text, _ in labelled_sentences(path)]
+
+
 def sentiment_classifier(name: str, data: Path) -> Workload:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
 
@@ -158,6 +172,28 @@ def speech_encoder(name: str, data: Path) -> Workload:
     return Workload(FirstOutput(encoder, "input_features"), clips[:CALIBRATION_SAMPLES], clips[CALIBRATION_SAMPLES:])
 
 
+def speech_recognizer(name: str, data: Path) -> Workload:
+    """It hears sentences that are short enough for one clip, with silence after them."""
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    sentences = [text for text in sentences_of(data / "sst2-dev.tsv") if re.fullmatch(r"[a-z,. ]{25,52}", text)]
+    sentences = sentences[: CALIBRATION_SAMPLES + TRANSCRIBED_CLIPS]
+
+    def clip(path: Path) -> Sample:
+        sound = voice.samples_of(path)
+        sound = F.pad(sound, (0, CLIP_SECONDS * voice.RATE - len(sound)))
+        return (processor(sound, sampling_rate=voice.RATE, return_tensors="pt")["input_values"],)
+
+    clips = list(map(clip, voice.spoken(sentences, cache_entry("short-sentences"))))
+    return Workload(
+        FirstOutput(transformers.AutoModelForCTC.from_pretrained(name), "input_values"),
+        clips[:CALIBRATION_SAMPLES],
+        clips[CALIBRATION_SAMPLES:],
+        "word errors",
+        transcripts=sentences[CALIBRATION_SAMPLES:],
+        transcribe=lambda logits: processor.batch_decode(logits.argmax(-1)),
+    )
+
+
 WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "resnet18": functools.partial(timm_classifier, "timm/resnet18.a1_in1k"),
     "resnet50": functools.partial(timm_classifier, "timm/resnet50.a1_in1k"),
@@ -168,5 +204,6 @@ WORKLOADS: dict[str, Callable[[Path], Workload]] = {
     "distilbert": functools.partial(sentiment_classifier, "distilbert/distilbert-base-uncased-finetuned-sst-2-english"),
     "distilgpt2": functools.partial(language_model, "distilbert/distilgpt2"),
     "whisper-tiny": functools.partial(speech_encoder, "openai/whisper-tiny"),
+    "wav2vec2": functools.partial(speech_recognizer, "facebook/wav2vec2-base-960h"),
     "vit-b16": functools.partial(vision_transformer, "google/vit-base-patch16-224"),
 }
