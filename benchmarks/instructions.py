@@ -17,6 +17,7 @@ from xnnquant.runtime.targets.arm import EmulatedArm
 
 PROCESSOR = "cortex-a76"
 _PLANNING_VANISHES = 1000  # millions
+_BEFORE_THE_STEPS = 2**64 - 1  # the position that steps.cpp gives to the start of a call
 
 
 class Counted(NamedTuple):
@@ -47,6 +48,7 @@ def run(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> C
     for mark in marks:
         position, count = mark.split(":")
         steps[int(position)] += int(count)
+    del steps[_BEFORE_THE_STEPS]
     return Counted(int(total) / 1e6, outputs, steps)
 
 

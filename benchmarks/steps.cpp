@@ -11,6 +11,7 @@ Error Method::execute_instruction() {
   static const auto execute = reinterpret_cast<Error (*)(Method*)>(
       dlsym(RTLD_NEXT, "_ZN10executorch7runtime6Method19execute_instructionEv"));
   const size_t position = step_state_.instr_idx;
+  if (position == 0) syscall(SYS_sched_getparam, SIZE_MAX, nullptr);  // so that copying the inputs is in no step
   const Error error = execute(this);
   syscall(SYS_sched_getparam, position, nullptr);  // refused for its null pointer, so it does nothing
   return error;
