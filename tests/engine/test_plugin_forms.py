@@ -39,6 +39,16 @@ def classifier():
     return OneInputNet(forward, **{name: nn.Linear(4, 4) for name in ("query", "key", "head")})
 
 
+def box_decoder():
+    """It slices its many short rows."""
+
+    def forward(m, x):
+        rows = m.head(x)
+        return torch.cat([rows[..., :1] * 8 + m.grid, rows[..., 1:2], rows[..., 2:3].sigmoid(), rows[..., 3:] * 4], -1)
+
+    return OneInputNet(forward, head=nn.Linear(4, 4), grid=torch.arange(128.0).view(1, 128, 1))
+
+
 def for_training(inputs, **options):
     quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True, is_qat=True, **options))
     return prepare_qat_pt2e(torch.export.export(detector().train(), (inputs,)).module(), quantizer)
@@ -123,5 +133,15 @@ def test_a_calibration_keeps_the_rows_that_it_was_saved_with():
     saved, inputs, deployed = stored("ptq-with-all-rows")
     prepared = for_calibration(inputs)
     assert not saved.keys() >= prepared.state_dict().keys()
+    prepared.load_state_dict(saved)
+    assert sqnr(deployed, convert_pt2e(prepared)(inputs)) > 80
+
+
+@pytest.mark.filterwarnings("ignore:The accuracy techniques were left out")  # under another release of torch
+def test_a_calibration_keeps_the_axes_that_it_was_saved_with():
+    saved, inputs, deployed = stored("ptq-with-last-axes")
+    quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True))
+    prepared = prepare_pt2e(torch.export.export(box_decoder(), (inputs,)).module(), quantizer)
+    assert prepared.graph.find_nodes(op="call_function", target=torch.ops.aten.permute.default)
     prepared.load_state_dict(saved)
     assert sqnr(deployed, convert_pt2e(prepared)(inputs)) > 80

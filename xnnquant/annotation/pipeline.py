@@ -28,7 +28,7 @@ from xnnquant.annotation.planning.automatic import choose_automatically, make_lo
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.prequantized import keep_given_grids
 from xnnquant.annotation.planning.rows import select_rows
-from xnnquant.annotation.rewrites import rewrite
+from xnnquant.annotation.rewrites import rewrite, rewrite_float_operators
 from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
@@ -89,6 +89,8 @@ def convert(observed: GraphModule) -> GraphModule:
     if not fake_quants_of(observed):  # so torchao will not call our conversion
         keep_norms_in_the_delegate(observed)
         apply_masks_in_the_delegate(observed)
+        rewrite_float_operators(observed)
+        copy_permutes(observed)
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     store_quantized_constants(converted)

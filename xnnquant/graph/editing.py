@@ -52,6 +52,11 @@ def editable_calls(module: GraphModule, *targets: object) -> list[Node]:
     return [node for node in calls_to(module, *targets) if is_editable(node)]
 
 
+def computed_calls(module: GraphModule, *targets: object) -> list[Node]:
+    """The editable calls whose results depend on the model's inputs."""
+    return [node for node in editable_calls(module, *targets) if not marks.is_constant(node)]
+
+
 def tidy(module: GraphModule) -> None:
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)

@@ -11,6 +11,7 @@ from xnnquant.annotation.conversion.scales import settle_scales
 from xnnquant.annotation.conversion.state import start_from_first_state
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.wiring import take_apart
+from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
@@ -36,6 +37,7 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     separate_cache_keys(module, float_weights, from_other_programs=user_lowers)
     keep_norms_in_the_delegate(module)
     apply_masks_in_the_delegate(module)
+    rewrite_float_operators(module)
     copy_permutes(module)
     insert_barriers(module)
     keep_1d_results_in_float(module)

@@ -12,7 +12,9 @@ from xnnquant.annotation.rewrites import (
     affine,
     attention,
     batch_norm,
+    ceil_mode,
     complex_numbers,
+    copies,
     duplicates,
     frames,
     in_place,
@@ -22,16 +24,21 @@ from xnnquant.annotation.rewrites import (
     operands,
     patches,
     pooling,
+    powers,
     products,
     read_rows,
     recurrent,
+    reductions,
     regions,
+    short_axes,
+    shuffles,
     sizes,
     softmax,
     unshuffle,
     upsampling,
+    variable_resizes,
 )
-from xnnquant.graph import history
+from xnnquant.graph import history, marks
 from xnnquant.graph.constants import fold_constants
 from xnnquant.graph.editing import tidy
 from xnnquant.graph.marks import mark_constants
@@ -81,6 +88,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     frames.read_frames_in_place(module)
     activations.unify_activations(module)
     pooling.unify_pooling(module)
+    ceil_mode.drop_idle_ceil_mode(module)
     upsampling.expand_nearest_upsampling(module)
 
     # 3. One spelling for movement and for arithmetic, which then folds into the layers beside it.
@@ -92,6 +100,9 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
         read_rows.compute_only_read_rows(module)
         fold_constants(module)
         no_ops.remove_identity_arithmetic(module)
+    if not trainable and not module.meta.get(marks.FEWER_REWRITES):
+        copies.scatters_to_cats(module)
+        short_axes.put_short_axes_first(module)
     activations.move_activations_before_cat(module)
 
     # 4. Guards against the delegate's faults. They come last, so that no pass undoes them.
@@ -104,3 +115,23 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     tidy(module)
     history.settle(module, exported)
     mark_constants(module)
+
+
+def rewrite_float_operators(module: GraphModule) -> None:
+    """Give the delegate the operators that have no int8 form, and that it takes only when they are written otherwise.
+
+    This is a step of conversion. So the planner, the accuracy techniques and a checkpoint see these operators as the
+    model has them, and QAT deploys them as post-training quantization does.
+    """
+    decisions = {node.name: node.meta[marks.DECISION] for node in module.graph.nodes if marks.DECISION in node.meta}
+    softmax.take_softmaxes_into_the_delegate(module)
+    powers.spell_out_powers(module)
+    reductions.reduce_in_the_delegate(module)
+    copies.avoid_portable_copies(module)
+    shuffles.shuffle_whole_pixels(module)
+    variable_resizes.resize_by_rows(module)
+    ceil_mode.pad_for_ceil_mode(module)
+    module.graph.eliminate_dead_code()
+    for node in module.graph.nodes:  # an operator's result has kept its name, and now keeps its row in the report
+        if node.name in decisions:
+            node.meta.setdefault(marks.DECISION, decisions[node.name])

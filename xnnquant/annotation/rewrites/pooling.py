@@ -54,13 +54,13 @@ def _lift_to_2d(emit: Builder, node: Node, source: Node) -> None:
     emit.replace(emit.reshape(pooled, shape(node)))
 
 
-def _replace_values(node: Node, values: Node) -> None:
+def replace_values(node: Node, values: Node) -> None:
     for user in list(node.users):
         bypass(user, values)
     node.graph.erase_node(node)
 
 
-def _ignores_indices(node: Node) -> bool:
+def ignores_indices(node: Node) -> bool:
     return all(calls(user, operator.getitem) and user.args[1] == 0 for user in node.users)
 
 
@@ -74,13 +74,13 @@ def _fix_window(emit: Builder, node: Node, source: Node) -> None:
         window = [size // count for size, count in zip(sizes, wanted, strict=True)]
         if not is_max:
             emit.replace(emit(aten.avg_pool2d.default, source, window, window))
-        elif _ignores_indices(node) and window != [1, 1]:
-            _replace_values(node, emit(aten.max_pool2d.default, source, window, window))
+        elif ignores_indices(node) and window != [1, 1]:
+            replace_values(node, emit(aten.max_pool2d.default, source, window, window))
 
 
 def _drop_indices(emit: Builder, node: Node, source: Node) -> None:
-    if _ignores_indices(node):
-        _replace_values(node, emit(aten.max_pool2d.default, *arguments(node).values()))
+    if ignores_indices(node):
+        replace_values(node, emit(aten.max_pool2d.default, *arguments(node).values()))
 
 
 def _expand_average(emit: Builder, node: Node, source: Node) -> None:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from xnnquant import progress
 from xnnquant.annotation.planning.decisions import format_table
+from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
 from xnnquant.capture.exporting import Captured
@@ -116,6 +117,7 @@ def _finished(method: Captured) -> GraphModule:
     graph = attributes.copy_graph(method.graph)
     fold_constants(graph)  # QAT's graph keeps the arithmetic on its weights
     keep_norms_in_the_delegate(graph)
+    rewrite_float_operators(graph)
     copy_permutes(graph)
     for path in {node.target for node in graph.graph.find_nodes(op="get_attr")}:
         if isinstance(weight := attributes.fetch(graph, path), nn.Parameter):
