@@ -9,16 +9,19 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from tabulate import tabulate
 from torch import Tensor, nn
+from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
 import xnnquant
-from benchmarks import instructions, measure
+from benchmarks import instructions, measure, peers
+from xnnquant.annotation.rewrites.loops import emit_scan
 from xnnquant.runtime.loading import LoadedMethod
 from xnnquant.runtime.targets import Call
 
@@ -26,6 +29,7 @@ CHANNELS = 64
 IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
 FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
 NORMS = ".annotation.conversion.keep_norms_in_the_delegate"
+CONTROL_FLOW = ".annotation.pipeline.open_control_flow"
 MASKS = ".annotation.conversion.apply_masks_in_the_delegate"
 
 
@@ -49,6 +53,8 @@ class Case:
     function: Callable[..., Tensor]
     shape: tuple[int, ...] = IMAGE
     has_variable_length: bool = False
+    instead: Any = mock.DEFAULT  # what takes the function's place, if a program cannot do without it
+    in_plugin_flow: bool = False
 
     def model(self) -> nn.Module:
         layer = functools.partial(nn.Conv2d, kernel_size=1) if self.shape == IMAGE else nn.Linear
@@ -86,6 +92,26 @@ class LookupCase(Case):
         return torch.randint(CHANNELS, self.shape)
 
 
+def branches(model: Between, x: Tensor) -> Tensor:
+    return torch.cond(x.mean() > model.first.bias.mean(), lambda y: model.a(y), lambda y: model.b(y), (x,))
+
+
+def scanned(model: Between, x: Tensor) -> Tensor:
+    def step(state: Tensor, frame: Tensor) -> tuple[Tensor, Tensor]:
+        state = (model.a(state) + model.b(frame)).tanh()
+        return state, state.clone()
+
+    return scan(step, torch.zeros_like(x[0]), x)[1]
+
+
+def cropped_by_data(model: Between, x: Tensor) -> Tensor:
+    """To half of the bound."""
+    width = (x[0, 0, 0, :14] > -9).sum().item()
+    torch._check(width >= 2)
+    torch._check(width <= 28)
+    return model.a(x[..., :width])
+
+
 CASES = {
     "SiLU": Case("activations.unify_activations", lambda _, x: F.silu(x)),
     "Hardsigmoid": Case("activations.unify_activations", lambda _, x: F.hardsigmoid(x)),
@@ -110,6 +136,16 @@ CASES = {
     "First token": Case("read_rows.compute_only_read_rows", lambda m, x: m.a(F.gelu(x))[:, 0], SEQUENCE),
     "Cube": Case("operands.unify_arithmetic", lambda _, x: x**3, TOKENS),
     "GRU": Case("recurrent.unroll_recurrent_layers", lambda m, x: m.rnn(x)[0], (2, 16, CHANNELS)),
+    "GRU of variable length": Case(
+        "loops.emit_loop", lambda m, x: m.rnn(x[0])[0], SEQUENCE, has_variable_length=True, instead=emit_scan
+    ),
+    "Branches": Case(CONTROL_FLOW, branches),
+    "Branches, in the plugin flow": Case(CONTROL_FLOW, branches, in_plugin_flow=True),
+    "Scan": Case(CONTROL_FLOW, scanned, (16, 4, CHANNELS)),
+    "Scan, in the plugin flow": Case(CONTROL_FLOW, scanned, (16, 4, CHANNELS), in_plugin_flow=True),
+    "Width from the data, in the plugin flow": Case(
+        "bounds.pad_layers_to_bounds", cropped_by_data, in_plugin_flow=True
+    ),
     "RMS norm": Case(NORMS, lambda _, x: x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(), SEQUENCE, True),
     "Layer norm": Case(NORMS, lambda _, x: F.layer_norm(x, [CHANNELS]), TOKENS),
     "Group norm": Case(NORMS, lambda _, x: F.group_norm(x, 8)),
@@ -134,10 +170,13 @@ def program(case: Case, sample: Tensor, *, is_rewritten: bool) -> bytes:
     torch.manual_seed(0)
     target = f"xnnquant{'' if case.rewrite.startswith('.') else '.annotation.rewrites.'}{case.rewrite}"
     shapes = ({1: Dim.DYNAMIC(max=64)},) if case.has_variable_length else None
+    samples = [sample, -sample] if case.function is branches else [sample]
     same_precisions = xnnquant.Recovery(smooth=False, rotate=False, check_ranges=False, mix_precisions=False)
-    with contextlib.nullcontext() if is_rewritten else mock.patch(target):
+    with contextlib.nullcontext() if is_rewritten else mock.patch(target, case.instead):
         model = case.model().eval()
-        return xnnquant.quantize(model, sample, [sample], dynamic_shapes=shapes, recovery=same_precisions).to_pte()
+        if case.in_plugin_flow:
+            return peers.with_plugin(model, xnnquant.XNNPACKQuantizer.automatic(), [(each,) for each in samples])
+        return xnnquant.quantize(model, sample, samples, dynamic_shapes=shapes, recovery=same_precisions).to_pte()
 
 
 def main() -> None:

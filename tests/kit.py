@@ -129,6 +129,12 @@ def least_sqnr(model, program, samples):
     return float(torch.tensor(found).min())  # unlike Python's, it keeps a NaN
 
 
+def layers_outside(program):
+    """The kernels of layers, and of their rounding, that run outside the delegate."""
+    outside = summarize(program).operators_outside
+    return [name for name in outside if any(word in name for word in ("conv", "mm", "quantize_"))]
+
+
 def calibrate(prepared, *samples):
     with torch.no_grad():
         for sample in samples:

@@ -28,7 +28,8 @@ from xnnquant.annotation.planning.automatic import choose_automatically, make_lo
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.prequantized import keep_given_grids
 from xnnquant.annotation.planning.rows import select_rows
-from xnnquant.annotation.rewrites import rewrite, rewrite_float_operators
+from xnnquant.annotation.rewrites import open_control_flow, rewrite, rewrite_float_operators
+from xnnquant.annotation.rewrites.branches import select_by_where
 from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
@@ -206,6 +207,8 @@ def select(settings: Settings, graph: GraphModule, *, trainable: bool, has_data:
     """Give each node its `Choice`. It comes first, so a filter sees exported nodes, and a rewrite knows its aim."""
     inline_regions(graph, trainable=trainable)
     marks.mark_constants(graph)
+    if not trainable:
+        open_control_flow(graph)
     if marks.UNCALLED_NAMES not in graph.meta and not graph.meta.get(marks.EXPORTED_NAMES):
         mark_module_paths(graph)
         mark_calls(graph)
@@ -254,6 +257,8 @@ def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> 
     for node, decision in decided_nodes(graph):
         node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
     if not placement.fake_quants():  # so no conversion will follow
+        if graph.meta.get(marks.USER_LOWERS):
+            select_by_where(graph)
         separate_1d_weights(graph)
         copy_permutes(graph)
         graph.recompile()

@@ -138,7 +138,7 @@ class QuantizedModel(Deployable):
     def export(self) -> ExportedProgram:
         """The converted graph, exported with the model's dynamic shapes, to lower by hand."""
         self._require_the_model()
-        return self._method.export()
+        return self._method.export(for_our_lowering=False)
 
     def save_state(self, path: PathLike) -> None:
         """Write one safetensors file from which `load_state` rebuilds this model without data."""

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from torchao.quantization.pt2e import FakeQuantizeBase, ObserverBase
 
 from xnnquant.annotation.modes import training_nodes
-from xnnquant.capture import widening
+from xnnquant.capture import recurrent_layers, widening
 from xnnquant.capture.closures import rebind_functions
 from xnnquant.capture.fingerprint import Fingerprint, fingerprint_of
 from xnnquant.capture.samples import additive_masks
@@ -147,7 +147,7 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
     given = model
     if not is_exported(model):
         try:
-            model = torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)  # type: ignore[arg-type]
+            model = recurrent_layers.export(model, args, kwargs, dynamic_shapes)  # type: ignore[arg-type]
         except Exception as error:
             raise ModelError(
                 f"torch.export could not trace the model on the example inputs. {summary(error)}\n{TRY_PARTS}"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import GraphModule
 
+from xnnquant.capture import recurrent_layers
 from xnnquant.capture.widening import as_dtype, is_torchaos
 from xnnquant.errors import ModelError, XnnquantError, summary
 from xnnquant.graph.layouts import is_channels_last
@@ -229,7 +230,7 @@ class Signature:
                 example[index] = leaf = wanted.empty([max(given, getattr(size, "traced", 0)) for given, size in pairs])
                 shapes[leaf] = {axis: dim(size) for axis, size in enumerate(wanted.sizes) if isinstance(size, Variable)}
         _join_equal_sizes(module, self.inputs)
-        return torch.export.export(module, *self.unflatten(example), dynamic_shapes=shapes if len(shapes) else None)
+        return recurrent_layers.export(module, *self.unflatten(example), shapes if len(shapes) else None)
 
 
 def _join_equal_sizes(module: GraphModule, inputs: Sequence[Any]) -> None:

@@ -10,6 +10,8 @@ from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Signature
 from xnnquant.errors import ProgramError, summary
 from xnnquant.graph import attributes
+from xnnquant.graph.nodes import aten
+from xnnquant.runtime import bodies
 from xnnquant.runtime.core_forms import spell_in_core_operators
 from xnnquant.runtime.lowering import HALF_TAG
 from xnnquant.runtime.state import hold_state
@@ -26,9 +28,16 @@ class Method:
     def signature(self) -> Signature:
         return self.source.signature
 
-    def export(self, *, with_history: bool = True, shares_state: bool = False) -> ExportedProgram:
+    def export(
+        self, *, with_history: bool = True, shares_state: bool = False, for_our_lowering: bool = True
+    ) -> ExportedProgram:
         """A node's history sets its debug handle in the program, and a saved state has none."""
         graph = attributes.copy_graph(self.graph)  # the exported program is the user's to edit and run
+        bodies.mark_loops(graph, in_float=not for_our_lowering)
+        if for_our_lowering:
+            bodies.mark_branches(graph)
+        else:  # ExecuTorch's partitioner never looks into a body, and the runtime has no quantized layers
+            bodies.close_bodies(graph, aten.clone.default)
         for node in filter(runs_half, graph.graph.nodes):
             node.meta["custom"] = {**node.meta.get("custom", {}), HALF_TAG: True}
         if not with_history:

@@ -83,6 +83,7 @@ class PluginFlow:
 
     def _select_and_rewrite(self, graph: GraphModule) -> Resolver:
         trains = self._trains(graph)
+        graph.meta[marks.USER_LOWERS] = True
         marks.mark_methods([graph])
         resolver = pipeline.select(self._settings, graph, trainable=trains)
         # The graph shares its buffers with the caller's model.

@@ -26,6 +26,7 @@ from xnnquant.engine.algorithms import (
     ranges,
     rotation,
     smoothquant,
+    untaken_branches,
     unvaried_inputs,
     weights,
 )
@@ -164,6 +165,7 @@ class _Engine:
     def rescale_channels(self) -> None:
         for name, graph in self.graphs.items():
             unvaried_inputs.apply(graph, self.dataset.unvaried.get(name, ()), is_strict=self.settings.strict)
+            untaken_branches.apply(graph, self.dataset.only(name), is_strict=self.settings.strict)
         shared_weights.mark_shared_weights(self.graphs.values())
         tied_tables.mark_tied_tables(self.graphs.values())
         rotate, equalize, smooth = self.recovery.rotate, self.recovery.equalize, self.recovery.smooth

@@ -18,7 +18,7 @@ _PLACE = ("nn_module_stack", marks.MODULES, "stack_trace", history.KEY)
 _INHERITED = (*_PLACE, "custom")
 _INHERITED_MARKS = (
     *(marks.CHOICE, marks.OPERATOR, marks.CALL, marks.ADDED_FOR, marks.COUNTERPART),
-    *(marks.KEEP_FLOAT, marks.KEEP_FLOAT32),
+    *(marks.KEEP_FLOAT, marks.KEEP_FLOAT32, marks.NO_RANGE),
 )
 _REWRITE = "xnnquant.rewrite"
 
@@ -80,6 +80,10 @@ class Builder:
         """Nor to run it in float16."""
         self.keep_float(reason)
         self._meta[marks.KEEP_FLOAT32] = reason
+
+    def rule_out_ranges(self, reason: str) -> None:
+        """Ask the planner to make what is emitted from here on dynamic or float."""
+        self._meta[marks.NO_RANGE] = reason
 
     def add_for(self, technique: str, layer: Node | None = None) -> None:
         """Name what is emitted from here on after a technique, and count it to the `layer`'s module and selector."""

@@ -5,7 +5,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph.attributes import fetch
-from xnnquant.graph.nodes import aten, is_tensor, rank, value
+from xnnquant.graph.control_flow import record_loop
+from xnnquant.graph.nodes import aten, calls, is_tensor, rank, value
 
 _WANT_NHWC = ("conv", "pool", "upsample", "mean", "max", "prelu", "batch_norm")
 # The results of these are in the ordinary layout, whatever their inputs' was.
@@ -36,5 +37,7 @@ def maybe_nhwc(module: GraphModule) -> set[Node]:
 
 
 def _wants_nhwc(node: Node) -> bool:
+    if calls(node, record_loop):  # it stands for whatever the loop's body computes
+        return True
     name = str(node.target).replace("softmax", "")
     return node.op == "call_function" and any(word in name for word in _WANT_NHWC)

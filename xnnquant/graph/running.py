@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.graph import attributes
+from xnnquant.graph.control_flow import IdleBranches
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
 from xnnquant.graph.nodes import calls
 from xnnquant.graph.quantized import CHOOSE_PER_TENSOR, dynamic_grids, lean
@@ -69,6 +70,7 @@ def run_graph(
 ) -> Any:
     """The flat outputs for flat inputs. `call` computes each operator, and `visit` sees each node's name and value."""
     given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    branches = IdleBranches(module)
 
     def compute(node: Node, args: Any, kwargs: Any) -> Any:
         if node.op == "call_function":
@@ -81,6 +83,7 @@ def run_graph(
             result = attributes.fetch(module, node.target)(*args, **kwargs)
         else:
             result = getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        result = branches.shown(node, result)
         if visit:
             visit(node.name, result)
         return result

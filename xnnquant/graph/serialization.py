@@ -19,11 +19,13 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from xnnquant.graph import attributes
+from xnnquant.graph.control_flow import OPEN_FORMS
 from xnnquant.graph.torch_private import HigherOrderOperator, OpOverload
 
 _OPERATORS = "getitem add sub mul truediv floordiv mod neg pow eq ne lt le gt ge and_ or_ not_ pos abs"
 _FUNCTIONS: dict[str, Any] = {
     **{f"operator.{name}": getattr(operator, name) for name in _OPERATORS.split()},
+    **{f"xnnquant.{function.__name__}": function for function in OPEN_FORMS},
     **{f"math.{name}": getattr(math, name) for name in ("floor", "ceil", "trunc")},
     **{
         f"torch.sym_{name}": getattr(torch, f"sym_{name}")

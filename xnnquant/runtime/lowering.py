@@ -19,6 +19,7 @@ from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.runtime import executorch_private, state
 from xnnquant.runtime.arenas import arrange_state
+from xnnquant.runtime.bodies import close_bodies
 from xnnquant.runtime.cache_writes import write_in_place
 from xnnquant.runtime.casts import use_plain_casts
 from xnnquant.runtime.delta_rule import use_the_kernel
@@ -78,6 +79,8 @@ def lower(
         config = arrange_state(programs, backend_config or ExecutorchBackendConfig())
         if any(map(_has_outgrown_view, programs.values())):
             config = dataclasses.replace(config, remove_view_copy=False)
+        for program in programs.values():
+            close_bodies(program.graph_module, executorch_private.edge_operators().aten.clone.default)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer")  # it loses no first value that matters
             manager = edge.to_executorch(config)

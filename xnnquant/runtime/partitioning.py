@@ -25,6 +25,7 @@ from torch.fx.passes.infra.partitioner import Partition
 from xnnquant.graph.nodes import aten, bound_of, is_tensor, rank, shape, tensor_inputs, value
 from xnnquant.graph.torch_private import FakeTensorMode, new_variable_size
 from xnnquant.runtime import executorch_private
+from xnnquant.runtime.bodies import bodies_of_nodes
 from xnnquant.runtime.half_casts import CastConfig, name_casts
 from xnnquant.runtime.half_regions import write_half_regions
 from xnnquant.runtime.pixel_pairs import pair_pixels
@@ -140,7 +141,12 @@ class LeanPartitioner(XnnpackPartitioner):
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         """ExecuTorch merges greedily, and leaves partitions apart that have no other operator between them."""
-        partitions = super().generate_partitions(ep)
+        bodies = bodies_of_nodes(ep.graph)
+        if bodies:  # which it would merge with each other, and with what runs beside them
+            groups = self.get_matched_nodes_from_configs(ep)
+            partitions = [Partition(index, nodes) for index, nodes in enumerate(groups)]
+        else:
+            partitions = super().generate_partitions(ep)
         places = {node: index for index, partition in enumerate(partitions) for node in partition.nodes}
         sources: dict[Node | int, list[Node | int]] = defaultdict(list)
         for node in ep.graph.nodes:
@@ -148,10 +154,12 @@ class LeanPartitioner(XnnpackPartitioner):
             computed = (places.get(source, source) for source in node.all_input_nodes if source.op != "placeholder")
             sources[unit] += [source for source in computed if source != unit]
         turns: dict[Node | int, int] = {}  # how often the work has come back from outside a delegate
-        merged: dict[int, Partition] = {}
+        merged: dict[tuple[int, Node | None], Partition] = {}
         for unit in TopologicalSorter(sources).static_order():
             is_inside = isinstance(unit, int)
             turns[unit] = max((turns[s] + (is_inside and isinstance(s, Node)) for s in sources[unit]), default=0)
             if isinstance(unit, int):
-                merged.setdefault(turns[unit], Partition(partitions[unit].id)).nodes.update(partitions[unit].nodes)
+                nodes = partitions[unit].nodes
+                body = next((bodies[node] for node in nodes if node in bodies), None)
+                merged.setdefault((turns[unit], body), Partition(partitions[unit].id)).nodes.update(nodes)
         return list(merged.values())

@@ -214,13 +214,12 @@ def test_conv3d_stays_float_and_says_so():
     assert (decision.precision, decision.reason) == ("float", "XNNPACK has no 3-D convolution")
 
 
-@pytest.mark.parametrize("flow", ["plugin", "own"])
-def test_control_flow_stays_float_and_says_so(flow):
+def test_a_branch_that_stays_closed_is_float_and_says_so():
     def forward(m, x):
         y = m.a(x)
         return m.c(torch.cond(y.sum() > 0, lambda t: m.b(t), lambda t: t.tanh(), (y,)))
 
     model = Net(forward, a=nn.Linear(16, 16), b=nn.Linear(16, 16), c=nn.Linear(16, 8))
-    outcome = deploy(flow, model, tokens())
+    outcome = deploy("plugin", model, tokens())
     assert outcome.sqnr > 30
     assert any("control flow" in decision.reason for _, decision in decided_nodes(outcome.graph))

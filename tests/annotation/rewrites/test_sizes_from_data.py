@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.kit import DYNAMIC, STATIC, Net, conv, least_sqnr, norm, program_of
-from xnnquant.runtime.summary import summarize
+from tests.kit import DYNAMIC, STATIC, Net, conv, everywhere, exported, layers_outside, least_sqnr, norm, program_of
+from xnnquant.graph.layers import layers
+from xnnquant.graph.nodes import has_fixed_sizes
 from xnnquant.runtime.targets import HOST, Call
 
 
@@ -53,26 +54,35 @@ def selected():
     return model, [(torch.randn(12, 16), torch.arange(12) < count) for count in (5, 12, 1, 9)]
 
 
-def assert_delegated(program):
-    outside = summarize(program).operators_outside
-    assert not [name for name in outside if any(word in name for word in ("conv", "mm", "quantize"))]
+@pytest.mark.parametrize("make", [voice, cropped, selected])
+def test_the_plugin_flow_pads_layers_and_keeps_the_float_result(make):
+    model, samples = make()
+    graph = everywhere(STATIC).transform_for_annotation(exported(model, samples[0]))
+    assert all(has_fixed_sizes(layer.input) for layer in layers(graph))
+    with torch.no_grad():
+        for sample in samples:
+            torch.testing.assert_close(graph(*sample), model(*sample))
 
 
-@pytest.mark.parametrize("flow", ["own"])
-@pytest.mark.parametrize("make", [voice, pytest.param(cropped, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("make", "flow"),
+    [(voice, "own"), *(pytest.param(cropped, flow, marks=pytest.mark.slow) for flow in ("own", "plugin"))],
+)
 def test_convs_run_at_each_length(make, flow):
     model, samples = make()
     program = program_of(flow, model, samples)
-    assert_delegated(program)
+    assert not layers_outside(program)
     assert least_sqnr(model, program, samples) > 25
 
 
-@pytest.mark.parametrize("flow", ["own"])
-@pytest.mark.parametrize("chosen", [DYNAMIC, pytest.param(STATIC, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("chosen", "flow"),
+    [(DYNAMIC, "own"), *(pytest.param(STATIC, flow, marks=pytest.mark.slow) for flow in ("own", "plugin"))],
+)
 def test_a_mask_may_select_any_number_of_rows(chosen, flow):
     model, samples = selected()
     program = program_of(flow, model, samples, chosen)
-    assert_delegated(program)
+    assert not layers_outside(program)
     assert least_sqnr(model, program, samples) > 25
     nothing = (samples[0][0], torch.zeros(12, dtype=torch.bool))
     results = HOST.run(program, [Call("forward", list(each)) for each in (nothing, samples[0], nothing)])

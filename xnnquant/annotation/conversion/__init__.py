@@ -2,7 +2,7 @@
 
 from torch.fx import GraphModule
 
-from xnnquant.annotation.conversion.barriers import insert_barriers, keep_1d_results_in_float
+from xnnquant.annotation.conversion.barriers import insert_barriers, keep_1d_results_in_float, separate_layers_of_loops
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
 from xnnquant.annotation.conversion.emission import Emitter
 from xnnquant.annotation.conversion.layouts import enter_channels_last_in_float, separate_1d_weights
@@ -12,6 +12,7 @@ from xnnquant.annotation.conversion.state import start_from_first_state
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.wiring import take_apart
 from xnnquant.annotation.rewrites import rewrite_float_operators
+from xnnquant.annotation.rewrites.branches import select_by_where
 from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
@@ -33,12 +34,15 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     return_to_float(module, wiring)
     float_weights = {node: evaluate(module, operand(node, 1)) for node in wiring.weights if Layer.of(node)}
     Emitter(module, wiring, settle_scales(module, wiring)).emit_all()
+    if user_lowers:
+        select_by_where(module)
     separate_1d_weights(module)
     separate_cache_keys(module, float_weights, from_other_programs=user_lowers)
     keep_norms_in_the_delegate(module)
     apply_masks_in_the_delegate(module)
     rewrite_float_operators(module)
     copy_permutes(module)
+    separate_layers_of_loops(module)
     insert_barriers(module)
     keep_1d_results_in_float(module)
     if any(symbolic_count(shape(node)) for node in module.graph.nodes if is_tensor(node)):

@@ -11,12 +11,14 @@ from xnnquant.annotation.planning.decisions import decision_of, scheme_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.rewrites.activations import FUSABLE
 from xnnquant.graph import marks
+from xnnquant.graph.control_flow import replay_loop
 from xnnquant.graph.editing import Builder, is_annotated
-from xnnquant.graph.layers import CONV1D
+from xnnquant.graph.layers import CONV1D, LINEAR
 from xnnquant.graph.nodes import (
     aten,
     calls,
     calls_to,
+    inputs_among,
     is_float32,
     operand,
     operator_name,
@@ -65,6 +67,14 @@ def keep_1d_results_in_float(module: GraphModule) -> None:
             (last,) = last.users
         if all(calls(reader, QUANTIZE[Unit.TENSOR]) for reader in last.users):
             insert_after(module, last, dimensions=1)
+
+
+def separate_layers_of_loops(module: GraphModule) -> None:
+    """The other guards do not see what reads such a layer in its loop's body. Only a linear's float result is safe."""
+    for loop in calls_to(module, replay_loop):
+        for result in inputs_among(loop.args[-1]):
+            if not calls(result, LINEAR):
+                insert_before(module, loop, result, rank(result))
 
 
 def insert_after(module: GraphModule, source: Node, dimensions: int) -> None:

@@ -4,6 +4,8 @@
 example's. A count of instructions is no latency: it knows nothing of memory.
 """
 
+from typing import Any
+
 import torch
 from torch.fx import GraphModule, Node
 
@@ -16,8 +18,9 @@ from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE, Precision, Processor, activation_dtype
 from xnnquant.config.schemes import Scheme
 from xnnquant.graph import attributes, layers, marks
+from xnnquant.graph.control_flow import OPEN_FORMS, replay_loop
 from xnnquant.graph.layouts import is_channels_last
-from xnnquant.graph.nodes import aten, calls, example_shape, is_tensor, operand, operator_name, rank, value
+from xnnquant.graph.nodes import aten, calls, calls_to, example_shape, is_tensor, operand, operator_name, rank, value
 from xnnquant.graph.quantized import is_conversion, unconverted
 
 _NEED_CHANNELS_LAST = (
@@ -58,7 +61,19 @@ def graph_work(graph: GraphModule, target: Processor, *, in_float32: bool = Fals
 
 def graph_amounts(graph: GraphModule, *, in_float32: bool = False) -> dict[Node, Amounts]:
     walk = _Walk(in_float32)
-    return {node: walk.visit(node) + _of_bodies(graph, node) for node in graph.graph.nodes if _is_work(node)}
+    found = {node: walk.visit(node) + _of_bodies(graph, node) for node in graph.graph.nodes if _is_work(node)}
+    return found | {node: _of_open_form(graph, node) for node in calls_to(graph, *OPEN_FORMS)}
+
+
+def _of_open_form(graph: GraphModule, node: Node) -> Amounts:
+    """An open loop's layers count in the main graph. The rest of its body counts here, for each step."""
+    if not calls(node, replay_loop):
+        return Amounts()
+    body = attributes.fetch(graph, operand(node).target)
+    sequences: Any = node.args[2]
+    steps = example_shape(sequences[0])[0]
+    of_a_step = sum((each for part, each in graph_amounts(body).items() if not layers.Layer.of(part)), Amounts())
+    return Amounts({name: amount * steps for name, amount in of_a_step.items()})
 
 
 def _of_bodies(graph: GraphModule, node: Node) -> Amounts:

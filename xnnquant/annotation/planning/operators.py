@@ -91,7 +91,9 @@ ROWS = (
         "Needs the quantized kernel library.",
         conditions.embedding,
     ),
-    Row("recurrent", Kind.RECURRENT, layers.RECURRENT, (nn.LSTM, nn.GRU, nn.RNN), "Dynamic: a fixed sequence length."),
+    Row(
+        "recurrent", Kind.RECURRENT, layers.RECURRENT, (nn.LSTM, nn.GRU, nn.RNN), "A variable length is always dynamic."
+    ),
     Row("add", Kind.ARITHMETIC, (aten.add.Tensor,), (torch.add,), obstacle=conditions.arithmetic),
     Row("sub", Kind.ARITHMETIC, (aten.sub.Tensor,), (torch.sub,), obstacle=conditions.arithmetic),
     Row(
@@ -147,7 +149,13 @@ ROWS = (
     _lookup_table("gelu", nn.GELU),
     _lookup_table("leaky_relu", nn.LeakyReLU),
     Row("conv3d", Kind.UNSUPPORTED, layers.CONV3D, (), "XNNPACK has no 3-D convolution."),
-    Row("control flow", Kind.UNSUPPORTED, _CONTROL_FLOW, (), "The layers inside control flow are not quantized."),
+    Row(
+        "control flow",
+        Kind.UNSUPPORTED,
+        _CONTROL_FLOW,
+        (),
+        "Layers are float in control flow that stays closed.",
+    ),
 )
 _BY_TARGET = {target: row for row in ROWS for target in row.targets}
 

@@ -94,7 +94,7 @@ def _decide(node: Node, name: str, row: Row | None, fragility: str | None, all_e
     if row.kind is Kind.EMBEDDING and not (all_embeddings or choice.is_direct):
         return stays_float("it would need the quantized kernel library, so a selector must name it", asked=False)
     if row.kind is Kind.RECURRENT and choice.scheme.is_dynamic:
-        return stays_float("unrolling it needs a fixed sequence length")
+        return stays_float("unrolling it needs a fixed sequence length and constant weights")
     if fragility and row.kind is not Kind.MOVEMENT:
         return stays_float(fragility, asked=weight is not None)
     unknown = node.meta.get(marks.NO_RANGE)

@@ -12,6 +12,8 @@ from xnnquant.annotation.rewrites import (
     affine,
     attention,
     batch_norm,
+    bounds,
+    branches,
     ceil_mode,
     complex_numbers,
     copies,
@@ -19,6 +21,7 @@ from xnnquant.annotation.rewrites import (
     frames,
     in_place,
     layer_forms,
+    loops,
     movement,
     no_ops,
     operands,
@@ -38,9 +41,11 @@ from xnnquant.annotation.rewrites import (
     upsampling,
     variable_resizes,
 )
+from xnnquant.annotation.rewrites.bodies import has_weights, replace_items
 from xnnquant.graph import history, marks
 from xnnquant.graph.constants import fold_constants
-from xnnquant.graph.editing import tidy
+from xnnquant.graph.control_flow import MAP, SCAN
+from xnnquant.graph.editing import Builder, editable_calls, tidy
 from xnnquant.graph.marks import mark_constants
 
 
@@ -58,6 +63,30 @@ def normalize(module: GraphModule, *, trainable: bool = False) -> None:
 def fold_norms(module: GraphModule) -> None:
     batch_norm.fold_batch_norms(module)
     batch_norm.spell_out_batch_norms(module)
+
+
+def open_control_flow(module: GraphModule) -> None:
+    """Bring the layers of branches and loops into the graph itself, before the selectors look for them."""
+    if module.meta.get(marks.FEWER_REWRITES):
+        return
+    branches.open_branches(module)
+    for node in filter(has_weights, editable_calls(module, SCAN, MAP)):
+        emit = Builder(module, node)
+        loop = loops.Loop.of(emit, node)
+        loops.move_constants_in(emit, loop)
+        stays_closed = module.meta.get(marks.USER_LOWERS) and not loops.can_unroll(loop)
+        if not stays_closed:
+            open_control_flow(loop.body)
+        _rewrite_body(loop.body)
+        loops.hoist(emit, loop)
+        results = loops.emit_loop(emit, loop)
+        replace_items(node, results[-len(node.meta["val"]) :])
+
+
+def _rewrite_body(body: GraphModule) -> None:
+    """What is no layer stays in a loop's body, and is delegated there. So it needs the same forms and guards."""
+    recurrent.expand_cells(body)
+    rewrite(body, trainable=False)
 
 
 def rewrite(module: GraphModule, *, trainable: bool) -> None:
@@ -78,11 +107,11 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
         fold_norms(module)
         layer_forms.lift_variable_conv1d(module)
     patches.patches_to_linears(module)
-    regions.guard_control_flow(module)
     duplicates.merge_duplicates(module)
 
     # 2. Operators that the delegate lacks or runs slowly, as others that it has. Most new passes belong here.
-    recurrent.unroll_recurrent_layers(module)
+    recurrent.unroll_recurrent_layers(module, trainable=trainable)
+    regions.guard_control_flow(module)
     attention.expand_attention(module)
     attention.use_batched_matmul(module)
     frames.read_frames_in_place(module)
@@ -104,6 +133,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
         copies.scatters_to_cats(module)
         short_axes.put_short_axes_first(module)
     activations.move_activations_before_cat(module)
+    bounds.pad_layers_to_bounds(module)
 
     # 4. Guards against the delegate's faults. They come last, so that no pass undoes them.
     activations.keep_clamps_apart(module)

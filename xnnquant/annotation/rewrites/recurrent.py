@@ -1,43 +1,93 @@
-"""Unroll recurrent layers into linears, whose weights a dynamic config can quantize.
+"""Write recurrent layers as linears, whose weights a dynamic config can quantize.
 
-The input's projection does not depend on the state, so it is one linear over all time steps.
+The input's projection does not depend on the state, so it is one linear over all time steps. A fixed number of
+steps is unrolled. A variable one is a loop, which runs for as many steps as each call has. The backward direction is
+the forward one on the reversed sequence, with its outputs reversed again.
 """
 
+import operator
 from collections.abc import Callable
+from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
+from xnnquant.annotation.rewrites import loops
+from xnnquant.annotation.rewrites.bodies import replace_items
 from xnnquant.config.selectors import choice_of
-from xnnquant.graph.editing import Builder, bypass, editable_calls
+from xnnquant.graph import marks
+from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.layers import CELLS, RECURRENT, weight_of
-from xnnquant.graph.nodes import arguments, aten, is_float32, operand, operator_name, shape
+from xnnquant.graph.nodes import arguments, aten, is_float32, operand, operator_name, shape, value
 
 State = list[Node]
 Step = Callable[[Builder, Node, Node, State], State]
+EmitLoop = Callable[[Builder, loops.Loop], list[Node]]
 
 
-def _can_unroll(node: Node) -> bool:
-    if node.target in CELLS:
-        return True
-    given = arguments(node)
-    return isinstance(shape(given["input"])[given["batch_first"]], int)
+class _Recurrence(NamedTuple):
+    """The part of one layer and direction that depends on the state."""
+
+    step: Step
+    weight: Node
+    bias: Node | None
+    projection: Node | None
+
+    def from_state(self, emit: Builder, state: State) -> Node:
+        return emit(aten.linear.default, state[0], self.weight, self.bias)
+
+    def advance(self, emit: Builder, from_input: Node, from_state: Node, state: State) -> State:
+        state = self.step(emit, from_input, from_state, state)
+        if self.projection:
+            state[0] = emit(aten.linear.default, state[0], self.projection)
+        return state
 
 
-def unroll_recurrent_layers(module: GraphModule) -> None:
-    for node in editable_calls(module, *RECURRENT, *CELLS):
+def unroll_recurrent_layers(module: GraphModule, *, trainable: bool = False) -> None:
+    for node in editable_calls(module, *CELLS):
+        if choice_of(node).scheme and _has_float_weights(node):
+            _expand_cell(module, node)
+    for node in editable_calls(module, *RECURRENT):
+        given = arguments(node)
+        length = shape(given["input"])[given["batch_first"]]
         scheme = choice_of(node).scheme
-        wanted = scheme and (scheme.is_dynamic or node.target in CELLS)
-        if not wanted or not weight_of(node) or not is_float32(operand(node)) or not _can_unroll(node):
-            continue
-        emit, step = Builder(module, node), _STEPS[operator_name(node.target).removesuffix("_cell")]
-        emit.leave_module()
-        results = _cell(emit, node, step) if node.target in CELLS else _sequence(emit, node, step)
-        if len(results) == 1:
-            emit.replace(results[0])
-            continue
-        for user in list(node.users):
-            bypass(user, results[user.args[1]])  # type: ignore[index]
-        module.graph.erase_node(node)
+        if isinstance(length, int):
+            if scheme and scheme.is_dynamic and _has_float_weights(node):
+                _expand_layer(module, node, None)
+        elif not module.meta.get(marks.FEWER_REWRITES):  # also in float, since lowering would fix the length
+            _expand_layer(module, node, loops.emit_scan if trainable else loops.emit_loop)
+
+
+def expand_cells(body: GraphModule) -> None:
+    """For the body of a loop, which the selectors have not seen."""
+    for node in filter(_has_float_weights, editable_calls(body, *CELLS)):
+        _expand_cell(body, node)
+
+
+def _has_float_weights(node: Node) -> bool:
+    return weight_of(node) is not None and is_float32(operand(node))
+
+
+def _step_of(node: Node) -> Step:
+    return _STEPS[operator_name(node.target).removesuffix("_cell")]
+
+
+def _expand_cell(module: GraphModule, node: Node) -> None:
+    emit = Builder(module, node)
+    emit.leave_module()
+    results = _cell(emit, node, _step_of(node))
+    if len(results) == 1:
+        emit.replace(results[0])
+    else:
+        replace_items(node, results)
+
+
+def _expand_layer(module: GraphModule, node: Node, emit_loop: EmitLoop | None) -> None:
+    """Without `emit_loop`, it is unrolled."""
+    emit = Builder(module, node)
+    emit.leave_module()
+    if emit_loop:
+        emit.rule_out_ranges("the steps of a recurrent layer would add up the error of static ranges")
+    replace_items(node, _sequence(emit, node, emit_loop))
 
 
 def _gates(emit: Builder, packed: Node, count: int) -> list[Node]:
@@ -83,11 +133,16 @@ def _cell(emit: Builder, node: Node, step: Step) -> State:
     return step(emit, from_input, emit(aten.linear.default, state[0], given["w_hh"], given["b_hh"]), state)
 
 
-def _sequence(emit: Builder, node: Node, step: Step) -> list[Node]:
+def _sequence(emit: Builder, node: Node, emit_loop: EmitLoop | None) -> list[Node]:
     given = arguments(node)
-    time, directions = int(given["batch_first"]), 1 + given["bidirectional"]
-    sequence, initial, parameters = given["input"], _listed(given["hx"]), list(given["params"])
-    per_pass, finals = len(parameters) // (given["num_layers"] * directions), []
+    time = int(given["batch_first"])
+    directions = 1 + given["bidirectional"]
+    sequence = given["input"]
+    parameters = list(given["params"])
+    per_pass = len(parameters) // (given["num_layers"] * directions)
+    order = [1, 0, 2] if emit_loop and time else [0, 1, 2]  # a loop runs over the first dimension
+    sequence = emit.permute(sequence, order)
+    finals = []
     for layer in range(given["num_layers"]):
         passes = []
         if layer and given["train"] and given["dropout"]:
@@ -96,15 +151,50 @@ def _sequence(emit: Builder, node: Node, step: Step) -> list[Node]:
             index = layer * directions + direction
             w_input, w_state, *rest = parameters[index * per_pass : (index + 1) * per_pass]
             b_input, b_state, *projection = rest if given["has_biases"] else (None, None, *rest)
-            projected = emit(aten.linear.default, sequence, w_input, b_input)
-            state, outputs = [emit(aten.select.int, part, 0, index) for part in initial], {}
-            for position in range(shape(sequence)[time])[:: -1 if direction else 1]:
-                from_state = emit(aten.linear.default, state[0], w_state, b_state)
-                state = step(emit, emit(aten.select.int, projected, time, position), from_state, state)
-                if projection:
-                    state[0] = emit(aten.linear.default, state[0], projection[0])
-                outputs[position] = state[0]
-            passes.append(emit(aten.stack.default, [outputs[position] for position in sorted(outputs)], time))
+            recurrence = _Recurrence(_step_of(node), w_state, b_state, projection[0] if projection else None)
+            source = _reversed(emit, sequence) if emit_loop and direction else sequence
+            projected = emit(aten.linear.default, source, w_input, b_input)
+            state = [emit(aten.select.int, part, 0, index) for part in _listed(given["hx"])]
+            if emit_loop:
+                *state, outputs = emit_loop(emit, _as_loop(recurrence, projected, state))
+                outputs = _reversed(emit, outputs) if direction else outputs
+            else:
+                state, outputs = _unrolled(emit, recurrence, projected, state, time, is_reversed=bool(direction))
+            passes.append(outputs)
             finals.append(state)
         sequence = emit(aten.cat.default, passes, 2) if len(passes) > 1 else passes[0]
-    return [sequence, *(emit(aten.stack.default, list(parts), 0) for parts in zip(*finals, strict=True))]
+    states = [emit(aten.stack.default, list(parts), 0) for parts in zip(*finals, strict=True)]
+    return [emit.permute(sequence, order), *states]
+
+
+def _unrolled(
+    emit: Builder, recurrence: _Recurrence, projected: Node, state: State, time: int, *, is_reversed: bool
+) -> tuple[State, Node]:
+    """The last state, and the outputs."""
+    outputs = {}
+    for position in range(shape(projected)[time])[:: -1 if is_reversed else 1]:
+        from_state = recurrence.from_state(emit, state)
+        state = recurrence.advance(emit, emit(aten.select.int, projected, time, position), from_state, state)
+        outputs[position] = state[0]
+    return state, emit(aten.stack.default, [outputs[position] for position in sorted(outputs)], time)
+
+
+def _reversed(emit: Builder, sequence: Node) -> Node:
+    """This copies whole steps, where the kernel of `flip` would place each element."""
+    last = emit.sizes(sequence)[0]
+    last = last - 1 if isinstance(last, int) else emit(operator.sub, last, 1)
+    return emit(aten.index_select.default, sequence, 0, emit(aten.arange.start_step, last, -1, -1))
+
+
+def _as_loop(recurrence: _Recurrence, projected: Node, state: State) -> loops.Loop:
+    body = GraphModule({}, Graph())
+    weights = [each for each in recurrence[1:] if isinstance(each, Node)]
+    carries = [loops.new_input(body, value(each)) for each in state]
+    from_input = loops.new_input(body, value(projected).new_empty(shape(projected)[1:]))
+    inputs = {each: loops.new_input(body, value(each)) for each in weights}
+    output = body.graph.output([])
+    inner = _Recurrence(recurrence.step, inputs[recurrence.weight], *map(inputs.get, recurrence[2:]))
+    emit = Builder(body, output)
+    advanced = inner.advance(emit, from_input, inner.from_state(emit, carries), carries)
+    output.args = ([*advanced, advanced[0]],)
+    return loops.Loop(body, state, [projected], weights)

@@ -1,4 +1,4 @@
-"""Export's subgraphs: `torch.no_grad()` and disabled-autocast blocks are inlined, and control flow stays float."""
+"""Export's subgraphs: `torch.no_grad()` and disabled-autocast blocks are inlined, and closed bodies stay float."""
 
 import operator
 
@@ -7,6 +7,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.rewrites.misfolds import prevent_misfolds
 from xnnquant.graph import attributes
+from xnnquant.graph.control_flow import replay_loop
 from xnnquant.graph.editing import Builder, bypass
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, is_tensor
 from xnnquant.graph.torch_private import pytree
@@ -27,7 +28,7 @@ def inline_regions(module: GraphModule, *, trainable: bool = False) -> None:
 
 
 def guard_control_flow(module: GraphModule) -> None:
-    """Write the layers in branches and loops so that torchao and the partitioner leave them alone.
+    """Write the layers in closed branches and loops so that torchao and the partitioner leave them alone.
 
     torchao would fail to fold a batch norm there, since the weights are inputs. The partitioner keeps a linear from
     being decomposed, and then fails on one that it cannot take.
@@ -37,6 +38,8 @@ def guard_control_flow(module: GraphModule) -> None:
             body = attributes.copy_graph(body)
             attributes.store(module, reader.target, body)
             guard_control_flow(body)
+            if any(calls(user, replay_loop) for user in reader.users):
+                continue
             prevent_misfolds(body)
             for linear in calls_to(body, aten.linear.default):
                 emit, (source, weight, bias) = Builder(body, linear), arguments(linear).values()

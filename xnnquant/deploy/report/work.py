@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.costs import graph_work
 from xnnquant.annotation.planning.decisions import decision_of
@@ -14,6 +14,7 @@ from xnnquant.config.precisions import PHONE
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.verification.calls import describe
 from xnnquant.graph import attributes, marks
+from xnnquant.graph.control_flow import IdleBranches
 from xnnquant.graph.running import watch
 from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import same_random_numbers
@@ -65,9 +66,11 @@ class Estimate:
             self._add(name, method)
 
     def _add(self, name: str, method: Method) -> None:
-        graph = _with_real_sizes(method)
+        graph, idle = _with_real_sizes(method)
         work = graph_work(graph, PHONE)
         in_float = graph_work(graph, PHONE, in_float32=True)
+        for node in idle & work.keys():
+            work[node] = in_float[node] = 0.0
         total = sum(work.values())
         tensors = [leaf for leaf in method.source.example if isinstance(leaf, Tensor)]
         self.report.program[name] = total
@@ -80,18 +83,23 @@ class Estimate:
                 self.shares[name, decision.name] = own / total
 
 
-def _with_real_sizes(method: Method) -> GraphModule:
-    """A copy that has run once. A restored graph has no sizes, and none has those that the data decides."""
+def _with_real_sizes(method: Method) -> tuple[GraphModule, set[Node]]:
+    """A copy that has run once, and the nodes of the branches that it has not taken.
+
+    A restored graph has no sizes, and none has those that the data decides.
+    """
     graph = attributes.copy_graph(method.graph)
     nodes = {node.name: node for node in graph.graph.nodes}
+    branches = IdleBranches(graph)
 
     def record(name: str, result: Any) -> None:
+        branches.shown(nodes[name], result)
         nodes[name].meta["val"] = pytree.tree_map_only(Tensor, _without_data, result)
 
     with same_random_numbers():
         watch(graph, method.source.example, record)
     marks.mark_constants(graph)
-    return graph
+    return graph, set(filter(branches.is_idle, graph.graph.nodes))
 
 
 def _without_data(tensor: Tensor) -> Tensor:

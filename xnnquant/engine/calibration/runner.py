@@ -15,6 +15,7 @@ from xnnquant.engine.calibration.dataset import CPU, Sample
 from xnnquant.engine.measure.forms import before_observers
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
+from xnnquant.graph.control_flow import IdleBranches
 from xnnquant.graph.nodes import is_tensor, operand, value, written_inputs
 from xnnquant.graph.quantized import lean
 from xnnquant.graph.running import Compute, Values, last_reads, run_nodes
@@ -58,6 +59,7 @@ class Runner:
         self._watched = watched
         self._graph, self._samples, self._through, self._device = graph, samples, through, device
         self._shortcuts = self._find_shortcuts()
+        self._branches = IdleBranches(graph)
         self._state = attributes.state_paths(graph)
         self._positions = {node: index for index, node in enumerate(graph.graph.find_nodes(op="placeholder"))}
         steps = [node for node in graph.graph.nodes if self._is_step(node)]
@@ -107,6 +109,7 @@ class Runner:
         kwargs: Any,
     ) -> Any:
         result = _call(functions[node], args, kwargs) if node in functions else self._given(node, sample)
+        result = self._branches.shown(node, result, sample)
         is_watched = self._watched is None or node in self._watched
         replacement = visit(node, result) if visit and is_watched else None
         return result if replacement is None else replacement
