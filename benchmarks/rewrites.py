@@ -18,6 +18,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan
 from torch.export import Dim
+from torchvision.ops import deform_conv2d
 
 import xnnquant
 from benchmarks import instructions, measure, peers
@@ -28,6 +29,9 @@ from xnnquant.runtime.targets import Call
 CHANNELS = 64
 IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
 FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
+VOLUME = (1, 4, 8, 14, 14)
+VOLUMES = "volumes.volumes_to_planes"
+RESIZES = "resizing.resizes_to_matrices"
 NORMS = ".annotation.conversion.keep_norms_in_the_delegate"
 CONTROL_FLOW = ".annotation.pipeline.open_control_flow"
 MASKS = ".annotation.conversion.apply_masks_in_the_delegate"
@@ -41,6 +45,7 @@ class Between(nn.Module):
         self.function, self.first, self.a, self.b, self.last = function, make(), make(), make(), make()
         self.conv, self.norm = nn.Conv2d(CHANNELS, CHANNELS, 3, groups=CHANNELS), nn.BatchNorm2d(CHANNELS)
         self.rnn = nn.GRU(CHANNELS, CHANNELS)
+        self.deformable = nn.Conv2d(CHANNELS, CHANNELS, 3)
         nn.init.uniform_(self.norm.weight, 0.5, 2)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -112,6 +117,32 @@ def cropped_by_data(model: Between, x: Tensor) -> Tensor:
     return model.a(x[..., :width])
 
 
+class VolumeCase(Case):
+    def model(self) -> nn.Module:
+        return nn.Sequential(nn.Conv3d(4, 16, 1), self.function(), nn.Conv3d(16, 4, 1))
+
+
+class Bags(nn.Module):
+    """Eight bags of one length, which it is given as offsets."""
+
+    def __init__(self, mode: str) -> None:
+        super().__init__()
+        self.bag = nn.EmbeddingBag(CHANNELS, CHANNELS, mode=mode)
+        self.last = nn.Linear(CHANNELS, CHANNELS)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return self.last(self.bag(ids, torch.arange(0, len(ids), len(ids) // 8)))
+
+
+class BagCase(LookupCase):
+    def model(self) -> nn.Module:
+        return self.function()
+
+
+def deformed(model: nn.Module, x: Tensor) -> Tensor:
+    return deform_conv2d(x, model.a(x)[:, :18], model.deformable.weight, padding=1)
+
+
 CASES = {
     "SiLU": Case("activations.unify_activations", lambda _, x: F.silu(x)),
     "Hardsigmoid": Case("activations.unify_activations", lambda _, x: F.hardsigmoid(x)),
@@ -129,6 +160,23 @@ CASES = {
     "Mean over the width": Case("pooling.unify_pooling", lambda _, x: x.mean(3, keepdim=True)),
     "Nearest upsampling, 2x": Case("upsampling.expand_nearest_upsampling", lambda _, x: F.interpolate(x, None, 2)),
     "Nearest upsampling, 4x": Case("upsampling.expand_nearest_upsampling", lambda _, x: F.interpolate(x, None, 4)),
+    "Nearest upsampling, 28 to 55": Case("upsampling.expand_nearest_upsampling", lambda _, x: F.interpolate(x, 55)),
+    "Linear upsampling in 1-D": Case(
+        "upsampling.lift_1d_upsampling", lambda _, x: F.interpolate(x.mT, None, 4, "linear").mT, SEQUENCE
+    ),
+    "Bicubic resize": Case(RESIZES, lambda _, x: F.interpolate(x, 40, mode="bicubic")),
+    "Antialiased resize": Case(RESIZES, lambda _, x: F.interpolate(x, 12, mode="bilinear", antialias=True)),
+    "Uneven adaptive pool": Case(RESIZES, lambda _, x: F.adaptive_avg_pool2d(x, 6)),
+    "Reflection padding": Case("padding.pads_to_cats", lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1), "reflect"))),
+    "Circular padding": Case("padding.pads_to_cats", lambda m, x: m.conv(F.pad(x, (1, 1, 1, 1), "circular"))),
+    "Conv3d": VolumeCase(VOLUMES, lambda: nn.Conv3d(16, 16, 3, padding=1), VOLUME),
+    "Conv3d, depthwise": VolumeCase(VOLUMES, lambda: nn.Conv3d(16, 16, 3, padding=1, groups=16), VOLUME),
+    "ConvTranspose3d": VolumeCase(VOLUMES, lambda: nn.ConvTranspose3d(16, 16, 2, 2), VOLUME),
+    "MaxPool3d": VolumeCase(VOLUMES, lambda: nn.MaxPool3d(3, 2, 1), VOLUME),
+    "EmbeddingBag, mean": BagCase("bags.bags_to_lookups", lambda: Bags("mean"), (256,)),
+    "EmbeddingBag, max": BagCase("bags.bags_to_lookups", lambda: Bags("max"), (256,)),
+    "Deformable conv": Case("deformable.expand_deformable_convs", deformed),
+    "Sort": Case("sorting.sorts_to_topk", lambda _, x: x.sort().values, SEQUENCE),
     "Attention": Case(
         "attention.expand_attention", lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x), TOKENS
     ),
@@ -184,13 +232,19 @@ def main() -> None:
     rows = []
     for name in sys.argv[1:] or CASES:
         sample = CASES[name].sample()
-        programs = [program(CASES[name], sample, is_rewritten=flag) for flag in (False, True)]
+        rewritten = program(CASES[name], sample, is_rewritten=True)
+        calls = [Call("forward", [sample])] * 2
+        try:
+            programs = [program(CASES[name], sample, is_rewritten=False), rewritten]
+        except xnnquant.XnnquantError:  # the runtime lacks the operator
+            rows.append([name, None, None, instructions.millions(rewritten, calls)])
+            continue
         jobs = {str(index): functools.partial(LoadedMethod(each), [sample]) for index, each in enumerate(programs)}
         without, with_it = measure.interleaved_medians(jobs, seconds=1).values()
-        counts = [instructions.millions(each, [Call("forward", [sample])] * 2) for each in programs]
+        counts = [instructions.millions(each, calls) for each in programs]
         rows.append([name, without / with_it, *counts])
     headers = "Rewrite", "Speed on x86", "Arm, M instructions without", "With"
-    print(tabulate(rows, headers, "github", floatfmt=".2f"))
+    print(tabulate(rows, headers, "github", floatfmt=".2f", missingval="no kernel"))
 
 
 if __name__ == "__main__":

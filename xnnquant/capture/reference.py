@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from xnnquant.capture import widening
 from xnnquant.capture.exporting import Model, check_model, copy_model, export_graph, in_mode, is_exported
 from xnnquant.capture.signature import Signature
 from xnnquant.capture.snapshot import Attribute, Snapshot
+from xnnquant.graph.nodes import operator_name
 from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.targets import Call
@@ -22,6 +24,15 @@ Written = Mapping[str, Sequence[int]]  # for each method, the positions of the i
 SAME_DB, _SAME_DB_IN_16_BITS = 50.0, 20.0
 _MOST_BYTES = 256 << 20  # of the outputs of one sequence
 _FEWEST_ANSWERS = 16
+SORTS = ("sort", "argsort")
+
+
+class _StableSorts(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if operator_name(func) not in SORTS or not args:
+            return func(*args, **kwargs or {})
+        options = dict(zip(("dim", "descending"), args[1:], strict=False)) | (kwargs or {}) | {"stable": True}
+        return getattr(torch, operator_name(func))(args[0], **options)
 
 
 class Reference:
@@ -41,6 +52,7 @@ class Reference:
         self._find_method, self._own = find_method, model
         self._dtype = torch.float32  # of the inputs
         self.error: BaseException = RuntimeError()  # of the last call that failed
+        self.has_sorts = False
         self.out_spec: Any = None  # how the last call's outputs were nested
         if is_exported(model) or not isinstance(model, nn.Module):
             self._use(export_graph(model, (), {}, None))
@@ -79,11 +91,15 @@ class Reference:
             torch.default_generator.manual_seed(seed)
             torch.backends.mha.set_fastpath_enabled(False)
             try:
-                with torch.inference_mode(self._first.has_inference_tensors), torch.no_grad():
+                with torch.inference_mode(self._first.has_inference_tensors), torch.no_grad(), self.ties_in_order():
                     yield
             finally:
                 torch.backends.mha.set_fastpath_enabled(was_fast)
             self.changed |= {each.path: each for each in self._first.changed_attributes()}
+
+    def ties_in_order(self) -> contextlib.AbstractContextManager[Any]:
+        """A sort without stable=True may put equal values in any order. Here all keep theirs, as in a program."""
+        return _StableSorts() if self.has_sorts else contextlib.nullcontext()
 
     def call(self, method: str, args: Any, kwargs: Any, written: Sequence[int] = ()) -> Outputs:
         """Only while `running`. As in a program, the flat inputs at the positions `written` come first."""

@@ -276,7 +276,7 @@ def _operator_closeness(wanted: Any, target: Any, node: Node) -> int:
     if operator_name(wanted) == "linear":
         return int(calls(node, *layers.MATMULS) and weight is not None)
     if operator_name(wanted) == "convolution":
-        return int(calls(node, *layers.CONVOLUTIONS))
+        return int(calls(node, *layers.CONVOLUTIONS, *layers.CONV3D))
     if calls(node, aten.convolution.default) and weight is not None:
         kind = "conv_transpose" if node.args[6] else "conv"
         return int(operator_name(wanted) == f"{kind}{weight.meta['val'].dim() - 2}d")

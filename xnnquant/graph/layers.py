@@ -30,14 +30,17 @@ CONV2D = (aten.conv2d.default, aten.conv2d.padding)
 CONV3D = (aten.conv3d.default, aten.conv3d.padding, aten.conv_transpose3d.input)
 TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input)
 CONVOLUTIONS = (*CONV1D, *CONV2D, *TRANSPOSED)
+DEPTHWISE_TAPS = (3, 4, 9, 25)  # XNNPACK has a kernel for each of these, and a larger window runs as a grouped conv
 MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
+BAGS = (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
+BAGS += (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
 GATHERS = (aten.index.Tensor, aten.index_select.default)
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 CELLS = (aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)
 
 _OTHER_PRODUCTS = (
     *(*MATMULS, aten.bmm.default, aten.mv.default, aten.einsum.default, aten.tensordot.default),
-    *(aten.baddbmm.default, aten.bilinear.default, aten.embedding_bag.default, aten.embedding_bag.padding_idx),
+    *(aten.baddbmm.default, aten.bilinear.default, *BAGS),
 )
 _LEAST_EXPERT_WIDTH = 16  # a row's scale and position take 8 bytes
 _WEIGHT_POSITION = {
@@ -47,11 +50,16 @@ _WEIGHT_POSITION = {
 }
 
 
+def is_deformable_conv(node: Node) -> bool:
+    """By its name, since the operator exists only once torchvision is imported."""
+    return node.op == "call_function" and getattr(node.target, "__name__", "") == "deform_conv2d.default"
+
+
 def weight_of(node: Node) -> Node | None:
     """The constant weight of any operator that takes one; the first, where it takes several."""
-    if node.op != "call_function" or node.target not in _WEIGHT_POSITION:
+    if node.op != "call_function" or not (node.target in _WEIGHT_POSITION or is_deformable_conv(node)):
         return None
-    weight = node.args[_WEIGHT_POSITION[node.target]]
+    weight = node.args[_WEIGHT_POSITION.get(node.target, 1)]
     weight = weight[0] if isinstance(weight, list | tuple) else weight
     return weight if isinstance(weight, Node) and marks.is_constant(weight) else None
 
@@ -141,7 +149,7 @@ class Layer:
 
     @property
     def is_transposed(self) -> bool:
-        return self.node.target in TRANSPOSED
+        return self.node.target in (*TRANSPOSED, aten.conv_transpose3d.input)
 
     @property
     def groups(self) -> int:

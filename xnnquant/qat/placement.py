@@ -16,7 +16,7 @@ from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.constants import evaluate
-from xnnquant.graph.layers import any_weight_of
+from xnnquant.graph.layers import BAGS, any_weight_of
 from xnnquant.graph.nodes import (
     aten,
     calls,
@@ -180,7 +180,7 @@ class _Siter:
         self.sites: dict[int, Site] = defaultdict(Site)
 
     def add(self, call: int, nodes: list[Node]) -> None:
-        site = self.around(call, nodes) or Site(body=self.spelled_out(call, nodes))
+        site = self.around(call, nodes) or self.inside(call, nodes)
         # What a rewrite has folded into this call still runs after it, so its result is complete only then.
         end = self.calls.last_folded(call) if site.results else call
         self.sites[call] = site
@@ -209,7 +209,10 @@ class _Siter:
                     has_axes = isinstance(fake_quant, DynamicFakeQuant) or any(type(s) is not Round for s in steps)
                     if start not in positions or (has_axes and start is not source):
                         return None
-                    site.operands.update(dict.fromkeys(positions[start], self.catch_up(source, node, call) + steps))
+                    steps = self.catch_up(source, node, call) + steps
+                    if kind_of(node) is Kind.JOIN:  # each piece of one operand has a fake quantizer, with one scale
+                        steps = site.operands.get(positions[start][0], ()) + steps
+                    site.operands.update(dict.fromkeys(positions[start], steps))
                 elif source in positions and (catch_up := self.catch_up(source, node, call)):
                     site.operands.update(dict.fromkeys(positions[source], catch_up))
         return site
@@ -233,7 +236,8 @@ class _Siter:
         if scales_channels and factor_cancels(fake_quant) and not fake_quant.held and RESCALING not in node.meta:
             links = ()
         site.weight = found[0], shape(self.calls.operands(call)[found[0]])
-        if kind_of(node) is Kind.EMBEDDING and not links and fake_quant.observer is None:
+        returns_rows = kind_of(node) is Kind.EMBEDDING and node.meta.get(marks.OPERATOR) not in BAGS
+        if returns_rows and not links and fake_quant.observer is None:
             site.body = RoundRows(fake_quant.name)
         else:
             site.operands[found[0]] = (RoundWeight(fake_quant.name, links),)
@@ -296,9 +300,19 @@ class _Siter:
                 shift = shift / evaluate(self.graph, operand(step, 1)).flatten()[0]
         return shift
 
-    def spelled_out(self, call: int, nodes: list[Node]) -> Body:
+    def inside(self, call: int, nodes: list[Node]) -> Site:
+        """Steps within the call. A last layer's result is rounded after what is folded into it, as by `around`."""
+        sites = {node: self.of_node(node) for node in nodes}
+        results: tuple[Step, ...] = ()
+        if kind_of(nodes[-1]) is Kind.LAYER and self.calls.last_folded(call) != call:
+            results = sites[nodes[-1]].results
+            sites[nodes[-1]].results = ()
+        return Site(results=results, body=self.spelled_out(call, sites))
+
+    def spelled_out(self, call: int, sites: dict[Node, Site]) -> Body:
         """A body that runs the operators that the call was rewritten to."""
-        sites, positions = {node: self.of_node(node) for node in nodes}, self.calls.positions(call)
+        nodes = list(sites)
+        positions = self.calls.positions(call)
         sources = {each for node in nodes for each in node.all_input_nodes if not marks.is_constant(each)}
         is_elementwise = all(kind_of(node) in _ELEMENTWISE and node.target != aten.mean.dim for node in nodes)
         has_own_operands = len(set(map(min, positions.values()))) == len(positions)

@@ -93,8 +93,14 @@ class Affine:
 
     def __call__(self, tensor: Tensor, run: Run) -> Tensor:
         if self.factor is not None:
-            tensor = tensor * self.factor.to(tensor)
-        return tensor if self.shift is None else tensor + self.shift.to(tensor)
+            tensor = tensor * _shaped_for(tensor, self.factor)
+        return tensor if self.shift is None else tensor + _shaped_for(tensor, self.shift)
+
+
+def _shaped_for(tensor: Tensor, per_channel: Tensor) -> Tensor:
+    """A 3-D conv is deployed as a 2-D one, so what was found for its channels lacks a dimension."""
+    is_of_a_volume = tensor.dim() == 5 and per_channel.dim() >= 3
+    return (per_channel.view(-1, 1, 1, 1) if is_of_a_volume else per_channel).to(tensor)
 
 
 @dataclass(frozen=True)

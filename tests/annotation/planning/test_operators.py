@@ -10,7 +10,6 @@ from tests.kit import (
     FOUR_BIT,
     GROUPED,
     PER_TENSOR,
-    STATIC,
     Net,
     XNNPACKQuantizer,
     between_convs,
@@ -19,7 +18,6 @@ from tests.kit import (
     conv,
     deploy,
     everywhere,
-    exported,
     images,
     mlp,
     tokens,
@@ -109,7 +107,7 @@ INT8 = {
     "adaptive_avg_pool2d": sandwich(nn.AdaptiveAvgPool2d(2)),
     "cat-upsampling": sandwich(nn.Upsample(scale_factor=2)),
 }
-TESTED_BELOW = {"embedding", "recurrent", "dropout", "conv3d", "control flow"}
+TESTED_BELOW = {"embedding", "recurrent", "dropout", "control flow"}
 
 
 def test_every_row_has_a_test():
@@ -207,11 +205,6 @@ def test_dropout_does_not_reach_the_program():
     outcome = deploy("plugin", chain(conv(), nn.Dropout(), nn.ReLU(), nn.Dropout2d(), conv()), images())
     assert outcome.is_one_delegate
     assert sum("Convert" in kernel for kernel in outcome.kernels) == 2
-
-
-def test_conv3d_stays_float_and_says_so():
-    (decision,) = everywhere(STATIC).explain(exported(chain(nn.Conv3d(2, 2, 1)), (torch.randn(1, 2, 2, 2, 2),)))
-    assert (decision.precision, decision.reason) == ("float", "XNNPACK has no 3-D convolution")
 
 
 def test_a_branch_that_stays_closed_is_float_and_says_so():

@@ -14,7 +14,7 @@ from xnnquant.config.presets import get_symmetric_quantization_config
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks
-from xnnquant.graph.layers import CONVOLUTIONS, weight_of
+from xnnquant.graph.layers import CONV3D, CONVOLUTIONS, is_deformable_conv, weight_of
 from xnnquant.graph.nodes import aten, calls, operator_name, tensor_inputs
 
 _STRETCH_BREAKERS = ("layer_norm", "rms_norm", "softmax", "attention", "matmul", "bmm", "einsum", "pow", "sqrt")
@@ -47,7 +47,7 @@ def make_lone_patch_convs_dynamic(module: GraphModule) -> None:
 
 
 def _is_convolution(node: Node) -> bool:
-    return calls(node, *CONVOLUTIONS, aten.convolution.default)
+    return calls(node, *CONVOLUTIONS, *CONV3D, aten.convolution.default) or is_deformable_conv(node)
 
 
 def _convolutional_stretches(module: GraphModule) -> set[Node]:

@@ -45,7 +45,6 @@ _TILES = {
     "dynamic": {"matrix": (4, 4, 32), "window": (4, 16, 4), "transposed": (1, 16, 4)},
 }
 _NARROW_KERNEL_DEPTH = 3  # one column gets a narrower kernel, which adds as many terms for the price of a step
-_DEPTHWISE_TAPS = (3, 4, 9, 25)  # there is a kernel for each of these, and a larger window runs as a grouped conv
 _VECTOR_BYTES = 16
 _TYPE_NAMES = {torch.int8: "int8", torch.float16: "float16", torch.float32: "float32"}
 
@@ -219,7 +218,7 @@ def _conv(node: Node, precision: Precision) -> Amounts:
         is_alone = pixels == math.prod(example_shape(node)[-len(window) :])  # then XNNPACK takes a pixel at a time
         kind = "transposed" if is_alone else "window"
         return _matrix(kind, precision, pixels, channels // groups, depth, taps, groups)
-    if groups == channels > 1 and depth == 1 and taps <= _DEPTHWISE_TAPS[-1]:
+    if groups == channels > 1 and depth == 1 and taps <= layers.DEPTHWISE_TAPS[-1]:
         return _depthwise(precision, pixels, channels, taps)
     if takes_pixel_pairs(node, precision):
         *_, padding, _ = layer.window[-1]
@@ -230,7 +229,7 @@ def _conv(node: Node, precision: Precision) -> Amounts:
 
 
 def _depthwise(precision: Precision, pixels: int, channels: int, taps: int) -> Amounts:
-    taps = min(size for size in _DEPTHWISE_TAPS if size >= taps)
+    taps = min(size for size in layers.DEPTHWISE_TAPS if size >= taps)
     results = pixels * math.ceil(channels / 8) * 8
     kernel = f"{_type_name(precision)} depthwise"
     return _amounts(kernel, calls=1, products=results * taps, results=results, taps=pixels * taps)

@@ -1,6 +1,7 @@
 """Reads a rewritten graph and decides each operator's precision. It changes only `node.meta`."""
 
 import dataclasses
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -162,7 +163,10 @@ def _follow_inputs(module: GraphModule) -> None:
     quantized: dict[Node, Scheme | None] = {}
     for node in module.graph.nodes:
         row = row_of(node)
-        if row and row.kind in _FOLLOWING and marks.DECISION in node.meta and not is_annotated(node):
+        if _copies_one_tensor(node) and runs_static(node) and not is_annotated(node):
+            if node not in wanted and not any(map(quantized.get, node.all_input_nodes)):
+                node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None)
+        elif row and row.kind in _FOLLOWING and marks.DECISION in node.meta and not is_annotated(node):
             decision, scheme = node.meta[marks.DECISION], quantized.get(operand(node))
             if decision.reason and node not in quantized:
                 continue
@@ -174,6 +178,15 @@ def _follow_inputs(module: GraphModule) -> None:
             node.meta[marks.DECISION] = dataclasses.replace(decision, scheme=scheme, reason="", is_half=is_half)
         if runs_static(node) and node not in quantized and kind_of(node) is not Kind.RECURRENT:
             quantized.update(dict.fromkeys(fused_chain(node), scheme_of(node)))
+
+
+def _copies_one_tensor(node: Node) -> bool:
+    """A cat that stands for padding or upsampling. Between float operators, int8 would only add noise."""
+    module: Any = node.graph.owning_module
+    if not calls(node, aten.cat.default) or module.meta.get(marks.FEWER_REWRITES):
+        return False
+    origin = operator_name(node.meta.get(marks.OPERATOR, node.target))
+    return "pad" in origin or "upsample" in origin
 
 
 def _follow_half_inputs(module: GraphModule) -> None:
@@ -189,6 +202,6 @@ def _follow_half_inputs(module: GraphModule) -> None:
 
 
 def _reads_int8(user: Node, wanted: set[Node]) -> bool:
-    if kind_of(user) in _FOLLOWING:
+    if kind_of(user) in _FOLLOWING or _copies_one_tensor(user):
         return runs_static(user) and user in wanted
     return runs_static(user)

@@ -11,12 +11,14 @@ from xnnquant.annotation.rewrites import (
     adapters,
     affine,
     attention,
+    bags,
     batch_norm,
     bounds,
     branches,
     ceil_mode,
     complex_numbers,
     copies,
+    deformable,
     duplicates,
     frames,
     in_place,
@@ -25,6 +27,7 @@ from xnnquant.annotation.rewrites import (
     movement,
     no_ops,
     operands,
+    padding,
     patches,
     pooling,
     powers,
@@ -33,13 +36,16 @@ from xnnquant.annotation.rewrites import (
     recurrent,
     reductions,
     regions,
+    resizing,
     short_axes,
     shuffles,
     sizes,
     softmax,
+    sorting,
     unshuffle,
     upsampling,
     variable_resizes,
+    volumes,
 )
 from xnnquant.annotation.rewrites.bodies import has_weights, replace_items
 from xnnquant.graph import history, marks
@@ -100,6 +106,10 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
     complex_numbers.split_complex_tensors(module, trainable=trainable)
+    bags.bags_to_lookups(module)
+    deformable.expand_deformable_convs(module)
+    padding.pads_to_cats(module)
+    volumes.volumes_to_planes(module, trainable=trainable)
     unshuffle.fix_channels(module)
     products.products_to_linears(module)
     adapters.merge_adapters(module)
@@ -118,7 +128,10 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     activations.unify_activations(module)
     pooling.unify_pooling(module)
     ceil_mode.drop_idle_ceil_mode(module)
+    upsampling.lift_1d_upsampling(module)
     upsampling.expand_nearest_upsampling(module)
+    resizing.resizes_to_matrices(module)
+    sorting.sorts_to_topk(module)
 
     # 3. One spelling for movement and for arithmetic, which then folds into the layers beside it.
     movement.unify_movement(module)

@@ -45,23 +45,28 @@ def _factor_and_shift(emit: Builder, norm: Node) -> tuple[Node, Node]:
     return factor, emit(aten.add.Tensor, shift, given["bias"]) if given["bias"] else shift
 
 
+def _is_fixed(norm: Node) -> bool:
+    has_constants = all(map(marks.is_constant, norm.all_input_nodes[1:]))
+    return is_editable(norm) and not arguments(norm)["training"] and is_float32(norm) and has_constants
+
+
 def _fixed_norms(module: GraphModule) -> list[Node]:
-    return [
-        node
-        for node in editable_calls(module, aten.batch_norm.default)
-        if not arguments(node)["training"]
-        and is_float32(node)
-        and all(map(marks.is_constant, node.all_input_nodes[1:]))
-    ]
+    return list(filter(_is_fixed, editable_calls(module, aten.batch_norm.default)))
 
 
 def fold_batch_norms(module: GraphModule) -> None:
     """Fold where nothing else reads the layer's result. A shared weight gets a copy for each call."""
     for norm in _fixed_norms(module):
         layer = Layer.of(norm.args[0])
-        if layer and layer.norm is norm and is_editable(layer.node):
-            emit = Builder(module, norm)
-            fold_into(emit, layer, *_factor_and_shift(emit, norm))
+        if layer and layer.norm is norm:
+            fold_batch_norm_into(module, layer)
+
+
+def fold_batch_norm_into(module: GraphModule, layer: Layer) -> None:
+    """The one that follows this layer, if there is one with fixed statistics."""
+    if layer.norm and _is_fixed(layer.norm) and is_editable(layer.node):
+        emit = Builder(module, layer.norm)
+        fold_into(emit, layer, *_factor_and_shift(emit, layer.norm))
 
 
 def spell_out_batch_norms(module: GraphModule) -> None:

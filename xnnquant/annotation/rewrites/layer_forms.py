@@ -8,14 +8,16 @@ from torch.fx import GraphModule, Node
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, editable_calls
-from xnnquant.graph.layers import CONV1D, CONVOLUTIONS, MATMULS, Layer, weight_of
+from xnnquant.graph.layers import CONV1D, CONV3D, CONVOLUTIONS, MATMULS, Layer, weight_of
 from xnnquant.graph.nodes import arguments, aten, calls, operand, per_dimension, rank, shape, symbolic_count
 
 _CONVOLUTION = {
     (3, False): aten.conv1d.default,
     (4, False): aten.conv2d.default,
+    (5, False): aten.conv3d.default,
     (3, True): aten.conv_transpose1d.default,
     (4, True): aten.conv_transpose2d.input,
+    (5, True): aten.conv_transpose3d.input,
 }
 _AS_2D = {
     aten.conv1d.default: aten.conv2d.default,
@@ -29,7 +31,7 @@ def unify_layers(module: GraphModule) -> None:
         _matmul_to_linear(Builder(module, node), node)
     for node in editable_calls(module, aten.convolution.default):
         _name_convolution(Builder(module, node), node)
-    for node in editable_calls(module, *CONVOLUTIONS):
+    for node in editable_calls(module, *CONVOLUTIONS, *CONV3D):
         if rank(node) < rank(operand(node, 1)):  # the delegate needs a batch dimension
             emit = Builder(module, node)
             batched = emit(node.target, emit(aten.unsqueeze.default, node.args[0], 0), *node.args[1:], **node.kwargs)

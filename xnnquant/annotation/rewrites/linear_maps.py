@@ -6,12 +6,18 @@ that it stands for, with no weight. A program stores equal matrices once, at fou
 in factors.
 """
 
+import math
+
 from torch import Tensor
 from torch.fx import Node
 
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.nodes import aten, rank
+
+_BLOCK_INPUTS = 32  # with fewer, the slices and the cat would take longer than the products that they save
+_MOST_BLOCKS = 32  # each takes time to lower
+_TILE_OUTPUTS = 16  # the float kernel computes so many at a time
 
 
 def apply_matrix(emit: Builder, source: Node, matrix: Tensor, dim: int, purpose: str) -> Node:
@@ -27,3 +33,24 @@ def apply_matrix(emit: Builder, source: Node, matrix: Tensor, dim: int, purpose:
     product.meta[marks.HELPER] = True
     product.meta[marks.KEEP_FLOAT] = f"it applies the fixed matrix of {purpose}"
     return emit.permute(product, [order.index(each) for each in range(len(order))])
+
+
+def apply_banded_matrix(emit: Builder, source: Node, matrix: Tensor, dim: int, purpose: str) -> Node:
+    """The same for a matrix that is zero away from its diagonal. Each block of its rows reads only what it needs."""
+    outputs, inputs = matrix.shape
+    if inputs < 2 * _BLOCK_INPUTS:
+        return apply_matrix(emit, source, matrix, dim, purpose)
+    dim %= rank(source)
+    order = [other for other in range(rank(source)) if other != dim] + [dim]
+    lines = emit.permute(source, order)
+    pieces = []
+    count = min(inputs / _BLOCK_INPUTS, _MOST_BLOCKS)
+    for block in matrix.split(math.ceil(outputs / count / _TILE_OUTPUTS) * _TILE_OUTPUTS):
+        read = block.any(0).nonzero().flatten().tolist() or [0]
+        part = emit.slice(lines, -1, read[0], read[-1] + 1 - read[0])
+        pieces.append(apply_matrix(emit, part, block[:, read[0] : read[-1] + 1], -1, purpose))
+    joined = pieces[0]
+    if len(pieces) > 1:
+        joined = emit(aten.cat.default, pieces, rank(source) - 1)
+        joined.meta[marks.KEEP_FLOAT] = pieces[0].meta[marks.KEEP_FLOAT]
+    return emit.permute(joined, [order.index(each) for each in range(len(order))])

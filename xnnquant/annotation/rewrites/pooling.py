@@ -31,6 +31,7 @@ def unify_pooling(module: GraphModule) -> None:
     steps = (
         (_AS_2D, 3, _lift_to_2d),
         (_ADAPTIVE, 4, _fix_window),
+        ([aten.adaptive_max_pool2d.default], 4, _lay_out_windows),
         ([aten.max_pool2d_with_indices.default], 4, _drop_indices),
         ([aten.avg_pool2d.default], 4, _expand_average),
         ([aten.mean.dim], None, _reshape_mean),
@@ -81,6 +82,23 @@ def _fix_window(emit: Builder, node: Node, source: Node) -> None:
 def _drop_indices(emit: Builder, node: Node, source: Node) -> None:
     if ignores_indices(node):
         replace_values(node, emit(aten.max_pool2d.default, *arguments(node).values()))
+
+
+def _lay_out_windows(emit: Builder, node: Node, source: Node) -> None:
+    """The runtime has no adaptive max pool. Its uneven windows are put side by side, each filled with its last line."""
+    sizes = shape(source)[2:]
+    wanted = per_dimension(node.args[1], 2)
+    if symbolic_count([*sizes, *wanted]) or not ignores_indices(node) or emit.module.meta.get(marks.FEWER_REWRITES):
+        return
+    window = []
+    for dim, size, count in zip((2, 3), sizes, wanted, strict=True):
+        spans = [range(index * size // count, math.ceil((index + 1) * size / count)) for index in range(count)]
+        window.append(max(map(len, spans)))
+        lines = [min(span.start + step, span[-1]) for span in spans for step in range(window[-1])]
+        if lines != list(range(size)):
+            source = emit(aten.index_select.default, source, dim, emit.constant(torch.tensor(lines)))
+    emit.leave_module()
+    replace_values(node, source if window == [1, 1] else emit(aten.max_pool2d.default, source, window, window))
 
 
 def _expand_average(emit: Builder, node: Node, source: Node) -> None:

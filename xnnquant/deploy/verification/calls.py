@@ -116,10 +116,12 @@ def growth(signature: Signature, sample: Flat, counts: Counts) -> float:
 
 def resized(signature: Signature, sample: Flat, counts: Counts) -> Flat:
     """The sample cropped or tiled, so that its values stay real ones: token ids stay in the vocabulary."""
-    return [
+    tiled = [
         _tiled(leaf, spec.empty(_sizes(spec, leaf, counts))) if isinstance(leaf, Tensor) and leaf.numel() else leaf
         for spec, leaf in zip(signature.inputs, sample, strict=True)
     ]
+    _mend_offsets(signature, sample, tiled)
+    return tiled
 
 
 def resized_like(sample: Flat, other: Flat) -> Flat:
@@ -128,6 +130,28 @@ def resized_like(sample: Flat, other: Flat) -> Flat:
         _tiled(leaf, torch.empty_like(like)) if isinstance(leaf, Tensor) and leaf.numel() else like
         for leaf, like in zip(sample, other, strict=True)
     ]
+
+
+def _mend_offsets(signature: Signature, sample: Flat, tiled: Flat) -> None:
+    """Offsets into a list of ids must rise and stay within it. An EmbeddingBag answers others with any numbers."""
+    lists = [index for index, leaf in enumerate(sample) if _holds_integers(leaf)]
+    for place, index in enumerate(lists):
+        old = sample[index]
+        if old[..., 0].any() or (old.diff() < 0).any():
+            continue
+        nearest_first = [*reversed(lists[:place]), *lists[place + 1 :]]  # ids usually come just before their offsets
+        ids = next((other for other in nearest_first if sample[other].shape[-1] >= old.max()), None)
+        if ids is None or signature.inputs[ids].sizes[-1] == signature.inputs[index].sizes[-1]:  # a mask, or positions
+            continue
+        length = tiled[ids].shape[-1]
+        new = tiled[index].copy_(tiled[index].clamp(max=length).sort().values)
+        if (old[..., -1] == sample[ids].shape[-1]).all() and new.shape[-1] > 1:
+            new[..., -1] = length
+
+
+def _holds_integers(leaf: object) -> bool:
+    is_filled = isinstance(leaf, Tensor) and leaf.dim() > 0 and leaf.numel() > 0
+    return is_filled and leaf.dtype in (torch.int32, torch.int64)  # type: ignore[attr-defined]
 
 
 def _tiled(tensor: Tensor, room: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from xnnquant.capture.attribute_state import lost_state
 from xnnquant.capture.exporting import Captured
-from xnnquant.capture.reference import SAME_DB, Outputs, Reference, Written
+from xnnquant.capture.reference import SAME_DB, SORTS, Outputs, Reference, Written
 from xnnquant.capture.signature import Signature, TensorInput
 from xnnquant.deploy.simulation import simulate
 from xnnquant.deploy.verification import calls
@@ -23,8 +23,10 @@ from xnnquant.engine.calibration.runner import elements
 from xnnquant.engine.calibration.sample_counts import answers_that_fit, enough
 from xnnquant.engine.measure.forms import forms_of, written_inputs_of
 from xnnquant.errors import CalibrationError, ModelError, summary
+from xnnquant.graph import marks
 from xnnquant.graph.attributes import runnable_copies, state_paths
 from xnnquant.graph.closeness import first_difference, paired, powers
+from xnnquant.graph.nodes import operator_name
 from xnnquant.graph.torch_private import pytree
 from xnnquant.runtime.targets import Call
 
@@ -120,6 +122,7 @@ def answered_by(reference: Reference, methods: Mapping[str, Captured], sequence:
     """The calls that the model refuses are left out."""
     graphs = {name: method.graph for name, method in methods.items()}
     signatures = {name: method.signature for name, method in methods.items()}
+    reference.has_sorts |= any(map(_has_sorts, graphs.values()))
     sequence = _survivable(graphs, sequence)
     outputs = reference.answers(signatures, sequence, written_by(graphs)) if sequence else []
     kept = [(call, found) for call, found in zip(sequence, outputs, strict=False) if found is not None]
@@ -128,6 +131,11 @@ def answered_by(reference: Reference, methods: Mapping[str, Captured], sequence:
     if len(kept) < len(outputs) and has_state:  # a failed call may have changed it
         return answered_by(reference, methods, answered.calls)
     return answered
+
+
+def _has_sorts(graph: GraphModule) -> bool:
+    computed = (node for node in graph.graph.nodes if node.op == "call_function")
+    return any(operator_name(node.meta.get(marks.OPERATOR, node.target)) in SORTS for node in computed)
 
 
 def _notes_on_refused_calls(
@@ -295,7 +303,9 @@ def require_faithful_export(truth: Truth, reference: Reference, methods: Mapping
     """`methods` are as they were exported."""
     graphs = {name: method.graph for name, method in methods.items()}
     sequences = [*truth.checked, *_long_run(truth, reference, methods)]
-    if not (found := list(differences(graphs, sequences, truth.same_db))):
+    with reference.ties_in_order():
+        found = list(differences(graphs, sequences, truth.same_db))
+    if not found:
         return
     if all(calls.sizes_at_one(methods, each.call) for each in found):
         raise ModelError(f"The export differs from the model at a size of 1: {found[0]}. {AT_SIZE_ONE}")

@@ -179,6 +179,8 @@ def _carried_inputs(node: Node) -> list[Node]:
     name, sources = operator_name(node.target), tensor_inputs(node)
     if name in ("add", "sub"):
         return sources if all(map(is_float32, node.args)) and not any(map(marks.is_constant, sources)) else []
+    if calls(node, aten.cat.default):
+        return [] if any(map(marks.is_constant, sources)) else sources
     if name == "mul":
         signals = [s for s in node.args if is_float32(s) and not marks.is_constant(s) and not _is_gate(s)]
         return signals if len(signals) == 1 else []
@@ -200,7 +202,9 @@ def _reach(node: Node) -> set[int] | None:
     if node.meta.get(marks.HELPER) or "pool" in name or name.startswith("upsample"):
         return set(range(-int(name[-2]), 0)) if name[-2].isdigit() else None
     if name in ("constant_pad_nd", "pad") and not arguments(node)["value"]:
-        return set(range(-(len(arguments(node)["pad"]) // 2), 0))
+        return {-1 - index // 2 for index, amount in enumerate(arguments(node)["pad"]) if amount != 0}
+    if calls(node, aten.cat.default):
+        return {arguments(node)["dim"] % rank(node) - rank(node)}
     if calls(node, aten.mean.dim, aten.slice.Tensor, aten.amax.default) and (dims := arguments(node)["dim"]) != []:
         count = rank(operand(node))
         return None if dims is None else {dim % count - count for dim in (dims if isinstance(dims, list) else [dims])}
