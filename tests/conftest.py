@@ -12,12 +12,24 @@ torch.set_num_threads(1)
 def pytest_addoption(parser):
     parser.addoption("--run-families", action="store_true", help="run every family of language models on the runtime")
     parser.addoption("--arm", action="append", default=[], metavar="CPU", help="also run programs on this processor")
+    parser.addoption("--oldest", metavar="FOLDER", help="also run programs on the ExecuTorch 1.4.1 in this folder")
     parser.addoption("--all-names", action="store_true", help="try each name of every architecture as a selector")
     parser.addoption("--graphs", default="0:4", metavar="FIRST:END", help="the random graphs to try")
 
 
 def pytest_configure(config):
     kit.TARGETS += arm_targets(config.getoption("arm"))
+    if config.getoption("oldest"):
+        kit.TARGETS.append(kit.OldestRuntime(config.getoption("oldest")))
+
+
+@pytest.fixture
+def oldest():
+    """ExecuTorch 1.4.1, as a `Host`."""
+    found = [target.host for target in kit.TARGETS if isinstance(target, kit.OldestRuntime)]
+    if not found:
+        pytest.skip("needs the wheel of ExecuTorch 1.4.1: run make test-oldest")
+    return found[0]
 
 
 def pytest_runtest_setup(item):

@@ -16,8 +16,10 @@ from xnnquant import XNNPACKQuantizer
 from xnnquant import get_symmetric_quantization_config as config
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.runtime.loading import profile
+from xnnquant.runtime.releases import OLDEST_TRIED
 from xnnquant.runtime.summary import summarize
 from xnnquant.runtime.targets import HOST, Call
+from xnnquant.runtime.targets.host import Host
 
 STATIC = config(is_per_channel=True)
 PER_TENSOR = config()
@@ -27,7 +29,19 @@ FOUR_BIT = config(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_q
 GROUPED = config(is_per_channel=True, is_dynamic=True, weight_qmin=-8, weight_qmax=7, group_size=32)
 STATIC_FOUR_BIT = config(is_per_channel=True, weight_qmin=-8, weight_qmax=7)
 
-TARGETS = [HOST]  # and the processors of pytest's --arm option
+TARGETS = [HOST]  # and the processors of pytest's --arm option, and the runtime of --oldest
+
+
+class OldestRuntime:
+    """A target for each program that is said to load on ExecuTorch 1.4.1. The others run on the installed one."""
+
+    def __init__(self, folder):
+        self.host = Host(folder)
+        self.name = self.host.name
+
+    def run(self, program, calls, **options):
+        is_said_to_load = summarize(program).oldest_runtime == OLDEST_TRIED
+        return (self.host if is_said_to_load else HOST).run(program, calls, **options)
 
 
 class Net(nn.Module):

@@ -13,8 +13,9 @@ from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.verification.truth import Answered, Truth, differences, rewriting_fault
 from xnnquant.engine import ptq
-from xnnquant.engine.calibration.dataset import Dataset
+from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.engine.calibration.gains import Gain
+from xnnquant.engine.calibration.gelu_forms import mark_gelus_that_suit_erf
 from xnnquant.engine.calibration.simulation import copy_observed
 from xnnquant.graph.nodes import aten, is_size
 from xnnquant.runtime.targets import Call
@@ -22,6 +23,9 @@ from xnnquant.runtime.targets import Call
 
 def make_program(planned: Mapping[str, Captured], dataset: Dataset, truth: Truth, settings: Settings) -> Program:
     """Run the engine and convert. The graphs are used up."""
+    for name, method in planned.items():
+        if not dataset.only(name).fitted:  # otherwise the engine does so, on the data
+            mark_gelus_that_suit_erf(method.graph, [Sample(name, method.example)])
     result = ptq.run({name: method.graph for name, method in planned.items()}, dataset, settings)
     observed = copy_observed(result.observed[FORWARD]) if planned.keys() == {FORWARD} and dataset.fitted else None
     methods = {}

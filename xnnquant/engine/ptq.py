@@ -33,6 +33,7 @@ from xnnquant.engine.algorithms import (
 from xnnquant.engine.algorithms.structure import shared_weights, tied_tables
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.engine.calibration.gains import Gain
+from xnnquant.engine.calibration.gelu_forms import mark_gelus_that_suit_erf
 from xnnquant.engine.calibration.half_limits import keep_unsafe_operators_float32
 from xnnquant.engine.calibration.judge import Graphs, Judge, Score, Trial
 from xnnquant.engine.calibration.observing import observe
@@ -190,6 +191,7 @@ class _Engine:
         tied_tables.follow_output_layers(self.graphs.values())
         for name, graph in self.graphs.items():
             tidy(graph)
+            mark_gelus_that_suit_erf(graph, self.dataset.only(name).fitted)
             keep_unsafe_operators_float32(graph, self.dataset.only(name).fitted, is_strict=self.settings.strict)
 
     def _smooth(self, statistics: Mapping[str, ByTensor]) -> None:

@@ -20,6 +20,7 @@ KEEP_FLOAT = "xnnquant.keep_float"  # why a rewrite or a measurement wants this 
 KEEP_FLOAT32 = "xnnquant.keep_float32"  # why a rewrite wants this operator out of float16 too
 FRAGILE = "xnnquant.fragile"  # why the planner keeps this operator out of float16 too
 UNSAFE_IN_HALF = "xnnquant.unsafe_in_half"  # why calibration rules float16 out for this operator
+ERF_IS_AS_GOOD = "xnnquant.erf_is_as_good"  # on a tanh GELU: whether calibration found its erf form as good
 KEY_CENTRE = "xnnquant.key_centre"  # on an attention's scores: what float16 takes off the keys first
 VALUE_CENTRE = "xnnquant.value_centre"  # on its result: the same for the values
 HALF_NOISE = "xnnquant.half_noise"  # on each of its nodes: the variance that float16 adds, with those centres

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from xnnquant.runtime.flatbuffer import Table
 
+_HEADER_MAGIC = b"XH00"
 _FLATBUFFER_OFFSET = 10  # where the delegate's header says at which byte the flatbuffer starts
 _NODES, _VALUES, _CONSTANTS = 1, 2, 8
 # For each node that packs weights, how many integers come before its four tensors: input, filter, bias and output.
@@ -33,9 +34,24 @@ class PackedLayer:
     contents: str  # equal for two layers only if XNNPACK packs the same for both
 
 
+def _root_of(delegate: bytes) -> Table:
+    has_header = delegate[4:8] == _HEADER_MAGIC
+    return Table.root(delegate, struct.unpack_from("<I", delegate, _FLATBUFFER_OFFSET)[0] if has_header else 0)
+
+
+def node_kinds(delegate: bytes) -> set[int]:
+    return {node.union(0)[0] for node in _root_of(delegate).tables(_NODES)}
+
+
+def datatypes(delegate: bytes) -> set[int]:
+    """Of the tensors that are not quantized."""
+    values = (value.union(0) for value in _root_of(delegate).tables(_VALUES))
+    return {tensor.integer(0, "<H") for kind, tensor in values if kind != _QUANTIZED_VALUE}
+
+
 class DelegateGraph:
     def __init__(self, delegate: bytes) -> None:
-        self._root = Table.root(delegate, struct.unpack_from("<I", delegate, _FLATBUFFER_OFFSET)[0])
+        self._root = _root_of(delegate)
         spans = [constant.items(2, 1) for constant in self._root.tables(_CONSTANTS)]
         self.constants = [Name(delegate[span.start : span.stop].decode(), span.start) for span in spans]
         self._tensors: dict[int, tuple[Table, object]] = {}

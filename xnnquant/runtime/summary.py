@@ -12,6 +12,7 @@ from xnnquant.errors import FileFormatError, summary
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.arenas import SHARED_ARENA
 from xnnquant.runtime.flatbuffer import Table
+from xnnquant.runtime.releases import oldest_runtime
 from xnnquant.runtime.stack import check_stack
 
 DTYPES = {  # by ExecuTorch's ScalarType
@@ -38,11 +39,15 @@ class ProgramSummary:
     delegates: int
     operators_outside: dict[str, int]  # how often each is called
     libraries: list[str]
+    oldest_runtime: str | None = None  # the oldest ExecuTorch that loads it; None in an earlier release's pickle
+    newest_features: tuple[str, ...] = ()  # what it uses that the release before that one lacks
 
     def __str__(self) -> str:
         outside = ", ".join(f"{name} x{count}" for name, count in self.operators_outside.items())
+        cause = f", for {', '.join(self.newest_features)}" if self.newest_features else ""
+        runtime = f"Oldest runtime: ExecuTorch {self.oldest_runtime}{cause}\n" if self.oldest_runtime else ""
         return (
-            f"Program: {self.bytes / 1e6:.2f} MB, {self.delegates} delegate{'s' * (self.delegates != 1)}\n"
+            f"{runtime}Program: {self.bytes / 1e6:.2f} MB, {self.delegates} delegate{'s' * (self.delegates != 1)}\n"
             f"Operators outside the delegates: {outside or 'none'}\n"
             f"Kernel libraries to link: {', '.join(self.libraries) or 'none'}"
         )
@@ -130,11 +135,15 @@ def describe_methods(program: bytes) -> str:
 
 
 def _plans(program: bytes) -> list[Any]:
+    return _parsed(program).execution_plan
+
+
+def _parsed(program: bytes) -> Any:
     check_stack()
     if program[4:6] != b"ET":
         raise FileFormatError("This is not an ExecuTorch program: it lacks the 'ET' header. Pass a .pte file.")
     try:
-        return executorch_private.parse_program(program).execution_plan
+        return executorch_private.parse_program(program)
     except Exception as error:
         raise FileFormatError(f"The program is damaged or cut short. Write it again. {summary(error)}") from error
 
@@ -144,7 +153,8 @@ def _steps(plan: Any) -> list[Any]:
 
 
 def summarize(program: bytes) -> ProgramSummary:
-    plans = _plans(program)
+    parsed = _parsed(program)
+    plans = parsed.execution_plan
     calls = Counter(
         plan.operators[step.op_index].name for plan in plans for step in _steps(plan) if hasattr(step, "op_index")
     )
@@ -152,7 +162,16 @@ def summarize(program: bytes) -> ProgramSummary:
     spaces = {name.partition("::")[0] for name in calls if name not in _SIZE_ARITHMETIC}
     libraries = {_KERNEL_LIBRARIES.get(space, f"your kernels for {space}::") for space in spaces}
     libraries |= {_BACKEND_LIBRARIES.get(backend, backend) for backend in backends}
-    names = [plan.name for plan in plans]
+    try:
+        release, features = oldest_runtime(parsed)
+    except (struct.error, IndexError) as error:
+        raise FileFormatError("A delegate of the program is damaged. Write the program again.") from error
     return ProgramSummary(
-        len(program), names, len(backends), dict(sorted(calls.items())), sorted(filter(None, libraries))
+        bytes=len(program),
+        methods=[plan.name for plan in plans],
+        delegates=len(backends),
+        operators_outside=dict(sorted(calls.items())),
+        libraries=sorted(filter(None, libraries)),
+        oldest_runtime=release,
+        newest_features=tuple(features),
     )

@@ -9,6 +9,7 @@ from xnnquant.annotation.conversion.layouts import enter_channels_last_in_float,
 from xnnquant.annotation.conversion.range_check import return_to_float
 from xnnquant.annotation.conversion.scales import settle_scales
 from xnnquant.annotation.conversion.state import start_from_first_state
+from xnnquant.annotation.conversion.tanh_gelu import replace_tanh_gelus
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.wiring import take_apart
 from xnnquant.annotation.rewrites import rewrite_float_operators
@@ -44,6 +45,7 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     copy_permutes(module)
     separate_layers_of_loops(module)
     insert_barriers(module)
+    replace_tanh_gelus(module)
     keep_1d_results_in_float(module)
     if any(symbolic_count(shape(node)) for node in module.graph.nodes if is_tensor(node)):
         keep_products_in_float(module)

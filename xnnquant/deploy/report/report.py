@@ -50,7 +50,8 @@ class Report:
         costs: A `CostReport`; None for a language model or a speech model.
         language, speech: For a language model or a speech model, the figures that stand in place of those.
         layers: The rows, worst first by each layer's own SQNR.
-        program: Its `bytes`, `methods`, `delegates`, `operators_outside` and `libraries`; None if it did not lower.
+        program: Its `bytes`, `methods`, `delegates`, `operators_outside`, `libraries` and `oldest_runtime`; None if
+            it did not lower.
         milliseconds: The measured time inside and outside the delegates.
         recovery: Each `technique` that was applied, its `layer`, and the `decibels` that it gained.
         notes: Anything else to know.

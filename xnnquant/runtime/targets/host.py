@@ -42,15 +42,16 @@ class Seconds(NamedTuple):
 class _Worker:
     """One long-lived process, since starting it costs seconds. A fork is unsafe beside torch's threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, first_folder: str | None) -> None:
         self.owner = os.getpid()
+        search_path = os.pathsep.join(filter(None, [first_folder, *sys.path]))
         self.log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115  (closed in `stop`)
         self.process: Any = subprocess.Popen(
             [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ | {"PYTHONPATH": search_path},
         )
         atexit.register(self.stop)
 
@@ -92,9 +93,11 @@ class _Worker:
 
 
 class Host:
-    name = "the ExecuTorch runtime"
+    """With a `folder` that holds another release of ExecuTorch, programs run on that one, with its default settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: str | None = None) -> None:
+        self.name = f"the ExecuTorch runtime in {folder}" if folder else "the ExecuTorch runtime"
+        self._folder = folder
         self._lock = threading.RLock()
         self._worker: _Worker | None = None
 
@@ -102,7 +105,7 @@ class Host:
         """Call this early, to let the process import torch while there is other work to do."""
         with self._lock:
             if self._worker is None or not self._worker.is_usable():
-                self._worker = _Worker()
+                self._worker = _Worker(self._folder)
             return self._worker
 
     def run(
@@ -142,7 +145,7 @@ class Host:
 
     def _ask(self, job: str, program: bytes, arguments: tuple[Any, ...], expected_seconds: float) -> Any:
         libraries = [_LLM_KERNELS] if needs_llm_kernels(program) else []
-        request = job, program, phone_options(), libraries, arguments
+        request = job, program, {} if self._folder else phone_options(), libraries, arguments
         with self._lock:
             worker = self.start()
             reply = worker.ask(request, target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds)
