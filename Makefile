@@ -3,11 +3,12 @@ STACK ?= main
 VENV := $(if $(filter main,$(STACK)),.venv,.venv-$(STACK))
 TESTS ?= tests
 ARM_TESTS ?= tests/runtime tests/annotation/conversion tests/annotation/planning tests/hub/test_programs.py tests/hub/test_half_attention.py tests/test_hard_cases.py
+OLDEST_TESTS ?= tests/test_oldest_runtime.py tests/runtime/test_releases.py
 PROCESSORS ?= cortex-a53 cortex-a72 cortex-a76 max,sme=off
 PYTEST := $(VENV)/bin/python -m pytest -n logical --maxprocesses 4 --dist worksteal
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: demo test test-slow test-trained test-arm arm-tools lint benchmark architectures
+.PHONY: demo test test-slow test-trained test-arm test-oldest test-react-native arm-tools lint benchmark architectures
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/python examples/resnet18.py
@@ -22,6 +23,22 @@ test-trained: $(VENV)/.has-test $(VENV)/.has-examples
 # Each program of these tests also runs on each processor, under qemu.
 test-arm: $(VENV)/.has-test arm-tools
 	$(PYTEST) $(addprefix --arm=,$(PROCESSORS)) $(ARM_TESTS)
+
+# Each program of these tests also runs on the wheel of ExecuTorch 1.4.1, which react-native-executorch is built on.
+test-oldest: $(VENV)/.has-test $(VENV)/.has-examples $(VENV)/oldest
+	$(PYTEST) --oldest=$(VENV)/oldest $(OLDEST_TESTS)
+
+# Only its runtime and its runners are used, and those load beside the main stack's torch.
+$(VENV)/oldest: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-compile --no-deps --target $@ executorch==1.4.1
+
+# The manual's TypeScript, and the chat session on our files, against react-native-executorch from npm.
+test-react-native: $(VENV)/.has-test $(VENV)/.has-examples tests/react_native/node_modules/.package-lock.json
+	$(VENV)/bin/python -m pytest tests/react_native
+
+tests/react_native/node_modules/.package-lock.json: tests/react_native/package-lock.json
+	@command -v npm >/dev/null || { $(SUDO) apt-get update && $(SUDO) apt-get install --yes nodejs npm; }
+	cd tests/react_native && npm ci --no-audit --no-fund
 
 arm-tools:
 	@command -v qemu-aarch64 >/dev/null && command -v aarch64-linux-gnu-g++ >/dev/null || \

@@ -1,5 +1,7 @@
 """Tiny language models with random weights, and a tokenizer of single bytes."""
 
+import sys
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from tests.kit import sqnr
 from xnnquant import quantize_language_model
 from xnnquant.deploy.simulation import simulate
 from xnnquant.hub.text.graphs import inputs_at
+from xnnquant.runtime.operators import llm_runners
 from xnnquant.runtime.targets import Call
 
 transformers = pytest.importorskip("transformers")
@@ -76,3 +79,10 @@ def byte_tokenizer(template=TEMPLATE):
     core.decoder = tokenizers.decoders.ByteLevel()
     core.add_special_tokens(["<eos>", "<turn>", "<end>"])
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", chat_template=template)
+
+
+def hide_the_runners(monkeypatch):
+    """As in ExecuTorch's wheel for Windows, which has their package without its library."""
+    monkeypatch.delitem(sys.modules, "executorch.extension.llm.runner", raising=False)
+    monkeypatch.setitem(sys.modules, "executorch.extension.llm.runner._llm_runner", None)
+    assert llm_runners() is None

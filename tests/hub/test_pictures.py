@@ -11,7 +11,7 @@ from packaging.version import Version
 
 import xnnquant
 from tests.hub import picture_families as families
-from tests.hub.kit import byte_tokenizer, saved, tiny_model
+from tests.hub.kit import byte_tokenizer, hide_the_runners, saved, tiny_model
 from tests.hub.test_tokenizer import llama_2
 from tests.kit import assert_same_state, sqnr
 from xnnquant import ConfigError, ModelError, ProgramError, quantize_language_model
@@ -22,6 +22,7 @@ from xnnquant.hub.vision import chats, drawing
 from xnnquant.hub.vision.pictures import CROP
 from xnnquant.hub.vision.runner import PictureGenerator
 from xnnquant.runtime import stack
+from xnnquant.runtime.targets import HOST
 
 pytestmark = pytest.mark.skipif(not stack.executorch_at_least("1.6"), reason="pictures need executorch 1.6")
 
@@ -78,7 +79,12 @@ def built(tmp_path_factory):
 
 def test_the_command_writes_a_folder_that_answers_as_the_model_does(built):
     model, processor, folder, printed = built
-    assert sorted(path.name for path in folder.iterdir()) == ["model.pte", "tokenizer.json", "tokenizer_config.json"]
+    assert {path.name for path in folder.iterdir()} == {
+        "model.pte",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "tokenizer_swift.json",
+    }
     report = json.loads((folder.parent / "report.json").read_text())
     precisions, figures = {each["precision"] for each in report["layers"]}, report["language"]
     assert any("int8" in each for each in precisions)
@@ -122,6 +128,15 @@ def test_a_tokenizer_that_the_runner_reads_otherwise_is_caught(built):
     other = json.loads(content) | {"normalizer": {"type": "Replace", "pattern": {"String": "ferry"}, "content": "f"}}
     with pytest.raises(ProgramError, match=r"MultimodalRunner reads .*\[picture\]"):
         verify_in_the_runner(program, json.dumps(other), generator, picture)
+
+
+def test_without_the_runner_its_calls_check_the_folder_and_answer(built, monkeypatch):
+    said = Generator.of_folder(built[2], PictureGenerator).generate("Hi", 12, None, image=photo())
+    hide_the_runners(monkeypatch)
+    monkeypatch.setattr(HOST, "chat", None)
+    generator, content = Generator.of_folder(built[2], PictureGenerator), (built[2] / "tokenizer.json").read_text()
+    assert generator.generate("Hi", 12, None, image=photo()) == said
+    verify_in_the_runner(generator.program, content, generator, generator.frame.around(photo()))
 
 
 def llava_with_llama_2():

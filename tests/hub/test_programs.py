@@ -8,7 +8,16 @@ import shutil
 import pytest
 import torch
 
-from tests.hub.kit import END_OF_TEXT, END_OF_TURN, TEMPLATE, byte_tokenizer, tiny_model, tokenizers, transformers
+from tests.hub.kit import (
+    END_OF_TEXT,
+    END_OF_TURN,
+    TEMPLATE,
+    byte_tokenizer,
+    hide_the_runners,
+    tiny_model,
+    tokenizers,
+    transformers,
+)
 from tests.kit import TARGETS, precisions, sqnr
 from xnnquant import ConfigError, ProgramError, quantize_language_model
 from xnnquant.cli import main
@@ -46,6 +55,7 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
         "report.json",
         "tokenizer.json",
         "tokenizer_config.json",
+        "tokenizer_swift.json",
     ]
 
     # The report leads with the model's figures, and the log has one line for each stage.
@@ -111,7 +121,7 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
 
     # Apps read the template from the config, which transformers opens too.
     assert json.loads((folder / "tokenizer_config.json").read_text())["chat_template"] == TEMPLATE
-    assert transformers.AutoTokenizer.from_pretrained(folder).eos_token_id == END_OF_TEXT
+    assert transformers.AutoTokenizer.from_pretrained(folder).eos_token_id == END_OF_TURN
 
     # A folder that is not whole is named.
     shutil.copy(folder / "model.pte", tmp_path)
@@ -140,6 +150,16 @@ def test_a_runner_that_reads_other_tokens_is_caught(built):
     other = json.dumps(json.loads(content) | {"normalizer": {"type": "Prepend", "prepend": "x"}})
     with pytest.raises(ProgramError, match="TextLLMRunner reads"):
         verify_in_the_runner(program, other, Generator(program, content))
+
+
+def test_without_the_runner_its_calls_check_the_folder(built, monkeypatch):
+    hide_the_runners(monkeypatch)
+    monkeypatch.setattr(HOST, "chat", None)
+    generator, content = Generator.of_folder(built[1]), (built[1] / "tokenizer.json").read_text()
+    verify_in_the_runner(generator.program, content, generator)
+    other = json.loads(content) | {"normalizer": {"type": "Replace", "pattern": {"String": "ferry"}, "content": "f"}}
+    with pytest.raises(ProgramError, match="TextLLMRunner reads"):
+        verify_in_the_runner(generator.program, json.dumps(other), generator)
 
 
 def test_a_program_for_text_refuses_a_picture(built, capsys):

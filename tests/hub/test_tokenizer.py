@@ -1,11 +1,13 @@
 """Tokenizers of each kind, in the code of ExecuTorch's runners, on text that the package's own check has not seen."""
 
 import json
+import unicodedata
+import urllib.parse
 
 import pytest
 from pytorch_tokenizers import CppHFTokenizer
 
-from tests.hub.kit import TEMPLATE, TEXT, byte_tokenizer, tokenizers, transformers
+from tests.hub.kit import END_OF_TEXT, END_OF_TURN, TEMPLATE, TEXT, byte_tokenizer, tokenizers, transformers
 from xnnquant import ConfigError
 from xnnquant.hub.text import chat, notes
 from xnnquant.hub.text.tokenizer import files_for_the_runner
@@ -58,6 +60,7 @@ KINDS = {
     "a pattern with gaps": lambda: byte_level(splits.Split(tokenizers.Regex(r"\p{N}{1,3}"), "isolated")),
     "tokens that strip": stripping,
     "truncation": padded,
+    "NFC": lambda: byte_level(normalizer=normalizers.NFC()),
 }
 
 
@@ -79,6 +82,33 @@ def test_a_base_models_first_token_arrives_both_ways_that_the_report_names(tmp_p
     runner.load(str(path))
     assert notes.on_prompts(tokenizer)[0].endswith("Set num_bos=1 for the first prompt, or send it as '<s>{text}'.")
     assert runner.encode("The fox", 1, 0) == runner.encode("<s>The fox", 0, 0) == tokenizer("The fox")["input_ids"]
+
+
+def test_letters_and_their_marks_are_joined_without_the_step_nfc():
+    """That step drops all accents in the runners before 1.6."""
+    tokenizer = KINDS["NFC"]()
+    content = files_for_the_runner(tokenizer).json
+    assert "NFC" not in content
+    text = unicodedata.normalize("NFD", "Café, Việt Nam, ἄνθρωπος, йод, がぎ")
+    assert RunnerTokenizer(content).encode(text) == chat.encode(tokenizer, text)
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, llama_2])
+def test_each_piece_for_swift_is_whole_text_and_they_add_up(make):
+    text = "100% of %41, é, 日本語 and 🙂"
+    tokenizer = make()
+    runner = RunnerTokenizer(files_for_the_runner(tokenizer).swift_json)
+    tokens = runner.encode(text)
+    assert tokens == chat.encode(tokenizer, text)
+    pieces = [runner.decode([token]) for token in tokens]
+    assert "\ufffd" not in "".join(pieces)
+    assert urllib.parse.unquote("".join(pieces), errors="strict").lstrip() == text
+
+
+def test_all_ends_of_a_chat_have_the_text_that_react_native_hides():
+    files = files_for_the_runner(byte_tokenizer(), ends=[END_OF_TURN, END_OF_TEXT])
+    assert json.loads(files.config)["eos_token"] == "<end>"
+    assert RunnerTokenizer(files.json).decode([END_OF_TURN, END_OF_TEXT]) == "<end><end>"
 
 
 def word_pieces():

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import logging
 import os
 import re
@@ -71,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a text or JSON Lines file, or with --images a folder of pictures; by default xnnquant makes its own",
     )
     llm.add_argument("--images", action="store_true", help="keep a vision-language model's encoder, to take pictures")
+    llm.add_argument("--float-images", action="store_true", help="the same, with pictures as float32, for React Native")
     llm.add_argument("--max-kl", type=float, metavar="KL", help="the smallest program this accurate; by default 0.05")
     llm.add_argument("--device", metavar="D", help="where to calibrate and round, such as cuda; by default the CPU")
     llm.add_argument("--context", type=int, metavar="N", help="how many tokens the cache holds; by default 2048")
@@ -157,6 +159,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def run() -> None:
     """The process's entry point. Native libraries also print as the interpreter shuts down, so that is muted."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe's encoding lacks most characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     status = main()
     sys.stderr.flush()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)

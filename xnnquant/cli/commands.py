@@ -139,6 +139,7 @@ def llm(arguments: Namespace) -> str:
         quantizer=_quantizer(arguments.recipe),
         device=arguments.device,
         images=arguments.images,
+        float_images=arguments.float_images,
         target=arguments.target,
     )
     with progress.every_stage():

@@ -8,6 +8,7 @@ from xnnquant.errors import FileFormatError, XnnquantError, summary
 from xnnquant.files import PathLike, write_together
 
 PROGRAM_FILE, TOKENIZER_FILE, TOKENIZER_CONFIG_FILE = "model.pte", "tokenizer.json", "tokenizer_config.json"
+SWIFT_TOKENIZER_FILE = "tokenizer_swift.json"
 _OF_A_CHECKPOINT = ("config.json", "adapter_config.json")
 
 

@@ -8,30 +8,25 @@ import json
 import tempfile
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from xnnquant.errors import ProgramError, XnnquantError, summary
-from xnnquant.runtime.operators import load_kernels, load_llm_kernels
+from xnnquant.runtime.operators import llm_runners, load_llm_kernels
 from xnnquant.runtime.stack import executorch_at_least, executorch_release
 
 
-def require_the_runner() -> Any:
-    """Returns its module."""
+def require_a_release_for_pictures() -> None:
     if not executorch_at_least("1.6"):
         raise XnnquantError(
             f"Pictures need executorch 1.6, and {executorch_release()} is installed. Run: pip install 'executorch>=1.6'"
         )
-    load_kernels()
-    from executorch.extension.llm import runner
-
-    return runner
 
 
 class TokenRunner:
     def __init__(self, program: bytes | Path, vocabulary: int) -> None:
-        self._module = require_the_runner()
+        require_a_release_for_pictures()
+        self._module = llm_runners()
         load_llm_kernels()
         self._folder = tempfile.TemporaryDirectory()  # the runner reads each method only when it needs it
         if isinstance(program, bytes):

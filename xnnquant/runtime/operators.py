@@ -1,6 +1,7 @@
 """ExecuTorch's own operators, which exist only once their libraries are loaded."""
 
 import functools
+import importlib
 from typing import Any
 
 import torch
@@ -22,6 +23,15 @@ def load_llm_kernels() -> None:
     """The `llama::` operators, which few programs call."""
     load_kernels()
     import executorch.extension.llm.custom_ops.custom_ops  # noqa: F401
+
+
+def llm_runners() -> Any:
+    """The module with `TextLLMRunner` and `MultimodalRunner`. None where the wheel lacks them, as that for Windows."""
+    load_kernels()
+    try:
+        return importlib.import_module("executorch.extension.llm.runner")
+    except (ImportError, RuntimeError):  # its package raises the second for the first
+        return None
 
 
 def embedding_operator(bits: int) -> Any:

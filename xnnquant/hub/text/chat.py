@@ -32,17 +32,20 @@ def render(tokenizer: Any, messages: Messages, **options: Any) -> str:
         ) from error
 
 
-def _as_the_template_reads(tokenizer: Any, messages: Messages) -> list[dict[str, Any]]:
+def reads_plain_text(tokenizer: Any) -> bool:
     """The template of a model that takes pictures may read only lists of parts, and silently skip plain text."""
+    try:
+        return _REQUEST in tokenizer.apply_chat_template(turns(_REQUEST), tokenize=False)
+    except Exception:  # Jinja passes any error on
+        return False
 
+
+def _as_the_template_reads(tokenizer: Any, messages: Messages) -> list[dict[str, Any]]:
     def in_parts(message: Mapping[str, Any]) -> dict[str, Any]:
         is_text = isinstance(content := message.get("content"), str)
         return {**message, "content": [{"type": "text", "text": content}] if is_text else content}
 
-    try:
-        reads_text = _REQUEST in tokenizer.apply_chat_template(turns(_REQUEST), tokenize=False)
-    except Exception:  # Jinja passes any error on
-        reads_text = False
+    reads_text = reads_plain_text(tokenizer)
     return [dict(message) if reads_text else in_parts(message) for message in messages]
 
 

@@ -66,11 +66,11 @@ class Stepper:
     def feed(self, parts: Sequence[PromptPart], position: int = 0) -> Tensor:
         """Returns the logits of the token after them."""
         for part in parts:
-            logits, count = self._feed_part(part, position)
+            logits, count = self.feed_part(part, position)
             position += count
         return logits
 
-    def _feed_part(self, part: PromptPart, position: int) -> tuple[Tensor, int]:
+    def feed_part(self, part: PromptPart, position: int) -> tuple[Tensor, int]:
         """The logits after it, and how many positions it takes."""
         return self.logits(part, position), len(part)
 
@@ -170,7 +170,7 @@ class Generator(Stepper):
         return EncodedPrompt(chat.encode_prompt(self.tokenizer, conversation, **switches))
 
     def _reply(self, prompt: EncodedPrompt, most: int, on_token: Callable[[int], object]) -> None:
-        for token in islice(self.greedy(prompt.tokens), most):
+        for token in islice(self.greedy_after(prompt, 0), most):
             if token in self.ends:
                 break
             on_token(token)

@@ -24,7 +24,7 @@ from xnnquant.hub.result import TaskResult
 from xnnquant.hub.samples import decoder_dataset
 from xnnquant.hub.search import Choosing, TaskSearch, check_max_kl
 from xnnquant.hub.task import Task
-from xnnquant.hub.text import chat, graphs, notes, preparation, reporting
+from xnnquant.hub.text import chat, graphs, notes, preparation, react_native, reporting
 from xnnquant.hub.text.generation import runner_constants
 from xnnquant.hub.text.text_files import Document, read_documents
 from xnnquant.hub.text.text_parts import text_parts
@@ -36,7 +36,8 @@ from xnnquant.quantizer import XNNPACKQuantizer
 class QuantizedLanguageModel(TaskResult):
     """A language model as a program for ExecuTorch's `TextLLMRunner`, or with pictures for its `MultimodalRunner`.
 
-    `quantize_language_model` makes one. Its folder has `model.pte`, `tokenizer.json` and `tokenizer_config.json`.
+    `quantize_language_model` makes one. Its folder has `model.pte`, `tokenizer.json`, `tokenizer_config.json` for
+    React Native, and `tokenizer_swift.json`.
     """
 
     @exclusively
@@ -79,6 +80,7 @@ def quantize_language_model(
     recovery: Recovery | None = None,
     device: str | torch.device | None = None,
     images: bool = False,
+    float_images: bool = False,
     target: Processor | None = None,
 ) -> QuantizedLanguageModel:
     """Quantize a causal language model of transformers, with a cache, to 4 and 8 bits. The model is not changed.
@@ -97,6 +99,7 @@ def quantize_language_model(
         images: Keep a vision-language model's encoder, for `MultimodalRunner`. `tokenizer` is then its processor, and
             `calibration` a folder of pictures, JSON Lines, or a list of pictures or of pairs of a picture and a prompt.
             The decoder is int8, unless you pass `max_kl` or `max_bytes`.
+        float_images: As `images`, but the program takes a picture as float32 and not as bytes, for React Native.
         target: "phone" or "x86": whose time the choice of precisions saves. By default the quantizer's, or a phone.
     """
     settings = task_settings(quantizer, recovery, target)
@@ -105,13 +108,14 @@ def quantize_language_model(
     check_max_bytes(max_bytes)
     check_max_kl(max_kl)
     device = checked_device(device)
-    if not isinstance(images, bool):
-        raise ConfigError(
-            f"images= must be True or False, and is a {type(images).__name__}. Pass pictures as calibration=."
-        )
-    if images:
+    for name, switch in {"images": images, "float_images": float_images}.items():
+        if not isinstance(switch, bool):
+            raise ConfigError(
+                f"{name}= must be True or False, and is a {type(switch).__name__}. Pass pictures as calibration=."
+            )
+    if images or float_images:
         task, program = quantize_with_pictures(
-            model, tokenizer, calibration, context, max_kl, max_bytes, settings, device
+            model, tokenizer, calibration, context, max_kl, max_bytes, settings, device, takes_floats=float_images
         )
         return QuantizedLanguageModel(task, program)
     documents = None if calibration is None else read_documents(calibration)
@@ -136,8 +140,9 @@ def _text_task(
         loaded = loading.load_language_model(model)
         tokenizer = loading.load_tokenizer(tokenizer, loaded, model)
         context = loading.fit_context(loaded, context)
-        files = files_for_the_runner(tokenizer)
-        limits = graphs.Limits.of(context, chat.end_tokens(loaded, tokenizer))
+        ends = chat.end_tokens(loaded, tokenizer)
+        files = files_for_the_runner(tokenizer, ends=ends)
+        limits = graphs.Limits.of(context, ends)
         constants = runner_constants(loaded, tokenizer, limits)
         rewired, experts = preparation.rewired(loaded)
     with progress.stage("Exporting"):
@@ -155,7 +160,7 @@ def _text_task(
             contract=reporting.contract(experts),
             constants=constants,
             files=files.by_name(),
-            notes=[*notes.on_prompts(tokenizer), *files.notes],
+            notes=[*notes.on_prompts(tokenizer), *react_native.notes(tokenizer), *files.notes],
         )
         choosing = Choosing(
             scripts=[reporting.script_of(loaded, window) for window in parts.choosing],

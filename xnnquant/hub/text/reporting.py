@@ -18,7 +18,7 @@ from xnnquant.graph import scratch
 from xnnquant.graph.attributes import state_of
 from xnnquant.hub.folder import TOKENIZER_FILE
 from xnnquant.hub.memory import give_back_memory
-from xnnquant.hub.runner_check import verify_in_the_runner
+from xnnquant.hub.runner_check import notes_on_the_check, verify_in_the_runner
 from xnnquant.hub.scoring import Scores, Script
 from xnnquant.hub.task import Contract, Files
 from xnnquant.hub.text.cached import own_logits
@@ -56,6 +56,7 @@ def _describe(
     tokens, position = last_chunk(program)
     largest = [Call(FORWARD, inputs_at(tokens, position))]
     report = language_report(program, Stepper, scripts[0].sample, scores, largest)
+    report.notes.extend(notes_on_the_check(Generator.RUNNER))
     if experts:
         report.notes.append(on_experts(experts, program.build()))
     return report

@@ -4,17 +4,19 @@ The runners know only a few of the steps that such a file can name, and get some
 again in the steps that they do right, and then tried in their own code.
 """
 
+import functools
 import itertools
 import json
 import re
+import sys
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from xnnquant.errors import ConfigError
-from xnnquant.hub.folder import TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
-from xnnquant.hub.text import chat
-from xnnquant.runtime.stack import executorch_at_least
+from xnnquant.hub.folder import SWIFT_TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE
+from xnnquant.hub.text import chat, react_native
 from xnnquant.runtime.tokenizer import RunnerTokenizer
 
 TokenizerStep = dict[str, Any]
@@ -28,31 +30,38 @@ PROBES = (
 _MARKER = "Greetings"
 _PUNCTUATION = r"[\p{P}!-/:-@\[-`{-~]"
 _KNOWN = {
-    "normalizer": {"NFC", "Prepend", "Replace"},
+    "normalizer": {"Prepend", "Replace"},
     "pre_tokenizer": {"ByteLevel", "Digits", "Split"},
     "decoder": {"ByteFallback", "ByteLevel", "Fuse", "Replace"},
 }
 _LISTS = {"normalizer": "normalizers", "pre_tokenizer": "pretokenizers", "decoder": "decoders"}
 _NFC = {"type": "NFC"}
-_NO_NFC = "The runners before executorch 1.6 cannot normalize text, so give them Unicode's form NFC, as keyboards do."
 _ONLY_CHATS = "The tokenizer is exact for prompts in the chat format. Other text may start with another token."
 
 
 @dataclass(frozen=True)
 class TokenizerFiles:
     json: str
+    swift_json: str
     config: str
     notes: tuple[str, ...]
 
     def by_name(self) -> dict[str, bytes]:
-        return {TOKENIZER_FILE: self.json.encode(), TOKENIZER_CONFIG_FILE: self.config.encode()}
+        return {
+            TOKENIZER_FILE: self.json.encode(),
+            SWIFT_TOKENIZER_FILE: self.swift_json.encode(),
+            TOKENIZER_CONFIG_FILE: self.config.encode(),
+        }
 
 
-def files_for_the_runner(tokenizer: Any, formats: Sequence[Callable[[str], str]] = ()) -> TokenizerFiles:
+def files_for_the_runner(
+    tokenizer: Any, formats: Sequence[Callable[[str], str]] = (), ends: Sequence[int] = ()
+) -> TokenizerFiles:
     """Raises a ConfigError that names the step, where the runner has none that is equal.
 
     Args:
         formats: Further ways in which an app makes a prompt of a user's text.
+        ends: The tokens at which the runner stops. A chat's all get the first one's text, so an app hides only that.
     """
     original = json.loads(tokenizer.backend_tokenizer.to_str())
     chats = _chats(tokenizer) + [each(probe) for each in formats for probe in PROBES]
@@ -74,13 +83,49 @@ def files_for_the_runner(tokenizer: Any, formats: Sequence[Callable[[str], str]]
     is_exact = not faults[-1]
     form = usable[-1] if is_exact else usable[0]
     notes = [] if is_exact else [_ONLY_CHATS]
-    if _NFC in _steps(original, "normalizer"):  # only the runners of 1.6 keep the accents, so it was not tried above
-        if executorch_at_least("1.6"):
-            form |= _part("normalizer", [_NFC, *_steps(form, "normalizer")])
-        else:
-            notes.append(_NO_NFC)
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **chat.describe_chat(tokenizer)}
-    return TokenizerFiles(json.dumps(form, ensure_ascii=False), json.dumps(config, indent=1), tuple(notes))
+    if _NFC in _steps(original, "normalizer"):
+        form |= _part("normalizer", [*_compositions(), *_steps(form, "normalizer")])
+    added = tokenizer.added_tokens_decoder
+    end_texts = [str(added[token]) for token in ends if token in added] if tokenizer.chat_template else []
+    if len(end_texts) > 1:
+        renaming = [_replace(text, end_texts[0], "String") for text in end_texts[1:] if text not in end_texts[0]]
+        form |= _part("decoder", [*renaming, *_steps(form, "decoder")])
+    config = react_native.tokenizer_config(tokenizer, next(iter(end_texts), None))
+    return TokenizerFiles(
+        json=json.dumps(form, ensure_ascii=False),
+        swift_json=json.dumps(_with_escaped_bytes(form), ensure_ascii=False),
+        config=json.dumps(config, indent=1),
+        notes=tuple(notes),
+    )
+
+
+@functools.cache
+def _compositions() -> tuple[TokenizerStep, ...]:
+    """NFC as one step for each letter and mark that it joins, since the runners before 1.6 drop all accents at NFC.
+
+    Text in that form has no such pair. These leave out what only mends rare spellings: Korean in single jamo, marks in
+    the wrong order, and duplicates of a character.
+    """
+    pairs = {}
+    for character in map(chr, range(sys.maxunicode + 1)):
+        codes = unicodedata.decomposition(character).split()
+        if len(codes) == 2 and not codes[0].startswith("<") and unicodedata.is_normalized("NFC", character):
+            pairs[character] = "".join(chr(int(code, 16)) for code in codes)
+    fewest_marks_first = sorted(pairs, key=lambda character: len(unicodedata.normalize("NFD", character)))
+    return tuple(_replace(pairs[character], character, "String") for character in fewest_marks_first)
+
+
+def _with_escaped_bytes(form: TokenizerStep) -> TokenizerStep:
+    """The same tokenizer, which writes bytes as URLs do. Swift's runner loses a token that is a part of a character."""
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    steps = _steps(form, "decoder")
+    kinds = [step["type"] for step in steps]
+    place = next((index for index, kind in enumerate(kinds) if kind in ("ByteLevel", "ByteFallback")), len(steps))
+    letters = bytes_to_unicode() if "ByteLevel" in kinds else {byte: f"<0x{byte:02X}>" for byte in range(256)}
+    escaped = {"%": "%25"} | {letters[byte]: f"%{byte:02X}" for byte in (ord("%"), *range(128, 256))}
+    escaping = [_replace(text, escape, "String") for text, escape in escaped.items()]
+    return form | _part("decoder", [*steps[:place], *escaping, *steps[place:]])
 
 
 def _refusal(cause: str) -> ConfigError:

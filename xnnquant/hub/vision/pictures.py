@@ -112,9 +112,10 @@ class Frame:
     fit: str = STRETCH
     resample: int = 3  # Pillow's number for the filter
     background: tuple[int, ...] = (0, 0, 0)
+    is_float: bool = False  # the same values as float32, which is all that React Native can send
 
     def around(self, picture: Any) -> Tensor:
-        """uint8 [3, height, width], from what `read_picture` gave."""
+        """Values from 0 to 255 as [3, height, width], from what `read_picture` gave."""
         from PIL import ImageOps
 
         size = self.width, self.height
@@ -125,9 +126,11 @@ class Frame:
             inner = picture.resize([max(round(side * factor), 1) for side in picture.size], self.resample)
             picture = import_pillow().new("RGB", size, tuple(self.background))
             picture.paste(inner, ((self.width - inner.width) // 2, (self.height - inner.height) // 2))
-        return torch.from_numpy(np.array(picture.resize(size, self.resample))).permute(2, 0, 1).contiguous()
+        planes = torch.from_numpy(np.array(picture.resize(size, self.resample))).permute(2, 0, 1).contiguous()
+        return planes.float() if self.is_float else planes
 
     def __str__(self) -> str:
         how = {STRETCH: "stretched to", CROP: "scaled and cut to its central", PAD: "scaled and padded to"}[self.fit]
         colour = f" with the colour {tuple(self.background)}" * (self.fit == PAD)
-        return f"{how} {self.width} x {self.height} pixels{colour}"
+        kind = ", as floats from 0 to 255" if self.is_float else ""
+        return f"{how} {self.width} x {self.height} pixels{colour}{kind}"

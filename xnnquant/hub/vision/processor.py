@@ -71,13 +71,14 @@ class OneTile:
         others: What the vision encoder gets beside `pixel_values`. It depends only on the size.
     """
 
-    def __init__(self, processor: Any, model: Any) -> None:
+    def __init__(self, processor: Any, model: Any, *, is_float: bool = False) -> None:
         self._processor, self._model = processor, model
         self._options = {name: False for name in _TILING if hasattr(processor.image_processor, name)}
         self.tokenizer = copy.copy(loading.load_tokenizer(processor, model, None))
         self.tokenizer.chat_template = processor.chat_template or self.tokenizer.chat_template
         try:
-            self.frame, patch = self._find_frame()
+            frame, patch = self._find_frame()
+            self.frame = dataclasses.replace(frame, is_float=is_float)
             generator, sizes = torch.Generator().manual_seed(0), [3, self.frame.height, self.frame.width]
             noise = torch.randint(256, sizes, generator=generator, dtype=torch.uint8)
             self.layout = self._find_layout(noise)
@@ -101,7 +102,7 @@ class OneTile:
         if self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token):
             options["add_special_tokens"] = False
         options |= self._options | {"do_resize": False, "return_tensors": "pt"}
-        return dict(self._processor(text=[text], images=[[read_picture(picture)]], **options))
+        return dict(self._processor(text=[text], images=[[read_picture(picture.byte())]], **options))
 
     def _unscaled(self, picture: Any) -> Tensor:
         options = self._options | {"do_rescale": False, "do_normalize": False, "return_tensors": "pt"}

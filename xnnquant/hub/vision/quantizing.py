@@ -30,7 +30,7 @@ from xnnquant.hub.vision.encoder import ENCODER, PictureEncoder, require_an_enco
 from xnnquant.hub.vision.processor import OneTile, load_processor
 from xnnquant.hub.vision.prompts import PictureLayout
 from xnnquant.hub.vision.runner import picture_constants
-from xnnquant.runtime.multimodal import require_the_runner
+from xnnquant.runtime.multimodal import require_a_release_for_pictures
 from xnnquant.runtime.targets import Call
 
 _TEXT_ONE_IN = 3  # of the fitted windows. Answers about a few pictures use few of the model's words.
@@ -46,18 +46,20 @@ def quantize_with_pictures(
     max_bytes: int | None,
     settings: Settings,
     device: torch.device,
+    *,
+    takes_floats: bool,
 ) -> tuple[Task, Program]:
     """Without a limit the decoder is int8, and is not searched for the smallest one within a KL as for text.
 
     An answer about a picture turns on its first word, which 4 bits harm more than the later ones. And rounding that
     was fitted to drawn pictures does worse on photos than its KL on other drawn ones says.
     """
-    require_the_runner()
+    require_a_release_for_pictures()
     has_a_limit = max_kl is not None or max_bytes is not None
     given = [] if calibration is None else examples.read_drawn(examples.examples_in(calibration))
     with progress.every_stage(), scratch.in_use():
         task, choosing_scripts, layout = _picture_task(
-            model, processor, given, context, max_kl, max_bytes, settings, device
+            model, processor, given, context, max_kl, max_bytes, settings, device, takes_floats=takes_floats
         )
         search = TaskSearch(task, settings, preparation.probes(task.dataset, decoder.first_answers))
         if has_a_limit:
@@ -77,18 +79,21 @@ def _picture_task(
     max_bytes: int | None,
     settings: Settings,
     device: torch.device,
+    *,
+    takes_floats: bool,
 ) -> tuple[Task, list[Script], PictureLayout]:
     """With the scripts that a search chooses by."""
     has_a_limit = max_kl is not None or max_bytes is not None
     with progress.stage("Loading"):
         loaded = loading.load_language_model(model)
         require_an_encoder(loaded)
-        tile = OneTile(load_processor(processor, loaded, model), loaded)
+        tile = OneTile(load_processor(processor, loaded, model), loaded, is_float=takes_floats)
         tokenizer, layout = tile.tokenizer, tile.layout
+        ends = chat.end_tokens(loaded, tokenizer)
         files = files_for_the_runner(
-            tokenizer, [lambda text: layout.written(tokenizer, layout.asking(tokenizer, text))]
+            tokenizer, [lambda text: layout.written(tokenizer, layout.asking(tokenizer, text))], ends
         )
-        limits = chats.limits_for(tile, loading.fit_context(loaded, context), chat.end_tokens(loaded, tokenizer))
+        limits = chats.limits_for(tile, loading.fit_context(loaded, context), ends)
         constants = runner_constants(loaded, tokenizer, limits)
         constants |= picture_constants(tile.frame, layout, len(loaded.get_output_embeddings().weight))
         chosen = examples.choose_examples(given, tile.frame, layout.placeholder, has_a_search=max_kl is not None)

@@ -12,7 +12,7 @@ from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.language import PictureReport
 from xnnquant.deploy.report.report import Report
 from xnnquant.hub.folder import TOKENIZER_FILE
-from xnnquant.hub.runner_check import verify_in_the_runner
+from xnnquant.hub.runner_check import notes_on_the_check, verify_in_the_runner
 from xnnquant.hub.scoring import Scores, Script
 from xnnquant.hub.task import Contract, Files
 from xnnquant.hub.text.reporting import language_report, last_chunk, stored_log_probabilities
@@ -50,6 +50,7 @@ def _describe(
 ) -> Report:
     tokens = scripts[0].sample.tokens
     report = language_report(program, PictureStepper, tokens[tokens != layout.token], scores, _largest_calls(program))
+    report.notes.extend(notes_on_the_check(PictureGenerator.RUNNER))
     pictures = PictureReport(
         count=len(scripts),
         are_drawn=scripts[0].is_made_up,

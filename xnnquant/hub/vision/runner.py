@@ -18,6 +18,7 @@ from xnnquant.hub.vision.methods import DECODER, TABLE
 from xnnquant.hub.vision.pictures import Frame, read_picture
 from xnnquant.hub.vision.prompts import PictureLayout, with_pictures
 from xnnquant.runtime.multimodal import TokenRunner
+from xnnquant.runtime.operators import llm_runners
 
 _FORMAT, _VOCABULARY = "get_picture_format", "get_vocab_size"
 
@@ -53,9 +54,9 @@ class PictureStepper(Stepper):
         ids, start = inputs_at(tokens, position)
         return self._methods[DECODER]([*self._methods[TABLE]([ids]), start])[0]
 
-    def _feed_part(self, part: PromptPart, position: int) -> tuple[Tensor, int]:
+    def feed_part(self, part: PromptPart, position: int) -> tuple[Tensor, int]:
         if not isinstance(part, Tensor):
-            return super()._feed_part(part, position)
+            return super().feed_part(part, position)
         rows = self._methods[ENCODER]([part])[0]
         logits = self._methods[DECODER]([rows, torch.tensor([position])])[0]
         return logits.flatten(), self.layout.count
@@ -116,7 +117,9 @@ class PictureGenerator(PictureStepper, Generator):
         return EncodedPrompt(tokens, [self.frame.around(read_picture(each)) for each in sources])
 
     def _reply(self, prompt: EncodedPrompt, most: int, on_token: Callable[[int], object]) -> None:
-        if most:
+        if not llm_runners():
+            super()._reply(prompt, most, on_token)
+        elif most:
             parts = self.layout.parts(prompt.tokens, prompt.pictures, self.chunk)
             self._runner.generate(parts, min(most, self.context), self.ends, on_token)
 

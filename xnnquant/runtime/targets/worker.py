@@ -171,7 +171,8 @@ def answer(
         for backend, options in backend_options.items():
             Runtime.get().backend_registry.set_option(backend, options)
         _dirty_new_memory(_JOBS[job] in (call_methods, chat))
-        with tempfile.TemporaryDirectory() as folder:
+        # Windows cannot delete a program that a failed job still has open.
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             for result in _JOBS[job](content, Path(folder), *arguments):
                 results.append(result)  # their number says which step failed
     except Exception as error:
