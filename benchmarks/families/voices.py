@@ -1,8 +1,11 @@
 """Models whose output is sound."""
 
+import dataclasses
+
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.export import Dim
 from torch.nn import functional
 
 from benchmarks.families.kit import VOCABULARY, Axis, Family, Input, Maker, from_module, with_inputs, words
@@ -71,7 +74,10 @@ class Vits(nn.Module):
 
 def vits() -> Family:
     durations = Input((1, PHONEMES), lambda shape: torch.randint(1, MOST_FRAMES // PHONEMES.larger + 1, shape))
-    return with_inputs(Vits(), words(PHONEMES), durations)
+    family = with_inputs(Vits(), words(PHONEMES), durations)
+    # Export cannot prove that the relative attention's views suit each length. A named Dim would demand that.
+    length = {1: Dim.DYNAMIC(min=PHONEMES.smaller, max=PHONEMES.larger)}
+    return dataclasses.replace(family, dynamic_shapes=(length, length))
 
 
 class ConvNextBlock(nn.Module):
