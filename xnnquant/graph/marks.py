@@ -44,6 +44,7 @@ INT8_DECODING = "xnnquant.int8_decoding"  # set on a whole graph that also round
 ALL_ROWS = "xnnquant.all_rows"  # set on a whole graph that also computes the rows that nothing reads
 FEWER_REWRITES = "xnnquant.fewer_rewrites"  # set on a whole graph that is planned as for QAT checkpoints up to 8
 USER_LOWERS = "xnnquant.user_lowers"  # set on a whole graph that the user's script will lower
+VARIABLE_SLICES = "xnnquant.variable_slices"  # on a whole graph: whether the delegate will slice at variable sizes
 POOL_TAPS = "xnnquant.pool_taps"  # on a whole graph: its own limit for an unpadded average pool to become a conv
 
 

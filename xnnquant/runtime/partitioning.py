@@ -29,6 +29,7 @@ from xnnquant.runtime.bodies import bodies_of_nodes
 from xnnquant.runtime.half_casts import CastConfig, name_casts
 from xnnquant.runtime.half_regions import write_half_regions
 from xnnquant.runtime.pixel_pairs import pair_pixels
+from xnnquant.runtime.variable_slices import VariableSliceConfig, name_variable_slices
 
 _NHWC = ("convolution", "upsample", "mean", "pool", ".max.", "prelu", "_to_", "batch_norm")
 # A pass runs if one of its words is in the name of an operator of the partition. One that is not listed always runs.
@@ -69,6 +70,7 @@ class LeanXnnpackBackend(BackendDetails):
         transformed = executorch_private.run_xnnpack_passes(edge_program, is_needed)
         write_half_regions(transformed)
         pair_pixels(transformed)
+        name_variable_slices(transformed)
         return XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
 
 
@@ -109,8 +111,8 @@ def _with_ordinary_sizes(fake: torch.Tensor) -> torch.Tensor:
         return torch.empty(sizes, dtype=fake.dtype)
 
 
-_WITH_CASTS = {config.target_name: config for config in (*ALL_PARTITIONER_CONFIGS, CastConfig)}
-_CONFIGS = [type(config.__name__, (_ForBoundedSizes, config), {}) for config in _WITH_CASTS.values()]
+_BY_TARGET = {config.target_name: config for config in (*ALL_PARTITIONER_CONFIGS, CastConfig, VariableSliceConfig)}
+_CONFIGS = [type(config.__name__, (_ForBoundedSizes, config), {}) for config in _BY_TARGET.values()]
 
 
 class LeanPartitioner(XnnpackPartitioner):

@@ -5,6 +5,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.annotation.rewrites.activations import clamp_bounds
+from xnnquant.annotation.rewrites.movement import can_slice
 from xnnquant.graph import marks
 from xnnquant.graph.layers import LINEAR, Layer
 from xnnquant.graph.nodes import (
@@ -113,8 +114,9 @@ def reshape(node: Node) -> str | None:
 
 
 def slice_(node: Node) -> str | None:
-    if not has_fixed_sizes(node) or not has_fixed_sizes(operand(node)):
-        return "the delegate slices only tensors of a fixed size"
+    has_fixed_limits = len(node.all_input_nodes) == 1 or has_fixed_sizes(node)
+    if not can_slice(operand(node), arguments(node)["dim"]) or not has_fixed_limits:
+        return "the delegate cannot slice at this variable size"
     return None if arguments(node)["step"] == 1 else "its step is not 1"
 
 

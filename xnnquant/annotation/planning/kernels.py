@@ -413,7 +413,14 @@ _KERNELS: dict[Any, _Kernel] = {
     aten.upsample_bilinear2d.vec: _resize,
     **dict.fromkeys((aten.permute.default, aten.permute_copy.default), _permute),
     **dict.fromkeys(
-        (aten.cat.default, aten.slice.Tensor, aten.narrow.default, aten.constant_pad_nd.default), _partial_copy
+        (
+            aten.cat.default,
+            aten.slice.Tensor,
+            aten.slice_copy.Tensor,
+            aten.narrow.default,
+            aten.constant_pad_nd.default,
+        ),
+        _partial_copy,
     ),
     **dict.fromkeys((aten.layer_norm.default, aten.group_norm.default, aten.instance_norm.default), _norm),
 }

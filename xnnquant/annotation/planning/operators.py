@@ -136,9 +136,9 @@ ROWS = (
     Row(
         "slice",
         Kind.MOVEMENT,
-        (aten.slice.Tensor,),
+        (aten.slice.Tensor, aten.slice_copy.Tensor),
         (torch.narrow, torch.select, torch.split, torch.chunk),
-        "Step 1, and fixed sizes.",
+        "Step 1, along a fixed axis. In the plugin flow or with state, all sizes are fixed.",
         conditions.slice_,
     ),
     Row("pad", Kind.MOVEMENT, (aten.constant_pad_nd.default,), (F.pad, nn.ZeroPad2d), "With zeros.", conditions.pad),

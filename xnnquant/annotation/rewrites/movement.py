@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import marks
+from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import Builder, can_reshape_to, editable_calls, is_editable
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import (
@@ -19,6 +19,7 @@ from xnnquant.graph.nodes import (
     rank,
     shape,
     sole_user,
+    symbolic_count,
     value,
 )
 
@@ -42,6 +43,8 @@ _SLICES = (aten.select.int, aten.narrow.default, aten.slice_copy.Tensor)
 
 
 def unify_movement(module: GraphModule) -> None:
+    is_plain = module.meta.get(marks.USER_LOWERS) or module.meta.get(marks.FEWER_REWRITES)
+    module.meta[marks.VARIABLE_SLICES] = not is_plain and not attributes.state_nodes(module)
     for targets, step in (
         ([operator.getitem], _piece_to_slice),
         (_SLICES, _to_slice),
@@ -63,8 +66,27 @@ def copy_permutes(module: GraphModule) -> None:
     `contiguous` removed, a view can be channels-last, which some decompositions keep and some kernels lack.
     """
     for node in editable_calls(module, aten.permute.default):
-        if not marks.is_constant(node) and not any(calls(user, aten.as_strided.default) for user in node.users):
+        if not marks.is_constant(node) and not _is_read_by_strides(node):
             node.target = aten.permute_copy.default
+    if not module.meta.get(marks.VARIABLE_SLICES):
+        return
+    # Lowering would write out the variable size in a reshape of such a view, and the delegate then refuses it.
+    for node in editable_calls(module, aten.slice.Tensor):
+        if is_float32(node) and not has_fixed_sizes(node) and not _is_read_by_strides(node):
+            node.target = aten.slice_copy.Tensor
+
+
+def _is_read_by_strides(node: Node) -> bool:
+    return any(calls(user, aten.as_strided.default) for user in node.users)
+
+
+def can_slice(source: Node, dim: int) -> bool:
+    """Whether the delegate slices this tensor along `dim`. For variable sizes, see `runtime/variable_slices.py`."""
+    if has_fixed_sizes(source):
+        return True
+    module = source.graph.owning_module
+    is_allowed = module is not None and module.meta.get(marks.VARIABLE_SLICES, False)
+    return is_allowed and isinstance(shape(source)[dim], int) and "0" not in map(str, shape(source))
 
 
 def _is_only_work(node: Node) -> bool:
@@ -78,13 +100,21 @@ def _is_only_work(node: Node) -> bool:
 
 def _piece_to_slice(emit: Builder, node: Node) -> None:
     split = operand(node)
-    if not calls(split, *_SPLITS) or not has_fixed_sizes(operand(split)) or not has_fixed_sizes(node):
+    if not calls(split, *_SPLITS) or "0" in map(str, shape(node)):
         return
     dim, index = arguments(split)["dim"], cast(int, node.args[1])
     pieces = split.meta["val"]
     lengths = [1 if split.target == aten.unbind.int else piece.shape[dim] for piece in pieces]
-    piece = emit.slice(operand(split), dim, sum(lengths[:index]), lengths[index])
-    emit.replace(emit.reshape(piece, shape(node)))
+    if can_slice(operand(split), dim) and not symbolic_count(lengths):
+        _replace_by_slice(emit, operand(split), dim, sum(lengths[:index]), lengths[index])
+
+
+def _replace_by_slice(emit: Builder, source: Node, dim: int, start: int, length: int) -> None:
+    sizes = shape(emit.origin)
+    if len(sizes) == rank(source):
+        emit.replace(emit.slice(source, dim, start, length))
+    elif can_reshape_to(sizes):
+        emit.replace(emit.reshape(emit.slice(source, dim, start, length), sizes))
 
 
 def _to_slice(emit: Builder, node: Node) -> None:
@@ -93,9 +123,9 @@ def _to_slice(emit: Builder, node: Node) -> None:
         emit.replace(emit(aten.slice.Tensor, *given.values()))
         return
     dim, start = given["dim"], given.get("index", given.get("start"))
-    if has_fixed_sizes(source) and has_fixed_sizes(node) and isinstance(start, int) and rank(node):
-        piece = emit.slice(source, dim, start % shape(source)[dim], given.get("length", 1))
-        emit.replace(emit.reshape(piece, shape(node)))
+    length = given.get("length", 1)
+    if can_slice(source, dim) and isinstance(start, int) and isinstance(length, int) and length and rank(node):
+        _replace_by_slice(emit, source, dim, start % shape(source)[dim], length)
 
 
 def _to_cat(emit: Builder, node: Node) -> None:
