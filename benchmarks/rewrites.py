@@ -32,9 +32,10 @@ FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
 VOLUME = (1, 4, 8, 14, 14)
 VOLUMES = "volumes.volumes_to_planes"
 RESIZES = "resizing.resizes_to_matrices"
-NORMS = ".annotation.conversion.keep_norms_in_the_delegate"
 CONTROL_FLOW = ".annotation.pipeline.open_control_flow"
-MASKS = ".annotation.conversion.apply_masks_in_the_delegate"
+NORMS = "norms.keep_norms_in_the_delegate"
+PICKS = "picks.pick_whole_rows"
+MASKS = "masks.apply_masks_in_the_delegate"
 
 
 class Between(nn.Module):
@@ -204,6 +205,23 @@ CASES = {
     "Mask of an attention": Case(
         MASKS, lambda _, x: F.scaled_dot_product_attention(x, x, x, attn_mask=x[:, :1] > -9), TOKENS
     ),
+    "Index by a matrix": Case(PICKS, lambda _, x: x[:, torch.arange(16).view(4, 4)], SEQUENCE),
+    "Every other element": Case(PICKS, lambda _, x: torch.cat([x[..., 1::2], x[..., ::2]], -1), SEQUENCE),
+    "Chunk at a variable length": Case(
+        ".runtime.variable_slices._cuts_a_fixed_axis",
+        lambda m, x: m.a(torch.cat(x.chunk(2, 2)[::-1], 2)),
+        SEQUENCE,
+        has_variable_length=True,
+        instead=lambda _: False,
+    ),
+    "Gather for all heads": Case(
+        "copies.avoid_portable_copies",
+        lambda _, x: x.gather(3, x[0, 0].long().clamp(0, 63).expand(TOKENS)),
+        TOKENS,
+    ),
+    "Softplus": Case("logarithms.spell_out_logarithms", lambda _, x: F.softplus(x), TOKENS),
+    "Mish": Case("logarithms.spell_out_logarithms", lambda _, x: F.mish(x)),
+    "log1p": Case("logarithms.spell_out_logarithms", lambda _, x: x.abs().log1p(), SEQUENCE),
     "Long lookup": LookupCase(".runtime.lowering.scale_rows_in_the_delegate", lambda _, x: x, (1, 256)),
     "Camera frame": StemCase(
         "frames.read_frames_in_place", lambda m, x: m.conv((x.permute(2, 0, 1)[None] / 255 - 0.45) / 0.22), FRAME

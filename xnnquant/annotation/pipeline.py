@@ -30,9 +30,7 @@ from xnnquant.annotation.planning.prequantized import keep_given_grids
 from xnnquant.annotation.planning.rows import select_rows
 from xnnquant.annotation.rewrites import open_control_flow, rewrite, rewrite_float_operators
 from xnnquant.annotation.rewrites.branches import select_by_where
-from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
-from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
 from xnnquant.annotation.rewrites.regions import inline_regions
 from xnnquant.config.selectors import Resolver
 from xnnquant.config.settings import Settings
@@ -88,8 +86,6 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
     if not fake_quants_of(observed):  # so torchao will not call our conversion
-        keep_norms_in_the_delegate(observed)
-        apply_masks_in_the_delegate(observed)
         rewrite_float_operators(observed)
         copy_permutes(observed)
     with same_random_numbers():

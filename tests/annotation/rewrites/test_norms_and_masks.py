@@ -24,8 +24,7 @@ from tests.kit import (
     norm,
     program_of,
 )
-from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
-from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
+from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.graph.nodes import operator_name
 from xnnquant.runtime.summary import summarize
 
@@ -35,8 +34,7 @@ LOWEST = torch.finfo(torch.float32).min
 def converted(model, *inputs, tolerance=1e-5):
     """The counts of the operators that are left."""
     graph = everywhere(STATIC).transform_for_annotation(exported(model, inputs))
-    keep_norms_in_the_delegate(graph)
-    apply_masks_in_the_delegate(graph)
+    rewrite_float_operators(graph)
     graph.recompile()
     torch.testing.assert_close(graph(*inputs), model(*inputs), atol=tolerance, rtol=tolerance, equal_nan=True)
     return Counter(operator_name(node.target) for node in graph.graph.nodes if node.op == "call_function")

@@ -5,7 +5,7 @@ from torch.fx import GraphModule
 from xnnquant.annotation.conversion.barriers import insert_barriers, keep_1d_results_in_float, separate_layers_of_loops
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
 from xnnquant.annotation.conversion.emission import Emitter
-from xnnquant.annotation.conversion.layouts import enter_channels_last_in_float, separate_1d_weights
+from xnnquant.annotation.conversion.layouts import decompose_in_float, enter_channels_last_in_float, separate_1d_weights
 from xnnquant.annotation.conversion.range_check import return_to_float
 from xnnquant.annotation.conversion.scales import settle_scales
 from xnnquant.annotation.conversion.state import start_from_first_state
@@ -14,9 +14,7 @@ from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.wiring import take_apart
 from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.branches import select_by_where
-from xnnquant.annotation.rewrites.masks import apply_masks_in_the_delegate
 from xnnquant.annotation.rewrites.movement import copy_permutes
-from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
@@ -39,8 +37,6 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
         select_by_where(module)
     separate_1d_weights(module)
     separate_cache_keys(module, float_weights, from_other_programs=user_lowers)
-    keep_norms_in_the_delegate(module)
-    apply_masks_in_the_delegate(module)
     rewrite_float_operators(module)
     copy_permutes(module)
     separate_layers_of_loops(module)
@@ -49,6 +45,7 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     keep_1d_results_in_float(module)
     if any(symbolic_count(shape(node)) for node in module.graph.nodes if is_tensor(node)):
         keep_products_in_float(module)
+    decompose_in_float(module)
     enter_channels_last_in_float(module)
     if user_lowers:
         start_from_first_state(module)

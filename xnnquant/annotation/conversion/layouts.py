@@ -2,16 +2,18 @@
 
 from collections import Counter
 
+import torch
 from torch.fx import GraphModule
 
 from xnnquant.annotation.conversion.barriers import barrier
+from xnnquant.annotation.planning.kernels import is_outside_the_delegate
 from xnnquant.annotation.planning.operators import kind_of
 from xnnquant.graph import attributes
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import CONV1D, CONVOLUTIONS
-from xnnquant.graph.layouts import is_channels_last
-from xnnquant.graph.nodes import aten, calls, calls_to, is_float32, operand, value
-from xnnquant.graph.quantized import QUANTIZE, Unit, is_quantization
+from xnnquant.graph.layouts import is_channels_last, maybe_nhwc
+from xnnquant.graph.nodes import aten, calls, calls_to, is_float32, operand, same_sizes, shape, sole_user, value
+from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit, is_quantization
 
 
 def separate_1d_weights(module: GraphModule) -> None:
@@ -22,6 +24,22 @@ def separate_1d_weights(module: GraphModule) -> None:
             readers[weight.target] -= 1
             copy = attributes.fetch(module, weight.target).detach().clone()
             conv.update_arg(1, Builder(module, conv).constant(copy, str(weight.target)))
+
+
+def decompose_in_float(module: GraphModule) -> None:
+    """Lowering writes an activation such as mish as several operators, in the delegate and outside, on one dequantize.
+
+    It then changes that one's layout for the readers outside, and those inside get it too. A multiply by one keeps
+    them apart.
+    """
+    feature_maps = maybe_nhwc(module)
+    for dequantize in calls_to(module, DEQUANTIZE[Unit.TENSOR]):
+        reader = sole_user(dequantize)
+        if dequantize not in feature_maps or not is_float32(reader) or not is_outside_the_delegate(reader):
+            continue
+        is_decomposed = torch.Tag.core not in getattr(reader.target, "tags", [torch.Tag.core])
+        if is_decomposed and same_sizes(shape(reader), shape(dequantize)):
+            reader.replace_input_with(dequantize, barrier(Builder(module, reader), dequantize))
 
 
 def enter_channels_last_in_float(module: GraphModule) -> None:

@@ -23,12 +23,16 @@ from xnnquant.annotation.rewrites import (
     frames,
     in_place,
     layer_forms,
+    logarithms,
     loops,
+    masks,
     movement,
     no_ops,
+    norms,
     operands,
     padding,
     patches,
+    picks,
     pooling,
     powers,
     products,
@@ -167,8 +171,12 @@ def rewrite_float_operators(module: GraphModule) -> None:
     model has them, and QAT deploys them as post-training quantization does.
     """
     decisions = {node.name: node.meta[marks.DECISION] for node in module.graph.nodes if marks.DECISION in node.meta}
+    norms.keep_norms_in_the_delegate(module)
+    masks.apply_masks_in_the_delegate(module)
+    picks.pick_whole_rows(module)
     softmax.take_softmaxes_into_the_delegate(module)
     powers.spell_out_powers(module)
+    logarithms.spell_out_logarithms(module)
     reductions.reduce_in_the_delegate(module)
     copies.avoid_portable_copies(module)
     shuffles.shuffle_whole_pixels(module)

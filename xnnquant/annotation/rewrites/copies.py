@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate
-from xnnquant.graph.editing import Builder, computed_calls
+from xnnquant.graph.editing import Builder, can_reshape_to, computed_calls
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import (
     arguments,
@@ -155,11 +155,11 @@ def _has_short_runs(sizes: list[int], counts: list[int]) -> bool:
 def _interleave(emit: Builder, node: Node) -> None:
     given = arguments(node)
     source, count, dim = given["self"], given["repeats"], given["dim"]
-    if not is_float32(node) or not has_fixed_sizes(node) or dim is None or not rank(source):
+    if not is_float32(node) or not can_reshape_to(shape(node)) or dim is None or not rank(source):
         return
     run = math.prod(shape(source)[dim % rank(source) + 1 :])
-    if count == 1 or _has_short_runs([1, run], [count, 1]):
-        runs = emit.reshape(source, [value(source).numel() // run, 1, run])
+    if isinstance(run, int) and (count == 1 or _has_short_runs([1, run], [count, 1])):
+        runs = emit(aten.reshape.default, source, [-1, 1, run])
         emit.replace(emit.reshape(emit(aten.mul.Tensor, runs, emit.constant(torch.ones(1, count, 1))), shape(node)))
 
 
@@ -178,6 +178,18 @@ def _gather_rows(emit: Builder, node: Node) -> None:
         emit.replace(emit(aten.index_select.default, source, dim, emit(aten.reshape.default, operand(index), [-1])))
     elif same_sizes(tuple(sizes), shape(node)[: dim + 1] + (1,) * (rank(node) - dim - 1)):
         emit.replace(_rows_of_each_list(emit, source, dim, operand(index)))
+    elif dim == rank(node) - 1:
+        _gather_for_all_heads(emit, node, sizes)
+
+
+def _gather_for_all_heads(emit: Builder, node: Node, sizes: list[int]) -> None:
+    """As attention picks by relative position. With the repeated axes last, each pick is a row."""
+    source, _, index, _ = arguments(node).values()
+    repeated = next(axis for axis, size in enumerate(sizes) if str(size) != "1")
+    if same_sizes(tuple(sizes[repeated:]), shape(node)[repeated:]):
+        order = [*range(repeated, rank(node)), *range(repeated)]
+        rows = _rows_of_each_list(emit, emit.permute(source, order), rank(node) - 1 - repeated, operand(index))
+        emit.replace(emit.permute(rows, [order.index(axis) for axis in range(rank(node))]))
 
 
 def _rows_of_each_list(emit: Builder, source: Node, dim: int, picks: Node) -> Node:

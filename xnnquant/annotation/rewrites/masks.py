@@ -49,7 +49,6 @@ def apply_masks_in_the_delegate(module: GraphModule) -> None:
     for node in editable_calls(module, aten.any.dim):
         if _is_large(operand(node)):
             masks.count_allowed_keys(node)
-    module.graph.eliminate_dead_code()
 
 
 def _is_large(node: Node) -> bool:

@@ -14,7 +14,6 @@ from xnnquant import progress
 from xnnquant.annotation.planning.decisions import format_table
 from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.movement import copy_permutes
-from xnnquant.annotation.rewrites.norms import keep_norms_in_the_delegate
 from xnnquant.capture.exporting import Captured
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.verification.calls import describe
@@ -116,7 +115,6 @@ def _finished(method: Captured) -> GraphModule:
     """A copy of a float graph, after the last steps that conversion would have given it."""
     graph = attributes.copy_graph(method.graph)
     fold_constants(graph)  # QAT's graph keeps the arithmetic on its weights
-    keep_norms_in_the_delegate(graph)
     rewrite_float_operators(graph)
     copy_permutes(graph)
     for path in {node.target for node in graph.graph.find_nodes(op="get_attr")}:
