@@ -22,7 +22,9 @@ from tests.kit import (
     exported,
     least_sqnr,
     norm,
+    operators,
     program_of,
+    sqnr,
 )
 from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.graph.nodes import operator_name
@@ -156,6 +158,16 @@ def test_masks_of_each_kind_run_in_the_delegate():
     shapes = (({2: length}, {2: length, 3: length}, {2: length, 3: length}),)
     result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(DYNAMIC), dynamic_shapes=shapes)
     assert least_sqnr(model, result.to_pte(), samples[1:]) > 35
+
+
+def test_a_position_bias_is_masked_by_its_limits():
+    def forward(m, ids, keep):
+        return torch.where(keep, m.table(ids).permute(2, 0, 1)[None], LOWEST).softmax(-1)
+
+    model, sample = Net(forward, table=nn.Embedding(8, 3)), (torch.randint(8, (24, 24)), tokens_and_mask()[1])
+    graph = xnnquant.quantize(model, sample, [sample]).module
+    assert torch.ops.aten.minimum.default in operators(graph)
+    assert sqnr(model(*sample), graph(*sample)) > 35
 
 
 def test_a_long_lookup_is_scaled_in_the_delegate():

@@ -3,10 +3,10 @@
     where(keep, 0, c) = c - c keep                              for a finite c
     any(keep) = sum(keep) > 0
     (m != -inf) = max(min(m, lowest) - lowest, -1) + 1          as 0 and 1
-    where(keep, x, c) = max(min(x, where(keep, inf, c)), where(keep, -inf, c))
+    where(keep, x, c) = max(min(x, high), min(-high, c))        with high = where(keep, inf, c), for c < 0
 
-The last holds for any x but NaN. So it is only for an attention's scores, where a NaN comes from a token whose values
-bring it into the result anyway. It pays since all heads and layers share those two limits.
+The last holds for any x but NaN. So it is for a position bias, and for an attention's scores, where a NaN comes from a
+token whose values bring it into the result anyway. It pays since all heads and layers share the two limits.
 """
 
 import math
@@ -15,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from xnnquant.annotation.rewrites.movement import PERMUTES, RESHAPES
 from xnnquant.graph import marks
 from xnnquant.graph.attention import attentions
 from xnnquant.graph.constants import evaluate
@@ -31,6 +32,7 @@ from xnnquant.graph.nodes import (
     shape,
     value,
 )
+from xnnquant.graph.quantized import is_quantization
 
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _CHOICES = (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf)
@@ -42,7 +44,7 @@ def apply_masks_in_the_delegate(module: GraphModule) -> None:
     masks = _Masks(module)
     scores = {step for attention in attentions(module) for step in attention.before_softmax}
     for node in filter(_is_large, editable_calls(module, *_FILLS, *_CHOICES)):
-        if node in scores:
+        if node in scores or any(map(_is_position_bias, _parts(node)[1:])):
             masks.hide_scores(node)
         else:
             masks.build_bias(node)
@@ -57,6 +59,13 @@ def _is_large(node: Node) -> bool:
     return rank(node) <= 4 and math.prod(example_shape(node)) >= _FEWEST_ELEMENTS
 
 
+def _is_position_bias(given: Node | float) -> bool:
+    """Quantized, as the rows of its table are, or zeros."""
+    while calls(given, *RESHAPES, *PERMUTES):
+        given = operand(given)
+    return calls(given, aten.zeros.default) or (isinstance(given, Node) and is_quantization(given.target))
+
+
 def _parts(node: Node) -> tuple[Node, Node | float, Node | float]:
     """The condition, and the results where it is true and where it is false."""
     first, second, third = arguments(node).values()
@@ -69,7 +78,7 @@ class _Masks:
     def __init__(self, module: GraphModule) -> None:
         self._module = module
         self._floats: dict[Node, Node] = {}
-        self._limits: dict[tuple[Node, float, float], Node] = {}
+        self._limits: dict[tuple[Node, float, bool], list[Node]] = {}
 
     def build_bias(self, node: Node) -> None:
         condition, where_true, where_false = _parts(node)
@@ -101,17 +110,14 @@ class _Masks:
         hides_where_true = self._number(where_true) is not None
         scores = where_false if hides_where_true else where_true
         fill = self._number(where_true if hides_where_true else where_false)
-        if fill is None or math.isnan(fill) or not is_float32(scores) or not same_sizes(shape(scores), shape(node)):
+        if fill is None or not fill < 0 or not is_float32(scores) or not same_sizes(shape(scores), shape(node)):
             return
         if math.prod(example_shape(condition)) == math.prod(example_shape(node)):  # so nothing would be shared
             return
         emit = Builder(self._module, node)
-        result = scores
-        for target, no_limit in ((aten.minimum.default, math.inf), (aten.maximum.default, -math.inf)):
-            if fill != no_limit:
-                choices = (fill, no_limit) if hides_where_true else (no_limit, fill)
-                result = emit(target, result, self._limit(emit, condition, *choices))
-        emit.replace(result)
+        high, low = self._limits_of(emit, condition, fill, hides_where_true=hides_where_true)
+        result = emit(aten.minimum.default, scores, high)
+        emit.replace(emit(aten.maximum.default, result, low) if fill > -math.inf else result)
 
     def _number(self, given: Node | float) -> float | None:
         if not isinstance(given, Node):
@@ -125,10 +131,14 @@ class _Masks:
             self._floats[mask] = first_reader(aten.to.dtype, mask, torch.float32)
         return self._floats[mask]
 
-    def _limit(self, emit: Builder, condition: Node, where_true: float, where_false: float) -> Node:
-        key = condition, where_true, where_false
+    def _limits_of(self, emit: Builder, condition: Node, fill: float, *, hides_where_true: bool) -> list[Node]:
+        """The upper one, and the lower one."""
+        key = condition, fill, hides_where_true
         if key not in self._limits:
-            choices = emit.scalar(where_true, condition), emit.scalar(where_false, condition)
-            limit = emit(aten.where.self, condition, *choices)
-            self._limits[key] = emit.constant(evaluate(self._module, limit)) if marks.is_constant(limit) else limit
+            choices = (fill, math.inf) if hides_where_true else (math.inf, fill)
+            high = emit(aten.where.self, condition, *(emit.scalar(each, condition) for each in choices))
+            limits = [high, emit(aten.clamp.default, emit(aten.neg.default, high), None, fill)]
+            if marks.is_constant(high):
+                limits = [emit.constant(evaluate(self._module, each)) for each in limits]
+            self._limits[key] = limits
         return self._limits[key]
