@@ -8,9 +8,9 @@ from timm.models.resnet import BasicBlock
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import ops
-from torchvision.models import detection, segmentation
+from torchvision.models import detection, mobilenetv3, segmentation
 
-from benchmarks.families.kit import ENCODER, FIXED_IMAGE, Maker, any_image, from_module, from_transformers
+from benchmarks.families.kit import Input, Maker, any_image, from_module, from_transformers
 
 CLASSES = 3
 
@@ -20,15 +20,21 @@ def stem(channels: int) -> nn.Module:
 
 
 class Features(nn.Module):
-    """A backbone with the outputs that torchvision's segmentation heads ask for."""
+    """A backbone with the output that torchvision's DeepLab asks for."""
 
     def __init__(self) -> None:
         super().__init__()
         self.low, self.high = stem(16), nn.Conv2d(16, 16, 3, 2, 1)
 
     def forward(self, image: Tensor) -> dict[str, Tensor]:
-        low = self.low(image)
-        return {"low": low, "high": (high := self.high(low)), "out": high}
+        return {"out": self.high(self.low(image))}
+
+
+def lite_segmenter() -> nn.Module:
+    """With a block of each stage of MobileNetV3. The head is so light that less would leave little but resizes."""
+    settings, _ = mobilenetv3._mobilenet_v3_conf("mobilenet_v3_large", dilated=True)
+    backbone = mobilenetv3.MobileNetV3([settings[index] for index in (0, 1, 3, 6, 10, 12)], 16)
+    return segmentation.lraspp._lraspp_mobilenetv3(backbone, CLASSES)
 
 
 def double_conv(inputs: int, outputs: int) -> nn.Module:
@@ -53,14 +59,17 @@ class UNet(nn.Module):
 
 
 class Pyramid(nn.Module):
-    """A feature pyramid over three levels of a backbone, with the pooled level on top."""
+    """A feature pyramid over three levels of a backbone, with the pooled level on top.
+
+    It has the 64 channels of EfficientDet's smallest. Published ones have no fewer, and torchvision's has 256.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.stages = nn.ModuleList(
             [stem(16), *(ops.Conv2dNormActivation(width, 2 * width, 3, 2) for width in (16, 32))]
         )
-        self.pyramid = ops.FeaturePyramidNetwork([16, 32, 64], 32, ops.feature_pyramid_network.LastLevelMaxPool())
+        self.pyramid = ops.FeaturePyramidNetwork([16, 32, 64], 64, ops.feature_pyramid_network.LastLevelMaxPool())
 
     def forward(self, features: Tensor) -> list[Tensor]:
         levels = {}
@@ -160,15 +169,15 @@ TASKS: dict[str, dict[str, Maker]] = {
         "DeepLabV3": from_module(
             lambda: segmentation.DeepLabV3(Features(), segmentation.deeplabv3.DeepLabHead(16, CLASSES, (2, 4)))
         ),
-        "LR-ASPP": from_module(lambda: segmentation.LRASPP(Features(), 16, 16, CLASSES, 16)),
+        "LR-ASPP": from_module(lite_segmenter),
         "SegFormer": from_transformers(
             "SegformerForSemanticSegmentation",
             {"pixel_values": any_image(step=8)},
             num_encoder_blocks=2,
             depths=[1, 1],
-            hidden_sizes=[16, 32],
+            hidden_sizes=[32, 64],  # as in B0, the smallest
             sr_ratios=[2, 1],
-            decoder_hidden_size=32,
+            decoder_hidden_size=64,
         ),
     },
     "detection": {
@@ -181,9 +190,12 @@ TASKS: dict[str, dict[str, Maker]] = {
         "YOLOv5": from_module(Yolo, any_image(step=8)),
         "YOLOS": from_transformers(
             "YolosForObjectDetection",
-            {"pixel_values": FIXED_IMAGE},
-            **ENCODER,
-            image_size=[64, 64],
+            {"pixel_values": Input((1, 3, 128, 128))},
+            hidden_size=192,  # as in the smallest
+            intermediate_size=768,
+            num_attention_heads=3,
+            num_hidden_layers=1,
+            image_size=[128, 128],
             num_detection_tokens=4,
         ),
     },

@@ -13,7 +13,6 @@ from torch.export import Dim
 from benchmarks.workloads import FirstOutput, Sample
 
 VOCABULARY = 100
-ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
 # The proportions of MiniLM and Whisper-tiny. In a narrower model, what surrounds the linears would decide the count.
 WIDTH, HEADS, LAYERS = 384, 6, 2
 TRANSFORMER = {

@@ -1,4 +1,8 @@
-"""Image classifiers."""
+"""Image classifiers.
+
+Those with a norm in each block have the widths of their smallest published members. A norm's work grows with the width
+and a layer's with its square, so in a narrower model the norms would decide the count.
+"""
 
 import dataclasses
 from typing import Any
@@ -46,7 +50,7 @@ def mobilenet_v3() -> nn.Module:
 
 
 def mixer() -> nn.Module:
-    model = timm.models.MlpMixer(CLASSES, 64, num_blocks=1, embed_dim=32)
+    model = timm.models.MlpMixer(CLASSES, 64, num_blocks=1, embed_dim=512)
     model.head.reset_parameters()  # it starts as zeros, which would hide every error
     return model
 
@@ -111,7 +115,7 @@ def poolformer() -> nn.Module:
     return timm.models.MetaFormer(
         num_classes=CLASSES,
         depths=(1, 1),
-        dims=(16, 32),
+        dims=(64, 128),
         mlp_act=nn.GELU,
         mlp_bias=True,
         norm_layers=timm.layers.GroupNorm1,
@@ -210,9 +214,9 @@ TASKS: dict[str, dict[str, Maker]] = {
         "EfficientNet": from_timm("test_efficientnet"),
         "NFNet": from_module(normalizer_free, any_image(step=8)),
         "ConvNeXt": from_timm("convnext_atto", IMAGE_FOR_STRIDE_32, depths=(1, 1, 1, 1), ls_init_value=0.5),
-        "ViT": from_timm("vit_tiny_patch16_224", FIXED_IMAGE, img_size=64, depth=1),
+        "ViT": from_timm("vit_tiny_patch16_224", PHOTO, img_size=128, depth=1),
         "Swin": from_module(
-            lambda: models.SwinTransformer([4, 4], 16, [2], [2], [4, 4], num_classes=CLASSES), FIXED_IMAGE
+            lambda: models.SwinTransformer([4, 4], 96, [2], [3], [4, 4], num_classes=CLASSES), FIXED_IMAGE
         ),
         "MobileViT": from_module(mobile_vit, any_image(step=8)),
         "LeViT": from_module(levit, FIXED_IMAGE),

@@ -34,6 +34,7 @@ def test_only_the_positions_are_still_resized(channels):
         return (
             F.interpolate(x, scale_factor=2),
             F.interpolate(x, odd),
+            F.interpolate(x, x.shape[2:], mode="bilinear"),
             F.interpolate(x, odd, mode="bilinear"),
             F.interpolate(x, scale_factor=(2.5, 1.5), mode="bilinear"),
             F.interpolate(x, (70, odd[1]), mode="bilinear", align_corners=True),
@@ -51,9 +52,9 @@ def test_the_positions_of_fixed_sides_are_stored():
 
 def test_small_and_shrinking_resizes_are_left_alone():
     def resizes(x):
-        return F.interpolate(x[:, :1], scale_factor=2), F.interpolate(x, scale_factor=0.9, mode="bilinear")
+        return F.interpolate(x[:, :1], scale_factor=2), F.interpolate(x, scale_factor=0.45, mode="bilinear")
 
-    assert not calls_to(converted(resizes, (torch.randn(1, 16, 20, 20),)), aten.index_select.default)
+    assert not calls_to(converted(resizes, (torch.randn(1, 32, 20, 20),)), aten.index_select.default)
 
 
 @pytest.mark.parametrize(("kernel", "stride", "padding", "dilation"), [(3, 2, 0, 1), (2, 2, 0, 1), (3, 2, 1, 2)])
@@ -71,6 +72,16 @@ def test_ceil_mode_is_dropped_where_all_windows_are_whole():
     assert not arguments(pool)["ceil_mode"] and pool.args[0].op == "placeholder"
 
 
+def test_other_refused_pools_keep_their_results():
+    def pools(x):
+        averages = F.avg_pool2d(x, (7, 5), (2, 1), (3, 1)), F.avg_pool2d(x, 3, 2, 1, ceil_mode=True)
+        return *averages, F.max_pool2d(x, 1, (2, 3)), F.max_pool2d(x, 2, 3)
+
+    graph = converted(pools, (torch.randn(2, 3, 12, 11), torch.randn(2, 3, 9, 10)))
+    assert [bool(arguments(node)["ceil_mode"]) for node in calls_to(graph, aten.avg_pool2d.default)] == [False, True]
+    assert len(calls_to(graph, aten.constant_pad_nd.default)) == len(calls_to(graph, aten.max_pool2d.default)) == 1
+
+
 def test_a_shuffle_of_many_channels_moves_whole_pixels():
     samples = torch.randn(2, 72, 4, 5), torch.randn(2, 72, 3, 2)
     graph = converted(lambda x: [F.pixel_shuffle(x, factor) for factor in (2, 3, 6)], samples)
@@ -83,7 +94,8 @@ def test_a_pyramid_runs_at_each_size(flow):
         fine = m.fine(x).relu()
         coarse = m.coarse(F.max_pool2d(fine, 3, 2, ceil_mode=True))
         merged = m.merge(fine + F.interpolate(coarse, fine.shape[2:]))
-        return F.pixel_shuffle(merged, 2), F.interpolate(m.head(coarse), x.shape[2:], mode="bilinear")
+        scores = F.interpolate(m.head(coarse), x.shape[2:], mode="bilinear")
+        return F.pixel_shuffle(merged, 2), scores, F.max_pool2d(merged, 1, 2), F.avg_pool2d(fine, 7, 2, 3)
 
     model = OneInputNet(forward, fine=conv(4, 16), coarse=conv(16, 16), merge=conv(16, 32), head=conv(16, 3))
     samples = [(torch.randn(1, 4, *sides),) for sides in ((32, 30), (9, 12), (14, 11))]

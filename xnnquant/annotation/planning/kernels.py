@@ -59,6 +59,7 @@ _PORTABLE = {  # the operators outside the delegate that are far from the usual 
     **dict.fromkeys(
         ("select", "expand", "repeat", "roll", "clone", "copy", "sum", "zeros", "ones", "full"), "portable copy"
     ),
+    **dict.fromkeys(("split", "split_with_sizes", "chunk", "unbind"), "portable copy"),
     **dict.fromkeys(("mean", "var", "amax", "amin", "argmax", "argmin", "any", "to", "glu"), "portable reduction"),
     **dict.fromkeys(("erf", "pow", "softmax", "gather", "scatter", "flip"), "portable function"),
 }

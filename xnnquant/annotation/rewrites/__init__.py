@@ -15,7 +15,6 @@ from xnnquant.annotation.rewrites import (
     batch_norm,
     bounds,
     branches,
-    ceil_mode,
     complex_numbers,
     copies,
     deformable,
@@ -39,6 +38,7 @@ from xnnquant.annotation.rewrites import (
     read_rows,
     recurrent,
     reductions,
+    refused_pools,
     regions,
     resizing,
     short_axes,
@@ -131,8 +131,8 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     frames.read_frames_in_place(module)
     activations.unify_activations(module)
     pooling.unify_pooling(module)
-    ceil_mode.drop_idle_ceil_mode(module)
     upsampling.lift_1d_upsampling(module)
+    refused_pools.drop_idle_ceil_mode(module)
     upsampling.expand_nearest_upsampling(module)
     resizing.resizes_to_matrices(module)
     sorting.sorts_to_topk(module)
@@ -181,7 +181,7 @@ def rewrite_float_operators(module: GraphModule) -> None:
     copies.avoid_portable_copies(module)
     shuffles.shuffle_whole_pixels(module)
     variable_resizes.resize_by_rows(module)
-    ceil_mode.pad_for_ceil_mode(module)
+    refused_pools.rewrite_refused_pools(module)
     module.graph.eliminate_dead_code()
     for node in module.graph.nodes:  # an operator's result has kept its name, and now keeps its row in the report
         if node.name in decisions:

@@ -17,10 +17,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, computed_calls
-from xnnquant.graph.nodes import arguments, aten, example_shape, is_float32, operand, shape, symbolic_count, value
+from xnnquant.graph.nodes import arguments, aten, example_shape, is_float32, operand, same_sizes, shape, symbolic_count, value
 
 _NEAREST, _BILINEAR = aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec
-_FEWEST_ELEMENTS = {_NEAREST: 8192, _BILINEAR: 2048}  # the positions and the further operators cost some 50,000
+_FEWEST_ELEMENTS = {_NEAREST: 6000, _BILINEAR: 2000}  # the positions and the further operators cost that much
+_LEAST_GROWTH = {_NEAREST: 2, _BILINEAR: 0.25}  # the whole input is transposed, however little of it is read
 _LONG_PIXEL = 16  # channels, from which on a pixel is worth a copy of its own
 _ORDINARY, _CHANNELS_LAST, _COLUMNS_FIRST = (0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -30,6 +31,9 @@ Layout = tuple[int, ...]  # the picture's axes, in the order that a tensor has t
 def resize_by_rows(module: GraphModule) -> None:
     for node in filter(_is_worth_it, computed_calls(module, _NEAREST, _BILINEAR)):
         emit = Builder(module, node)
+        if _changes_nothing(node):
+            emit.replace(emit(aten.mul.Tensor, operand(node), emit.scalar(1, node)))  # it may be an output
+            continue
         if example_shape(node)[1] >= _LONG_PIXEL:
             layouts = {3: _CHANNELS_LAST, 2: _CHANNELS_LAST}
         else:
@@ -45,9 +49,16 @@ def resize_by_rows(module: GraphModule) -> None:
 def _is_worth_it(node: Node) -> bool:
     if not is_float32(node) or not symbolic_count(shape(node)) or has_free_unbacked_symbols(value(node)):
         return False
+    if _changes_nothing(node):
+        return True
     results = math.prod(example_shape(node))
-    # A resize that shrinks reads less than the copies would.
-    return results >= _FEWEST_ELEMENTS[node.target] and results >= 2 * math.prod(example_shape(operand(node)))
+    growth = results / max(math.prod(example_shape(operand(node))), 1)
+    return results >= _FEWEST_ELEMENTS[node.target] and growth >= _LEAST_GROWTH[node.target]
+
+
+def _changes_nothing(node: Node) -> bool:
+    """As when a head brings each level of a pyramid to the finest one's size."""
+    return arguments(node)["scale_factors"] is None and same_sizes(shape(node), shape(operand(node)))
 
 
 def _rearranged(emit: Builder, tensor: Node, current: Layout, wanted: Layout) -> Node:
