@@ -38,6 +38,7 @@ from xnnquant.errors import summary
 from xnnquant.files import write_atomically
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.nodes import shape
+from xnnquant.graph.torch_private import pytree
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.runtime.targets import Call
 
@@ -97,19 +98,34 @@ def with_xnnquant(family: Family, samples: list[Sample], unseen: list[Sample], r
     program = result.to_pte(verify=False)
     verifier = result._program.verifier(result._program.plain)
     record.outcome = "fails to run"
-    outputs = record.count(program, verifier.truth.scored.calls[:CALLS_ON_ARM])
+    scored = with_the_sizes_of(unseen[:CALLS_ON_ARM], verifier.truth.scored)
+    outputs = record.count(program, scored.calls)
     record.outcome = "wrong on x86"
     result.to_pte()
     record.outcome = "wrong on Arm"
-    require_right_on_arm(verifier, outputs)
+    require_right_on_arm(verifier, scored, outputs)
 
 
-def require_right_on_arm(verifier: Verifier, outputs: list[list[Any]]) -> None:
-    """Hold the first scored calls to the converted graph and to the model, as `verify_on` does with more calls."""
-    calls, expected = (each[: len(outputs)] for each in verifier.truth.scored)
+def with_the_sizes_of(samples: list[Sample], scored: Answered) -> Answered:
+    """For each sample in turn, a scored call of its size. xnnquant shuffles them, and a count depends on it."""
+
+    def sizes(inputs: Any) -> list[torch.Size]:
+        return [leaf.shape for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
+
+    calls, expected = scored
+    chosen: list[int] = []
+    for sample in samples:
+        alike = [index for index, call in enumerate(calls) if sizes(call.inputs) == sizes(sample)]
+        chosen.append(next(index for index in alike if index not in chosen))
+    return Answered([calls[index] for index in chosen], [expected[index] for index in chosen])
+
+
+def require_right_on_arm(verifier: Verifier, scored: Answered, outputs: list[list[Any]]) -> None:
+    """Hold these calls to the converted graph and to the model, as `verify_on` does with more calls."""
+    calls, expected = scored
     verifier.check_calls(calls, [Replay(instructions.PROCESSOR, outputs)])
     yardstick = Yardstick(verifier.forms, verifier.float_graphs, calls, expected)
-    truth = dataclasses.replace(verifier.truth, scored=Answered(calls, expected), unseen=len(calls))
+    truth = dataclasses.replace(verifier.truth, scored=scored, unseen=len(calls))
     verdict = verdict_on(yardstick.errors(outputs, verifier.converted), yardstick, truth)
     if verdict.ruin:
         raise xnnquant.ProgramError(verdict.ruin)

@@ -17,7 +17,17 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, computed_calls
-from xnnquant.graph.nodes import arguments, aten, example_shape, is_float32, operand, same_sizes, shape, symbolic_count, value
+from xnnquant.graph.nodes import (
+    arguments,
+    aten,
+    example_shape,
+    is_float32,
+    operand,
+    same_sizes,
+    shape,
+    symbolic_count,
+    value,
+)
 
 _NEAREST, _BILINEAR = aten.upsample_nearest2d.vec, aten.upsample_bilinear2d.vec
 _FEWEST_ELEMENTS = {_NEAREST: 6000, _BILINEAR: 2000}  # the positions and the further operators cost that much
