@@ -211,6 +211,12 @@ def test_adapters_are_merged_and_take_their_bases_processor(checkpoint, tmp_path
         assert sqnr(base.model.encoder(features)[0], whisper.WhisperEncoder(loaded)(features)) > 80
 
 
+def test_an_older_transformers_is_named(model, monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.3.0")
+    with pytest.raises(xnnquant.XnnquantError, match=r"5\.3\.0 is too old.*transformers>=5\.4"):
+        xnnquant.quantize_speech_model(model)
+
+
 def test_bad_input_gets_one_message_and_no_folder(model, checkpoint, built, tmp_path, capsys):
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=8, bos_token_id=0, eos_token_id=0)
     (other := transformers.GPT2LMHeadModel(config)).save_pretrained(tmp_path / "gpt2")

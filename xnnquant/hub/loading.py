@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor, nn
 
 from xnnquant.capture.exporting import copy_model
@@ -28,13 +29,14 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 LANGUAGE_MODELS = ("AutoModelForImageTextToText", "AutoModelForCausalLM")
 
 
-def import_transformers() -> Any:
+def import_transformers(oldest: str = "5") -> Any:
+    advice = f"Run: pip install 'transformers>={oldest}'"
     try:
         import transformers
     except ImportError as error:
-        raise XnnquantError("This needs transformers. Run: pip install 'transformers>=5'") from error
-    if int(transformers.__version__.split(".")[0]) < 5:
-        raise XnnquantError(f"transformers {transformers.__version__} is too old. Run: pip install 'transformers>=5'")
+        raise XnnquantError(f"This needs transformers. {advice}") from error
+    if Version(transformers.__version__).release < Version(oldest).release:
+        raise XnnquantError(f"transformers {transformers.__version__} is too old. {advice}")
     return transformers
 
 

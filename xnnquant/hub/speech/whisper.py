@@ -16,10 +16,11 @@ from xnnquant.hub.speech.prompt import Steering
 from xnnquant.hub.text import kv_cache, state
 
 ENCODER, DECODER = "encoder", "text_decoder"
+_OLDEST_TRANSFORMERS = "5.4"  # before it, Whisper's layers call their attention in another way, and return tuples
 
 
 def load_whisper(model: object) -> Any:
-    transformers, kind = loading.import_transformers(), None
+    transformers, kind = loading.import_transformers(_OLDEST_TRANSFORMERS), None
     advice = "Pass Whisper or a fine-tune of it. For other models, use `xnnquant llm` or quantize_submodules."
     if isinstance(model, str | os.PathLike):  # before its weights are fetched
         with contextlib.suppress(OSError, ValueError):  # loading names those faults
