@@ -145,3 +145,14 @@ def test_a_calibration_keeps_the_axes_that_it_was_saved_with():
     assert prepared.graph.find_nodes(op="call_function", target=torch.ops.aten.permute.default)
     prepared.load_state_dict(saved)
     assert sqnr(deployed, convert_pt2e(prepared)(inputs)) > 80
+
+
+def test_a_checkpoint_has_only_the_rewrites_that_it_was_saved_with():
+    saved, inputs, deployed = stored("qat-with-padding")
+    model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(), nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"))
+    quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True, is_qat=True))
+    prepared = prepare_qat_pt2e(torch.export.export(model, (inputs,)).module(), quantizer)
+    assert saved.keys() != prepared.state_dict().keys()
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    assert sqnr(deployed, converted(prepared)(inputs)) > 80

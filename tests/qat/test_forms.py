@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import xnnquant
-from tests.kit import STATIC, Net, assert_same_state, conv, everywhere, least_sqnr, norm, precisions, sqnr
+from tests.kit import STATIC, Net, assert_same_state, chain, conv, everywhere, least_sqnr, norm, precisions, sqnr
 from xnnquant.config.recovery import PLAIN_ROUNDING
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -116,4 +116,21 @@ def test_a_checkpoint_keeps_its_pools_as_it_trained_them(name, convs):
     assert_same_state(prepared, saved)
     result = xnnquant.convert(prepared)
     assert len(result.module.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)) == convs
+    assert sqnr(deployed, result.module(*inputs)) > 80
+
+
+def mirrored():
+    """Its padding is int8 cats now, and was one float operator."""
+    return chain(conv(2, 2, 1), nn.ReLU(), conv(2, 2, padding_mode="reflect"))
+
+
+@pytest.mark.parametrize(("name", "cats"), [("v7-with-padding", 0), ("v8-with-padding", 0), ("v9", 2), ("v10", 2)])
+def test_a_checkpoint_has_only_the_rewrites_that_it_was_trained_with(name, cats):
+    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
+    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    prepared = xnnquant.prepare_qat(mirrored(), inputs)
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    result = xnnquant.convert(prepared)
+    assert len(result.module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)) == cats
     assert sqnr(deployed, result.module(*inputs)) > 80
