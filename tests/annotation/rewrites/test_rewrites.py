@@ -87,6 +87,11 @@ def test_no_op_copies_casts_and_expands_go():
     assert rewritten(model, images()) == {"conv2d": 1, "relu": 1}
 
 
+def test_a_padding_by_nothing_goes():
+    model = Net(lambda m, x: m.c(F.pad(x, (0, 0, 0, 0), "reflect")), c=conv())
+    assert rewritten(model, images()) == {"conv2d": 1}
+
+
 def cache(m, x):
     old = m.state.clone()
     m.state[:, :2] += x[:, :2]

@@ -1,6 +1,7 @@
 """Remove operators that change nothing: each would split a fused pattern or the delegate."""
 
 import operator
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -60,6 +61,9 @@ def _unchanged_input(node: Node) -> Node | None:
         return None if operand(node).args[2] else operand(operand(node))
     if calls(node, aten.cat.default) and len(node.args[0]) == 1:  # type: ignore[arg-type]
         return node.all_input_nodes[0]
+    if calls(node, aten.pad.default) and not any(arguments(node)["pad"]):
+        module: Any = node.graph.owning_module
+        return None if module.meta.get(marks.FEWER_REWRITES) else operand(node)
     if not calls(node, *_COPIES):
         return None
     source = operand(node, 1 if node.target == aten.copy.default else 0)
