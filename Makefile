@@ -58,7 +58,7 @@ benchmark: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks.memory
 
 architectures: $(VENV)/.has-benchmark arm-tools
-	$(VENV)/bin/python -m benchmarks.architectures
+	$(VENV)/bin/python -m benchmarks.architectures --jobs 2
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

@@ -23,6 +23,7 @@ from typing import Any
 
 import torch
 from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as stock
+from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
 from tabulate import tabulate
 from torch.fx import Node
 
@@ -160,7 +161,7 @@ def layer_weight(node: Node) -> Node | None:
 
 def in_float(family: Family, samples: list[Sample], unseen: list[Sample], record: Record) -> None:
     with any_batch_size():
-        program = peers.lower(family.model, samples[0], family.dynamic_shapes)
+        program = peers.lower(family.model, samples[0], family.dynamic_shapes, get_xnnpack_edge_compile_config())
     record.outcome = "fails to run"
     record.count(program, [Call("forward", list(sample)) for sample in unseen[1:CALLS_ON_ARM]])
 

@@ -16,11 +16,13 @@ from benchmarks.workloads import FirstOutput, Sample, Workload
 from xnnquant.runtime.operators import load_kernels
 
 
-def lower(model: nn.Module, example: Sample, dynamic_shapes: Any = None) -> bytes:
+def lower(model: nn.Module, example: Sample, dynamic_shapes: Any = None, compile_config: Any = None) -> bytes:
     """Lower with ExecuTorch's recommended XNNPACK passes, so that the peers are at their best."""
     load_kernels()  # for a quantize operator that stays outside the delegate
     exported = torch.export.export(model, example, dynamic_shapes=dynamic_shapes)
-    edge = to_edge_transform_and_lower(exported, get_transform_passes(), [XnnpackPartitioner()])
+    edge = to_edge_transform_and_lower(
+        exported, get_transform_passes(), [XnnpackPartitioner()], compile_config=compile_config
+    )
     return edge.to_executorch().buffer
 
 
