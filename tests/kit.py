@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 from dataclasses import dataclass
 
 import torch
@@ -36,7 +37,7 @@ class OldestRuntime:
     """A target for each program that is said to load on ExecuTorch 1.4.1. The others run on the installed one."""
 
     def __init__(self, folder):
-        self.host = Host(folder)
+        self.host = Host(os.path.abspath(folder))
         self.name = self.host.name
 
     def run(self, program, calls, **options):
