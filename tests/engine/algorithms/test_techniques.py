@@ -241,3 +241,18 @@ def test_switches_are_checked():
         Recovery(smooth="yes")
     with pytest.raises(ConfigError, match="not a Recovery"):
         xnnquant.XNNPACKQuantizer(recovery=True)
+
+
+def test_a_few_loud_tokens_do_not_decide_a_dynamic_layers_factors():
+    """Each channel's extreme is one token's, and says nothing of how large it usually is."""
+
+    def draw():
+        tokens = torch.randn(1024, 64)
+        tokens[:, :4] *= 10
+        tokens[:64].fill_diagonal_(40.0)
+        return tokens
+
+    layer = nn.Linear(64, 128)
+    layer.weight.data[1:, :4] /= 10
+    gain, _ = compare(chain(layer), draw, DYNAMIC, smooth=None)
+    assert gain > 5  # by the extremes, it is 3 dB

@@ -15,8 +15,9 @@ from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.layers import CONV3D, CONVOLUTIONS, is_deformable_conv, weight_of
-from xnnquant.graph.nodes import aten, calls, operator_name, tensor_inputs
+from xnnquant.graph.nodes import aten, calls, calls_to, operand, operator_name, tensor_inputs, value
 
+_SHARE_OF_A_TINY_TABLE = 0.001  # of all weights. In float, it makes the program up to 0.3% larger.
 _STRETCH_BREAKERS = ("layer_norm", "rms_norm", "softmax", "attention", "matmul", "bmm", "einsum", "pow", "sqrt")
 
 
@@ -33,9 +34,21 @@ def choose_automatically(module: GraphModule, *, has_data: bool) -> None:
     static = Choice(read_config(get_symmetric_quantization_config(is_per_channel=True)), AUTOMATIC)
     dynamic = dynamic_choice()
     stretches = _convolutional_stretches(module) if has_data else set()
+    for node in _tiny_tables(module):
+        if not choice_of(node).selector:
+            node.meta[marks.CHOICE] = Choice(None, AUTOMATIC)
     for node in module.graph.nodes:
         if node.op == "call_function" and not choice_of(node).selector:
             node.meta[marks.CHOICE] = static if node in stretches else dynamic
+
+
+def _tiny_tables(module: GraphModule) -> list[Node]:
+    """Int8 would save next to nothing, and all tokens share a few rows, so their error does not average out."""
+    if module.meta.get(marks.FEWER_REWRITES):
+        return []
+    total = sum(parameter.numel() for parameter in module.parameters())
+    lookups = [node for node in calls_to(module, aten.embedding.default) if marks.is_constant(operand(node))]
+    return [node for node in lookups if value(operand(node)).numel() <= _SHARE_OF_A_TINY_TABLE * total]
 
 
 def make_lone_patch_convs_dynamic(module: GraphModule) -> None:

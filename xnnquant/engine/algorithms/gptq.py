@@ -34,6 +34,7 @@ _WIDEST_CHEAP = 2048
 _WIDEST_CHEAP_PATCH = 400
 _WIDEST_PATCH = 2304  # 3 x 3 taps of 256 channels; a wider conv has few positions to learn from
 _AMPLE_ROWS_PER_INPUT = 4
+_AMPLE_ROWS = _WIDEST_CHEAP  # short texts give no more, and a wide linear gains already with one row for each input
 # Of the typical input's: one that was silent in calibration may not stay so. Without this floor, RegNetY-200MF and
 # EfficientNet-Lite0 lose 0.2 and 0.3 dB.
 _LEAST_IMPORTANCE = 0.05
@@ -89,7 +90,7 @@ def is_wanted(quantized: QuantizedLayer, switch: bool | None, rows: float = math
     grid, width, layer = quantized.fake_quant.grid, math.prod(quantized.sizes[1:]), quantized.layer
     is_coarse = grid.qmax < 127 or grid.axis is None
     widest = 0 if layer is None or layer.is_transposed else _WIDEST_CHEAP if layer.is_linear else _WIDEST_CHEAP_PATCH
-    is_cheap = width <= widest and rows >= _AMPLE_ROWS_PER_INPUT * width
+    is_cheap = width <= widest and rows >= min(_AMPLE_ROWS_PER_INPUT * width, _AMPLE_ROWS)
     wanted = is_coarse or is_cheap if switch is None else switch
     return wanted and quantized.fake_quant.observer is None and not grid.power_of_two
 

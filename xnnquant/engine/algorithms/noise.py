@@ -70,6 +70,14 @@ def relative_magnitude(magnitude: Tensor) -> Tensor:
     return torch.where(magnitude > 0, magnitude / alive.median(), 1.0).clamp(min=_QUIETEST)
 
 
+class Form(NamedTuple):
+    """One way to choose a group's factors."""
+
+    strength: float  # how much of the activations' imbalance moves into the weights
+    shift: Tensor | None
+    is_by_power: bool = False  # by each channel's root mean square, and not by its extremes
+
+
 class _Rounded(NamedTuple):
     """A tensor of a group that is rounded to int8."""
 
@@ -122,25 +130,32 @@ class GroupNoise:
     def per_channel(self, vector: Tensor) -> Tensor:
         return vector.view(self.group.channels, -1)
 
-    def scale_for(self, strength: float, shift: Tensor | None, half: int | None = None) -> Tensor:
-        """From the extremes of one half of the sample, or of all of it."""
-        if not strength:
+    def scale_for(self, form: Form, half: int | None = None) -> Tensor:
+        """From one half of the sample, or from all of it."""
+        if not form.strength:
             return torch.ones(self.group.channels)
-        seen = [each.whole if half is None else each.halves[half] for each in self.rounded]
-        centre = 0.0 if shift is None else shift
-        magnitudes = [(found.high - centre).maximum(centre - found.low) for found in seen]
+        centre = 0.0 if form.shift is None else form.shift
+        if form.is_by_power:  # a crossed half has the other's rows
+            seen = [each.whole if half is None else each.halves[1 - half] for each in self.rounded]
+            magnitudes = [(found.rows - centre).square_().mean(0).sqrt() for found in seen]
+            columns = self.reach.sqrt()
+        else:
+            seen = [each.whole if half is None else each.halves[half] for each in self.rounded]
+            magnitudes = [(found.high - centre).maximum(centre - found.low) for found in seen]
+            columns = self.columns
         magnitude = torch.stack([self.per_channel(each).amax(1) for each in magnitudes]).amax(0)
-        return relative_magnitude(magnitude) ** strength / relative_magnitude(self.columns) ** (1 - strength)
+        return relative_magnitude(magnitude) ** form.strength / relative_magnitude(columns) ** (1 - form.strength)
 
-    def noise(self, strength: float, shift: Tensor | None) -> float:
+    def noise(self, form: Form) -> float:
         """Scales that fit a sample closely clip what comes later, so each half is judged by the other's."""
+        shift = form.shift
         total, moved = torch.zeros(()), 0.0 if shift is None else shift
         for half in (0, 1):
-            scale = self.scale_for(strength, shift, half)
+            scale = self.scale_for(form, half)
             for each in self.rounded:
                 factors = scale.repeat_interleave(len(each.reach) // len(scale))
                 total += activation_noise(each.halves[half], each.scheme, factors, moved) @ each.reach / 2
-        scale = self.scale_for(strength, shift)
+        scale = self.scale_for(form)
         for layer, weight, share, found in self.consumers:
             factors = self.group.spread(layer, scale)
             scaled = layer.scaled(weight, inputs=factors)

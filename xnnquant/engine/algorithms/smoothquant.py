@@ -32,6 +32,7 @@ from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, rank
 
 # How much of the activations' imbalance moves into the weights: an even grid, of which each tensor takes its best.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
+_BALANCED = 0.5  # where the weights and the activations have as many bits, the two noises are alike in form
 # The rest are rules of thumb. A bit is 6 dB.
 _FOLD_GAIN_DB = 0.5  # what factors must gain that fold into the weights
 _MULTIPLY_GAIN_DB = 1.0  # and those that cost the app a multiply
@@ -250,14 +251,17 @@ class _Smoother:
         if not consumers or not all(inputs):
             return None
         model = noise.GroupNoise(self.module, group, consumers, self.statistics)
-        options = [(strength, shift) for shift in shifts for strength in (0.0, *_STRENGTHS)]
-        noises = [model.noise(*option) for option in options]
+        options = [noise.Form(strength, shift) for shift in shifts for strength in (0.0, *_STRENGTHS)]
+        if all(layer.is_linear and not runs_static(layer.node) for layer in consumers):
+            # With a range for each token, a channel's rare peaks count for less than its usual size.
+            options += [noise.Form(_BALANCED, shift, is_by_power=True) for shift in shifts]
+        noises = [model.noise(option) for option in options]
         if any(marks.TIED_TABLE in layer.node.meta for layer in consumers):
-            shares = [table_noise(self.module, consumers, model.scale_for(*option)) for option in options]
+            shares = [table_noise(self.module, consumers, model.scale_for(option)) for option in options]
             noises = [own + share * model.signal for own, share in zip(noises, shares, strict=True)]
-        strength, shift = options[noises.index(min(noises))]
+        best = options[noises.index(min(noises))]
         gain, sqnr = decibels(noises[0], min(noises)), decibels(model.signal, noises[0])
-        return _Rescaling(model.scale_for(strength, shift), shift, gain, sqnr)
+        return _Rescaling(model.scale_for(best), best.shift, gain, sqnr)
 
 
 def _along(factors: Tensor, tensor: Node, dim: int) -> Tensor:
