@@ -137,6 +137,8 @@ def _looks_like_a_header(first: _Row, others: list[_Row]) -> bool:
     columns = [_column(others, column) for column in range(len(first.cells))]
     if any(_are_numbers([cell]) or cell in column for cell, column in zip(first.cells, columns, strict=True)):
         return False
+    if any(len(cell.split()) > _WORDS_OF_PROSE for cell in first.cells):  # a text whose label is a slip
+        return False
     is_above_numbers = any(cell and _are_numbers(column) for cell, column in zip(first.cells, columns, strict=True))
     has_single_words = all(len(cell.split()) <= 1 for cell in first.cells) and not _are_files(first.cells[:1])
     return is_above_numbers or (has_single_words and any(_is_prose(each) or _are_files(each) for each in columns))
