@@ -55,6 +55,7 @@ benchmark: $(VENV)/.has-benchmark arm-tools
 	$(VENV)/bin/python -m benchmarks.language "$(DATA)"
 	$(VENV)/bin/python -m benchmarks.speech "$(DATA)"
 	$(VENV)/bin/python -m benchmarks.pictures "$(DATA)"
+	$(VENV)/bin/python -m benchmarks.embedder "$(DATA)"
 	$(VENV)/bin/python -m benchmarks.memory
 
 architectures: $(VENV)/.has-benchmark arm-tools

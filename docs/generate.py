@@ -12,6 +12,7 @@ import xnnquant
 from xnnquant.annotation.conversion.weights import QuantizedWeight
 from xnnquant.annotation.planning.operators import ROWS
 from xnnquant.api.parts import QuantizedParts
+from xnnquant.deploy.report.accuracy import AccuracyReport
 from xnnquant.deploy.report.costs import Cost, CostReport
 from xnnquant.deploy.report.evaluation import ScoreReport
 from xnnquant.deploy.report.language import LanguageReport, PictureReport
@@ -31,6 +32,7 @@ RESULTS = (
     Report,
     OutputReport,
     RankingReport,
+    AccuracyReport,
     ScoreReport,
     WorkReport,
     CostReport,

@@ -73,7 +73,7 @@ def test_the_public_names():
         *("freeze_observers", "freeze_batch_norm", "sync_observers", "Recovery", "QuantizedModel"),
         *("XnnquantError", "ConfigError", "ModelError", "CalibrationError", "ProgramError", "FileFormatError"),
         *("XnnquantWarning", "quantize_language_model", "QuantizedLanguageModel", "prepare_pt2e", "prepare_qat_pt2e"),
-        *("verify", "report"),
+        *("verify", "report", "quantize_pretrained"),
         *("quantize_speech_model", "QuantizedSpeechModel"),
     }
     assert all(getattr(xnnquant, name).__doc__ for name in xnnquant.__all__)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from xnnquant.api.verifying import verify
     from xnnquant.config.presets import get_symmetric_quantization_config
     from xnnquant.config.recovery import Recovery
+    from xnnquant.hub.pretrained.quantizing import quantize_pretrained
     from xnnquant.hub.speech.quantizing import QuantizedSpeechModel, quantize_speech_model
     from xnnquant.hub.text.quantizing import QuantizedLanguageModel, quantize_language_model
     from xnnquant.quantizer import XNNPACKQuantizer
@@ -61,6 +62,7 @@ _HOMES = {
     "Recovery": "xnnquant.config.recovery",
     "quantize_language_model": "xnnquant.hub.text.quantizing",
     "QuantizedLanguageModel": "xnnquant.hub.text.quantizing",
+    "quantize_pretrained": "xnnquant.hub.pretrained.quantizing",
     "quantize_speech_model": "xnnquant.hub.speech.quantizing",
     "QuantizedSpeechModel": "xnnquant.hub.speech.quantizing",
 }
@@ -93,6 +95,7 @@ __all__ = [
     "prepare_qat_pt2e",
     "quantize",
     "quantize_language_model",
+    "quantize_pretrained",
     "quantize_speech_model",
     "quantize_submodules",
     "report",

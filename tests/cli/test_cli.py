@@ -79,7 +79,7 @@ def test_min_sqnr_tunes_and_inspect_reads_the_program(project, capsys):
     ("line", "message"),
     [
         ("quantize absent.pt2 -o out.pte", "no model file"),
-        ("quantize data.npz -o out.pte", "not a model"),
+        ("quantize data.npz -o out.pte", "not a model.*name its folder"),
         ("quantize model.pt2 -o model.pt2", "would be overwritten"),
         ("quantize model.pt2 -o absent/out.pte", "folder that exists"),
         ("quantize model.pt2 -o out.pte --calibration misnamed.npz", "no array named 'input'.*'inputs'"),

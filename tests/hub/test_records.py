@@ -22,7 +22,7 @@ def table(rows=ROWS, header=("sentence", "label"), **dialect):
 
 def read(tmp_path, content, name="data.csv"):
     (tmp_path / name).write_bytes(content.encode())
-    return [(each.source, each.label) for each in text_examples(tmp_path / name, "The data", lambda _: False)]
+    return [(each.source, each.label) for each in text_examples(tmp_path / name, "The data")]
 
 
 SAME_TABLES = {
@@ -59,6 +59,7 @@ def test_a_table_reads_alike_however_it_was_saved(name, tmp_path):
         ("a.csv", "is it on,question\nit is,answer\nwhy,question\nso,answer\n", None),
         ("a.csv", "passage,query\nIt is far.,where\n", [(("where", "It is far."), None)]),
         ("a.tsv", "how far is it\tit is a mile\t1\nwho is she then\tit is a cat\t0\n", None),
+        ("a.tsv", "it is a mile away\tn/a\nit is a cat\t0\nit is a dog\t1\n", None),
         ("a.json", '[\n {"Text": "a", "label": 0},\n\n "b"\n]', [("a", 0), ("b", None)]),
         ("a.jsonl", '["q", "p"]\n{"body": "b", "label": "x"}', [(("q", "p"), None), ("b", "x")]),
     ],

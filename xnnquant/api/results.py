@@ -14,6 +14,7 @@ from xnnquant.capture.exporting import FORWARD
 from xnnquant.capture.signature import Flat
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program
+from xnnquant.deploy.report.accuracy import AccuracyReport
 from xnnquant.deploy.report.accuracy_gate import require_accuracy
 from xnnquant.deploy.report.evaluation import ScoreReport
 from xnnquant.deploy.report.report import Report, report_of
@@ -118,8 +119,14 @@ class QuantizedModel(Deployable):
         quantizer: A copy of the selectors that it was made with, to change for the next try.
     """
 
-    def __init__(self, program: Program, score: ScoreReport | None = None) -> None:
-        self._program, self._score = program, score
+    _accuracy: AccuracyReport | None = None  # an earlier release's pickle lacks it
+
+    def __init__(
+        self, program: Program, score: ScoreReport | None = None, accuracy: AccuracyReport | None = None
+    ) -> None:
+        self._program = program
+        self._score = score
+        self._accuracy = accuracy
         self.quantizer = quantizer_of(program.settings)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -163,7 +170,7 @@ class QuantizedModel(Deployable):
     @functools.cached_property
     def report(self) -> Report:
         """Its `Report`."""
-        return report_of(self._program, score=self._score, advise=tried_advice)
+        return report_of(self._program, score=self._score, accuracy=self._accuracy, advise=tried_advice)
 
     @functools.cached_property
     def weights(self) -> Mapping[str, QuantizedWeight]:

@@ -14,7 +14,8 @@ from xnnquant.capture import samples as data
 from xnnquant.capture.exporting import FORWARD, Model, is_exported, require_eval_mode
 from xnnquant.capture.functions import as_module
 from xnnquant.capture.reference import reference_of
-from xnnquant.deploy.report.evaluation import Evaluate, Evaluation, Run, check_evaluate
+from xnnquant.deploy.report.accuracy import LabelledSamples
+from xnnquant.deploy.report.evaluation import Evaluate, Evaluation, Run, StandIn, check_evaluate
 from xnnquant.deploy.report.report import Report, foreign_report
 from xnnquant.deploy.verification.foreign import ForeignMethod, possible_signatures
 from xnnquant.deploy.verification.verdict import NOTHING_COMPARED, check_min_sqnr
@@ -54,10 +55,26 @@ def verify(
     Raises:
         ProgramError: If the program does not load, fails on a sample, or is too far from the model.
     """
+    return verified(program, model, samples, method=method, min_sqnr=min_sqnr, verify_on=verify_on, evaluate=evaluate)
+
+
+@exclusively
+def verified(
+    program: PathLike | bytes,
+    model: Model | Callable[..., Any],
+    samples: Iterable[Any],
+    *,
+    method: str,
+    min_sqnr: float | None,
+    verify_on: Iterable[str],
+    evaluate: Evaluate | None = None,
+    labelled: LabelledSamples | None = None,
+) -> Report:
+    """`verify`, whose report also has the accuracy on `labelled` samples."""
     check_min_sqnr(min_sqnr)
     check_evaluate(evaluate)
     targets = list(dict.fromkeys([HOST, *arm_targets(verify_on)]))
-    content, constants = _read(program)
+    content, constants = read_program(program)
     specs = method_specs(content)
     if not isinstance(method, str) or method not in specs:
         raise ProgramError(f"The program has no method {method!r}. Name one of its methods: {', '.join(specs)}.")
@@ -86,7 +103,10 @@ def verify(
         if evaluate is not None:
             run = _loaded(program, verifier, method)
             score = Evaluation(evaluate, foreign.signature, reference).report(run)
-        return foreign_report(verifier, foreign, notes, score)
+        accuracy = None
+        if labelled is not None:
+            accuracy = labelled.report(StandIn(foreign.signature, _loaded(program, verifier, method)))
+        return foreign_report(verifier, foreign, notes, score, accuracy)
     raise errors[0]
 
 
@@ -109,7 +129,8 @@ def _loaded(program: Any, verifier: Verifier, method: str) -> Run:
     return functools.partial(loaded.returned, count=verifier.signatures[method].out_spec.num_leaves)
 
 
-def _read(program: object) -> tuple[bytes, bytes | None]:
+def read_program(program: object) -> tuple[bytes, bytes | None]:
+    """Its bytes, and those of its external constants."""
     if isinstance(program, bytes | bytearray | memoryview):
         return bytes(program), None
     if not isinstance(program, str | os.PathLike):

@@ -25,6 +25,13 @@ def _size(text: str) -> int:
     return size
 
 
+def _resolution(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"([1-9]\d*)(?:\s*x\s*([1-9]\d*))?", text.strip().lower())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a resolution. Write one such as 224 or 640x480")
+    return int(match[1]), int(match[2] or match[1])
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="xnnquant", description="Quantize models for ExecuTorch's XNNPACK delegate.")
     parser.add_argument("--version", action="version", version=f"xnnquant {__version__}")
@@ -33,7 +40,9 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, purpose: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
 
-    quantize = command("quantize", "quantize an exported model, verify it on the runtime, and write a .pte")
+    quantize = command(
+        "quantize", "quantize a pretrained or an exported model, verify it on the runtime, and write a .pte"
+    )
     explain = command("explain", "print what quantize would do to each layer; needs no data")
     verify = command("verify", "run any .pte as an app would, and fail if it is too far from the model")
     llm = command("llm", "quantize a language model, verify it, and write a folder for ExecuTorch's runner")
@@ -45,7 +54,10 @@ def _parser() -> argparse.ArgumentParser:
     verify.add_argument("program", type=Path, help="a .pte file, from any quantizer")
     verify.add_argument("--method", default="forward", metavar="NAME", help="the method that the model stands for")
     for each in (quantize, explain, verify):
-        each.add_argument("model", type=Path, help="a .pt2 file from torch.export.save")
+        each.add_argument("model", help="a Hugging Face name, a model's folder, or a .pt2 file from torch.export.save")
+        each.add_argument("--frames", action="store_true", help="the program takes a camera's uint8 frame")
+        each.add_argument("--size", type=_resolution, metavar="WxH", help="of the picture, as 224 or 640x480")
+        each.add_argument("--context", type=int, metavar="N", help="the most tokens of a text; by default the model's")
     for each in (quantize, explain, llm, speech):
         each.add_argument(
             "--recipe", type=Path, metavar="FILE", help="YAML or JSON selectors; by default xnnquant chooses"
@@ -54,22 +66,27 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--calibration",
         type=Path,
-        metavar="FILE",
-        help=".npz, .npy, .safetensors or .pt, with one array for each input, and samples along axis 0",
+        metavar="PATH",
+        help="a folder of pictures, or texts in a file or a table; for a .pt2, an .npz, .npy, .safetensors or .pt "
+        "with one array for each input, and samples along axis 0",
     )
     quantize.add_argument(
-        "--validation", type=Path, metavar="FILE", help="more such samples, to measure the accuracy on"
+        "--validation", type=Path, metavar="PATH", help="more such samples, to measure the accuracy on"
+    )
+    quantize.add_argument(
+        "--max-drop", type=float, metavar="POINTS", help="search for the fastest program that loses no more accuracy"
     )
     quantize.add_argument("--min-sqnr", type=float, metavar="DB", help="search for the smallest program this accurate")
     quantize.add_argument("--save-recipe", type=Path, metavar="FILE", help="write the selectors that were chosen")
-    verify.add_argument("--samples", type=Path, metavar="FILE", required=True, help="as for quantize's --calibration")
+    verify.add_argument("--samples", type=Path, metavar="PATH", help="as for quantize's --calibration")
+    verify.add_argument("--max-drop", type=float, metavar="POINTS", help="the most accuracy that it may lose")
     verify.add_argument("--min-sqnr", type=float, metavar="DB", help="the least accuracy; by default 12")
     llm.add_argument("-o", "--output", type=Path, metavar="FOLDER", required=True, help="the folder to write")
     llm.add_argument(
         "--calibration",
         type=Path,
         metavar="PATH",
-        help="a text or JSON Lines file, or with --images a folder of pictures; by default xnnquant makes its own",
+        help="text, JSON or a table, or with --images a folder of pictures; by default xnnquant makes its own",
     )
     llm.add_argument("--images", action="store_true", help="keep a vision-language model's encoder, to take pictures")
     llm.add_argument("--float-images", action="store_true", help="the same, with pictures as float32, for React Native")
@@ -141,6 +158,9 @@ def _without_upstream_noise() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(argv)
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # transformers reads it too
+    # Between two operators, torch's threads would spin: that doubles the processor time, and worse on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     try:
         with _without_upstream_noise():
             from xnnquant.runtime.stack import check_stack

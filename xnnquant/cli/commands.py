@@ -22,6 +22,11 @@ from xnnquant.errors import ConfigError, FileFormatError, summary
 from xnnquant.graph.torch_private import pytree
 from xnnquant.hub.folder import PROGRAM_FILE, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE, check_folder
 from xnnquant.hub.loading import DEFAULT_CONTEXT, has_the_delta_rule, import_transformers
+from xnnquant.hub.pretrained.checkpoints import identify
+from xnnquant.hub.pretrained.model import LABELS_FILE
+from xnnquant.hub.pretrained.opening import open_pretrained
+from xnnquant.hub.pretrained.quantizing import quantize_pretrained
+from xnnquant.hub.pretrained.verifying import verify_pretrained
 from xnnquant.hub.result import TaskResult
 from xnnquant.hub.speech.quantizing import quantize_speech_model
 from xnnquant.hub.speech.runner import PREPROCESSOR_FILE, Transcriber
@@ -41,7 +46,10 @@ def _load_model(path: Path) -> ExportedProgram:
         with path.open("rb") as file:
             return torch.export.load(file)
     except Exception as error:
-        raise FileFormatError(f"{path} is not a model that torch.export.save wrote. {summary(error, 200)}") from error
+        raise FileFormatError(
+            f"{path} is not a model that torch.export.save wrote. For a checkpoint of timm or transformers, name its "
+            f"folder. {summary(error, 200)}"
+        ) from error
 
 
 def _quantizer(recipe: Path | None) -> XNNPACKQuantizer | None:
@@ -75,44 +83,90 @@ def _deliver(result: QuantizedModel | TaskResult, arguments: Namespace, min_sqnr
     return f"{result.report}\n\nWrote {arguments.output}"
 
 
+def _exported_path(arguments: Namespace) -> Path | None:
+    """None where the model is a pretrained one's name or folder."""
+    path = Path(arguments.model)
+    if not (path.is_file() or (path.suffix.lower() == ".pt2" and not path.is_dir())):
+        return None
+    for name in ("frames", "size", "context", "max_drop"):
+        value = getattr(arguments, name, None)
+        if value is not None and value is not False:
+            flag = f"--{name.replace('_', '-')}"
+            raise ConfigError(f"{flag} is for a pretrained model's name or folder, and {path} is a file. Leave it out.")
+    return path
+
+
+def _form(arguments: Namespace) -> dict[str, Any]:
+    """What the flags say of a pretrained model's inputs."""
+    form = {"frames": arguments.frames or None, "size": arguments.size, "context": arguments.context}
+    return {name: value for name, value in form.items() if value is not None}
+
+
 def quantize(arguments: Namespace) -> str:
-    _check_outputs(
-        (arguments.model, arguments.calibration, arguments.validation, arguments.recipe),
-        (arguments.output, arguments.report, arguments.json, arguments.save_recipe),
-    )
     arm_targets(arguments.verify_on)  # a missing tool is named before minutes of work
-    quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
-    signature = Signature.of(model.module())
-    example = _example(model, signature, arguments.model)
-    samples, validation = (
-        path and read_calibration(path, signature, example) for path in (arguments.calibration, arguments.validation)
-    )
-    if arguments.min_sqnr is None and arguments.max_size is None:
-        result = quantizing.quantize(
-            model, example, samples, quantizer=quantizer, validation=validation, target=arguments.target
-        )
-    else:
-        budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size, "target": arguments.target}
-        result = tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
+    path = _exported_path(arguments)
+    result = _quantize_exported(path, arguments) if path else _quantize_pretrained(arguments)
     text = _deliver(result, arguments, arguments.min_sqnr)
     if arguments.save_recipe:
         result.quantizer.save_recipe(arguments.save_recipe)
     return text
 
 
-def verify(arguments: Namespace) -> str:
-    _check_outputs((arguments.program, arguments.model, arguments.samples), [arguments.json])
-    model = _load_model(arguments.model)
-    signature = Signature.of(model.module())
-    samples = read_calibration(arguments.samples, signature, _example(model, signature, arguments.model))
-    report = verifying.verify(
-        arguments.program,
-        model,
-        samples,
-        method=arguments.method,
-        min_sqnr=arguments.min_sqnr,
-        verify_on=arguments.verify_on,
+def _quantize_pretrained(arguments: Namespace) -> QuantizedModel:
+    folder = arguments.output.parent
+    check_folder(folder, writes_a_tokenizer=identify(arguments.model).kind.takes_text)
+    beside = folder / TOKENIZER_FILE, folder / LABELS_FILE
+    _check_outputs(
+        (arguments.calibration, arguments.validation, arguments.recipe),
+        (arguments.output, *beside, arguments.report, arguments.json, arguments.save_recipe),
+        folder,
     )
+    return quantize_pretrained(
+        arguments.model,
+        arguments.calibration,
+        validation=arguments.validation,
+        max_drop=arguments.max_drop,
+        min_sqnr=arguments.min_sqnr,
+        max_bytes=arguments.max_size,
+        quantizer=_quantizer(arguments.recipe),
+        target=arguments.target,
+        **_form(arguments),
+    )
+
+
+def _quantize_exported(path: Path, arguments: Namespace) -> QuantizedModel:
+    _check_outputs(
+        (path, arguments.calibration, arguments.validation, arguments.recipe),
+        (arguments.output, arguments.report, arguments.json, arguments.save_recipe),
+    )
+    quantizer, model = _quantizer(arguments.recipe), _load_model(path)
+    signature = Signature.of(model.module())
+    example = _example(model, signature, path)
+    samples, validation = (
+        each and read_calibration(each, signature, example) for each in (arguments.calibration, arguments.validation)
+    )
+    if arguments.min_sqnr is None and arguments.max_size is None:
+        return quantizing.quantize(
+            model, example, samples, quantizer=quantizer, validation=validation, target=arguments.target
+        )
+    budget = {"min_sqnr": arguments.min_sqnr, "max_bytes": arguments.max_size, "target": arguments.target}
+    return tuning.tune(model, example, samples, quantizer=quantizer, validation=validation, **budget)
+
+
+def verify(arguments: Namespace) -> str:
+    path = _exported_path(arguments)
+    _check_outputs((arguments.program, path, arguments.samples), [arguments.json])
+    options = {"method": arguments.method, "min_sqnr": arguments.min_sqnr, "verify_on": arguments.verify_on}
+    if path is None:
+        options["max_drop"] = arguments.max_drop
+        report = verify_pretrained(arguments.program, arguments.model, arguments.samples, _form(arguments), **options)
+    elif arguments.samples is None:
+        raise ConfigError("The program must be compared on real inputs. Name a file of them with --samples.")
+    else:
+        model = _load_model(path)
+        signature = Signature.of(model.module())
+        samples = read_calibration(arguments.samples, signature, _example(model, signature, path))
+        report = verifying.verify(arguments.program, model, samples, **options)
     report.to_json(arguments.json)
     return f"{report}\n\n{arguments.program} agrees with the model."
 
@@ -176,8 +230,14 @@ def transcribe(arguments: Namespace) -> str:
 
 
 def explain(arguments: Namespace) -> str:
-    quantizer, model = _quantizer(arguments.recipe), _load_model(arguments.model)
-    graph = capture(model, _example(model, Signature.of(model.module()), arguments.model)).graph
+    quantizer = _quantizer(arguments.recipe)
+    path = _exported_path(arguments)
+    if path is None:
+        pretrained, _ = open_pretrained(identify(arguments.model), {}, **_form(arguments))
+        graph = capture(pretrained.module, pretrained.example(), pretrained.dynamic_shapes).graph
+    else:
+        model = _load_model(path)
+        graph = capture(model, _example(model, Signature.of(model.module()), path)).graph
     pipeline.plan(checked_settings(quantizer, None), [graph])
     return str(Plan.of(graph))
 

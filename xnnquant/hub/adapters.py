@@ -38,15 +38,18 @@ def saved_shapes(name: str, revision: str | None) -> dict[str, torch.Size]:
     return {key: each.shape for key, each in peft.load_peft_weights(name, "cpu", revision=revision).items()}
 
 
-def attach(base: Any, name: str, revision: str | None, tokens: int) -> Any:
-    """The base's table first grows to the size that the adapters were trained with. Their tokenizer has `tokens`."""
-    import peft
-
+def fit_table(base: Any, name: str, revision: str | None, tokens: int) -> None:
+    """The base's table grows to the size that the adapters were trained with. Their tokenizer has `tokens`."""
     table = base.get_input_embeddings()
     path = next(path for path, module in base.named_modules() if module is table).rpartition(".")[2]
     saved = [sizes[0] for key, sizes in saved_shapes(name, revision).items() if _is_table(key, path)]
     if (rows := saved[0] if saved else max(tokens, table.num_embeddings)) != table.num_embeddings:
         base.resize_token_embeddings(rows)
+
+
+def attach(base: Any, name: str, revision: str | None) -> Any:
+    import peft
+
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")  # they would stay untrained
         return peft.PeftModel.from_pretrained(base, name, revision=revision, torch_device="cpu").eval()

@@ -12,12 +12,12 @@ SWIFT_TOKENIZER_FILE = "tokenizer_swift.json"
 _OF_A_CHECKPOINT = ("config.json", "adapter_config.json")
 
 
-def check_folder(folder: PathLike) -> None:
+def check_folder(folder: PathLike, *, writes_a_tokenizer: bool = True) -> None:
     existing = next(each for each in (Path(folder), *Path(folder).absolute().parents) if each.exists())
     if not existing.is_dir():
         raise FileFormatError(f"Cannot write into {folder}, since {existing} is a file. Name a folder.")
     has_tokenizer = any(Path(folder, name).exists() for name in (TOKENIZER_FILE, TOKENIZER_CONFIG_FILE))
-    if has_tokenizer and any(Path(folder, name).exists() for name in _OF_A_CHECKPOINT):
+    if writes_a_tokenizer and has_tokenizer and any(Path(folder, name).exists() for name in _OF_A_CHECKPOINT):
         raise FileFormatError(f"{folder} holds a checkpoint, whose tokenizer would be overwritten. Name a new folder.")
 
 

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import json
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,10 @@ DEFAULT_CONTEXT = 2048
 _LEAST_CONTEXT = 8
 _REVISION = "xnnquant_revision"  # on a base model: the one that its adapters name
 _NAMED = 4  # weights in a message
+_USUAL_PICTURE_SIZE = 224
+_LAST_LAYER = re.compile(r"(decode_head\.)?(classifier|score)(\.out_proj|\.\d)?\.weight")  # of a head for classes
+# A checkpoint's own settings could otherwise ask for a pickle, or for a kernel from the hub.
+WITHOUT_CODE = {"trust_remote_code": False, "weights_only": True, "use_kernels": False, "attn_implementation": None}
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # The first that knows a checkpoint's kind loads it. Without a picture, a vision-language model is its text half.
 LANGUAGE_MODELS = ("AutoModelForImageTextToText", "AutoModelForCausalLM")
@@ -62,7 +67,7 @@ def load_model(model: object, loaders: Sequence[str], kind: str) -> Any:
     def load() -> Any:
         if isinstance(model, str | os.PathLike):
             return _from_checkpoint(transformers, os.fspath(model), loaders, kind)
-        return _private_copy(_checked(transformers, model))
+        return private_copy(_checked(transformers, model))
 
     with same_random_numbers():
         if adapters.has_adapters(private := load()):
@@ -86,7 +91,7 @@ def _checked(transformers: Any, model: Any) -> Any:
     return model
 
 
-def _private_copy(model: Any) -> Any:
+def private_copy(model: Any) -> Any:
     plain = {id(each): nn.Parameter(scratch.private_copy(each, torch.float32), False) for each in model.parameters()}
     return copy_model(model, plain).to("cpu", torch.float32).eval()
 
@@ -106,21 +111,57 @@ def _if_the_same(model: Any, change: Callable[[Any], Any]) -> Any:
     """The changed model, or None if it then answers otherwise. `model` is used up."""
     if (base := adapters.base_of(model)).config.is_encoder_decoder:
         return change(model)
-    tokens = probe_tokens(base)
-    expected, changed = model(input_ids=tokens)[0], change(model)
-    return None if changed is None or first_difference([expected], [changed(input_ids=tokens)[0]], SAME_DB) else changed
+    inputs = _probe_inputs(base)
+    # For a picture, PEFT's wrapper for a task would pass the arguments of a text on.
+    expected = (model if "input_ids" in inputs else base)(**inputs)[0]
+    changed = change(model)
+    return None if changed is None or first_difference([expected], [changed(**inputs)[0]], SAME_DB) else changed
+
+
+def _probe_inputs(model: Any) -> dict[str, Tensor]:
+    if model.main_input_name != "pixel_values":
+        return {"input_ids": probe_tokens(model)}
+    size = getattr(model.config, "image_size", _USUAL_PICTURE_SIZE)
+    sides = [size, size] if isinstance(size, int) else size
+    return {"pixel_values": torch.rand(1, getattr(model.config, "num_channels", 3), *sides)}
+
+
+@contextlib.contextmanager
+def naming_the_model(name: str, kind: str, revision: str | None = None) -> Iterator[None]:
+    """Turns whatever a library raises while it loads a model into one message."""
+    try:
+        yield
+    except XnnquantError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise needs_its_own_code(name) from error
+        at_revision = f" at the revision {revision!r}, which its adapters name," if revision else ""
+        raise ModelError(
+            f"Cannot load {name!r}{at_revision} as {kind}. Name one on Hugging Face, or a folder that save_pretrained "
+            f"wrote. {summary(error, 400)}"
+        ) from error
+
+
+def needs_its_own_code(name: str) -> ModelError:
+    return ModelError(
+        f"{name} needs code of its own, and xnnquant runs none from a hub or a folder. If you trust it, load "
+        "the model yourself and pass that."
+    )
 
 
 def _from_checkpoint(
-    transformers: Any, name: str, loaders: Sequence[str], kind: str, revision: str | None = None
+    transformers: Any,
+    name: str,
+    loaders: Sequence[str],
+    kind: str,
+    revision: str | None = None,
+    adapted: Mapping[str, torch.Size] | None = None,
 ) -> Any:
-    try:
+    """`adapted` has the shapes of the weights that its adapters bring. A new head is among them."""
+    with naming_the_model(name, kind, revision):
         if adapter := adapters.adapter_config(transformers, name, revision):
-            # Adapters that were trained on the text half alone have the names of that class.
-            ordered = loaders if _is_of_the_whole(name, revision) else loaders[::-1]
-            base = _from_checkpoint(transformers, adapter.base_model_name_or_path, ordered, kind, adapter.revision)
-            tokens = len(_stored_tokenizer(transformers, name, revision)) if _has_tokenizer(name, revision) else 0
-            return adapters.attach(base, name, revision, tokens)
+            return _with_its_base(transformers, name, adapter, loaders, kind, revision)
         _require_float(transformers.PreTrainedConfig.get_config_dict(name, revision=revision)[0], name)
         config = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         wants_a_language_model = set(loaders) == set(LANGUAGE_MODELS)
@@ -130,32 +171,52 @@ def _from_checkpoint(
                 "for others quantize_submodules."
             )
         classes = [getattr(transformers, each) for each in loaders]
-        loader = next((each for each in classes if type(config) in each._model_mapping), classes[-1])
+        loader = next((each for each in classes[:-1] if type(config) in each._model_mapping), classes[-1])
+        trained = adapted if adapted and not wants_a_language_model else {}
+        _fit_to_the_head(config, trained)
         model, found = loader.from_pretrained(
-            name, revision=revision, dtype="auto", trust_remote_code=False, output_loading_info=True
+            name,
+            revision=revision,
+            config=config,
+            dtype="auto",
+            ignore_mismatched_sizes=bool(trained),
+            output_loading_info=True,
+            **WITHOUT_CODE,
         )
-    except XnnquantError:
-        raise
-    except Exception as error:
-        if "trust_remote_code" in str(error):
-            raise ModelError(
-                f"{name} needs code of its own, and xnnquant runs none from a hub or a folder. If you trust it, load "
-                "the model yourself and pass that."
-            ) from error
-        at_revision = f" at the revision {revision!r}, which its adapters name," if revision else ""
-        raise ModelError(
-            f"Cannot load {name!r}{at_revision} as {kind}. Name one on Hugging Face, or a folder that save_pretrained "
-            f"wrote. {summary(error, 400)}"
-        ) from error
-    _require_all_weights(model, found, name)
+    lacking = {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])} - trained.keys()
+    require_all_weights(model, found | {"missing_keys": lacking}, name)
     setattr(model, _REVISION, revision)
-    return _private_copy(model)
+    return private_copy(model)
 
 
-def _is_of_the_whole(adapter: str, revision: str | None) -> bool:
-    return any(
-        part in key for key in adapters.saved_shapes(adapter, revision) for part in ("language_model.", "text_model.")
-    )
+def _with_its_base(
+    transformers: Any, name: str, adapter: Any, loaders: Sequence[str], kind: str, revision: str | None
+) -> Any:
+    saved = adapters.saved_shapes(name, revision)
+    shapes = {key.removeprefix("base_model.model."): shape for key, shape in saved.items()}
+    # Adapters that were trained on the text half alone have the names of that class.
+    is_of_the_whole = any(part in key for key in shapes for part in ("language_model.", "text_model."))
+    ordered = loaders if is_of_the_whole else loaders[::-1]
+    base = _from_checkpoint(transformers, adapter.base_model_name_or_path, ordered, kind, adapter.revision, shapes)
+    if base.main_input_name != "pixel_values":
+        tokens = len(_stored_tokenizer(transformers, name, revision)) if _has_tokenizer(name, revision) else 0
+        adapters.fit_table(base, name, revision, tokens)
+    return adapters.attach(base, name, revision)
+
+
+def _fit_to_the_head(config: Any, trained: Mapping[str, torch.Size]) -> None:
+    """Adapters keep a head's weights, but not how many classes it has."""
+    for key, shape in trained.items():
+        if _LAST_LAYER.fullmatch(key) and shape[0] != config.num_labels:
+            config.num_labels = shape[0]
+
+
+def _without_the_pooler(model: Any, lacking: set[str]) -> set[str]:
+    """A bare encoder is often saved without its pooler, and then goes without. Returns what else it lacks."""
+    of_the_pooler = {key for key in lacking if key.startswith("pooler.")}
+    if of_the_pooler:
+        model.pooler = None
+    return lacking - of_the_pooler
 
 
 def _require_float(config: dict[str, Any], name: str) -> None:
@@ -164,9 +225,9 @@ def _require_float(config: dict[str, Any], name: str) -> None:
         raise ModelError(f"{name} is already quantized. Pass the original, in float32, bfloat16 or float16.")
 
 
-def _require_all_weights(model: Any, found: dict[str, Any], name: str) -> None:
+def require_all_weights(model: Any, found: dict[str, Any], name: str) -> None:
     """transformers fills a missing weight at random, and drops one that its config has no place for."""
-    missing, unused = sorted(found["missing_keys"]), sorted(found["unexpected_keys"])
+    missing, unused = sorted(_without_the_pooler(model, set(found["missing_keys"]))), sorted(found["unexpected_keys"])
     if any(key.endswith((".qweight", ".absmax", ".SCB")) for key in unused):
         _require_float({"quantization": True}, name)
     if missing:

@@ -59,7 +59,7 @@ class Evaluation:
         _require_finite(self.of_the_model)
 
     def score(self, run: Run) -> float:
-        return _score(self._evaluate, _Candidate(self._signature, run))
+        return _score(self._evaluate, StandIn(self._signature, run))
 
     def report(self, run: Run) -> ScoreReport:
         with progress.stage("Evaluating the program"):
@@ -102,7 +102,7 @@ def simulation(graph: GraphModule, signature: Signature) -> Run:
     return lambda flat: pytree.tree_leaves(signature.call(runnable, flat))
 
 
-class _Candidate(nn.Module):
+class StandIn(nn.Module):
     """What `evaluate` is given: it takes the model's arguments, at any batch size."""
 
     def __init__(self, signature: Signature, run: Run) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 from xnnquant.annotation.planning.decisions import format_table
 from xnnquant.deploy.program import Program
+from xnnquant.deploy.report.accuracy import AccuracyReport
 from xnnquant.deploy.report.costs import CostReport, costs_text
 from xnnquant.deploy.report.evaluation import ScoreReport
 from xnnquant.deploy.report.language import LanguageReport
@@ -44,6 +45,7 @@ class Report:
     Each part is measured when it is first read.
 
     Attributes:
+        accuracy: An `AccuracyReport`, if a pretrained model had labelled validation samples.
         outputs: How close each output is to float, worst first.
         score: A `ScoreReport`, if `evaluate` was given.
         work: A `WorkReport`, with the estimate for a phone; None from `verify`, which has no graph of the program.
@@ -72,6 +74,7 @@ class Report:
     # A plain default would be an attribute of the class, and would be found before the costs are measured.
     costs: CostReport | None = dataclasses.field(default_factory=lambda: None)
     work: WorkReport | None = dataclasses.field(default_factory=lambda: None)
+    accuracy: AccuracyReport | None = None
 
     def _measure_later(self, **measures: Callable[[], Any]) -> None:
         """Leave these parts until they are read, so that nobody waits for what they do not use."""
@@ -94,7 +97,7 @@ class Report:
         """The accuracy, as text."""
         if figures := self.language or self.speech:
             return str(figures)
-        return "\n".join(str(each) for each in (*self.outputs, self.score) if each)
+        return "\n".join(str(each) for each in (self.accuracy, *self.outputs, self.score) if each)
 
     @property
     def summary(self) -> str:
@@ -184,11 +187,12 @@ def report_of(
     program: Program,
     *,
     score: ScoreReport | None = None,
+    accuracy: AccuracyReport | None = None,
     advise: Callable[[Program], list[str]] | None = None,
     compares_outputs: bool = True,
 ) -> Report:
     """The report of a `Program`, with nothing measured yet."""
-    report = Report([], None, {}, list(program.gains), [], [], score=score)
+    report = Report([], None, {}, list(program.gains), [], [], score=score, accuracy=accuracy)
     measurements = Measurements(program, compares_outputs)
     report._measure_later(
         layers=measurements.layers,
@@ -213,11 +217,17 @@ def build_report(program: Program, *, compares_outputs: bool = True) -> Report:
     return report_of(program, compares_outputs=compares_outputs)._complete(costs=None)
 
 
-def foreign_report(verifier: Verifier, method: ForeignMethod, notes: list[str], score: ScoreReport | None) -> Report:
+def foreign_report(
+    verifier: Verifier,
+    method: ForeignMethod,
+    notes: list[str],
+    score: ScoreReport | None,
+    accuracy: AccuracyReport | None,
+) -> Report:
     """The report of `verify`, on a program that comes without its graphs."""
     if isinstance(method.exported, ModelError):
         notes = [*notes, _NO_GRAPH]
     outputs = verifier.verdict().outputs
-    report = Report([], summarize(verifier.program), {}, [], notes, [], outputs, score=score)
+    report = Report([], summarize(verifier.program), {}, [], notes, [], outputs, score=score, accuracy=accuracy)
     report._measure_later(costs=foreign_costs(verifier, method.exported))
     return report

@@ -11,7 +11,9 @@ from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.method import Method
 from xnnquant.deploy.program import Program
-from xnnquant.deploy.report.evaluation import Evaluation, ScoreReport, simulation
+from xnnquant.deploy.report.accuracy import AccuracyReport
+from xnnquant.deploy.report.evaluation import Evaluation, ScoreReport, StandIn, simulation
+from xnnquant.deploy.tuning.gate import Gate
 from xnnquant.deploy.verification.truth import Answered, Truth
 from xnnquant.deploy.verification.verdict import Verdict
 from xnnquant.engine.calibration.dataset import Dataset
@@ -27,6 +29,7 @@ class Margin(NamedTuple):
     words: str
     score: ScoreReport | None = None
     excess_noise: float | None = None  # as a factor, where the SQNR is what misses
+    accuracy: AccuracyReport | None = None
 
 
 def trial_program(planned: Captured, observed: GraphModule, truth: Truth, settings: Settings) -> Program:
@@ -69,7 +72,13 @@ class AccuracyBudget:
     """
 
     def __init__(
-        self, choosing: Truth, reported: Truth, min_sqnr: float | None, evaluation: Evaluation | None, max_drop: Any
+        self,
+        choosing: Truth,
+        reported: Truth,
+        min_sqnr: float | None,
+        evaluation: Evaluation | None,
+        max_drop: Any,
+        gate: Gate | None = None,
     ) -> None:
         self.reported = reported
         self.has_chosen_by_the_reported = False
@@ -77,7 +86,8 @@ class AccuracyBudget:
         self._choosing = choosing
         self._min_sqnr = min_sqnr
         self._evaluation = evaluation
-        self.max_drop = max_drop
+        self._gate = gate
+        self.max_drop = gate.max_drop if gate else max_drop
 
     def simulated_noise(self, program: Program) -> float | None:
         """Of the worst output, as a share of its power. None if the model has no float output."""
@@ -87,10 +97,15 @@ class AccuracyBudget:
         return None if sqnr is None else _noise(sqnr)
 
     def simulated_score_margin(self, program: Program) -> float:
+        method = program.methods[FORWARD]
+        run = simulation(method.graph, method.signature)
+        if self._gate:
+            if self._ruin(program):
+                return -math.inf
+            return self._gate.margin_to_choose_by(StandIn(method.signature, run))
         if self._evaluation is None:
             return math.inf
-        method = program.methods[FORWARD]
-        return self._of_score(self._evaluation.report(simulation(method.graph, method.signature))).margin
+        return self._of_score(self._evaluation.report(run)).margin
 
     def on_the_runtime(self, program: Program, *, may_choose: bool = False) -> Margin:
         """With `may_choose`, a miss leads to another candidate."""
@@ -100,10 +115,35 @@ class AccuracyBudget:
             self.has_chosen_by_the_reported |= may_choose and margins[0].margin < 0
         if self._evaluation:
             margins.append(self._of_score(self._evaluation.report(program.load(FORWARD))))
+        if self._gate:
+            margins.append(self._of_gate(program, self._gate, may_choose))
         if not margins:
             return Margin(0, "")
         worst = min(margins, key=lambda each: each.margin)
-        return worst._replace(words=" and ".join(each.words for each in margins), score=margins[-1].score)
+        words = " and ".join(each.words for each in margins)
+        return worst._replace(words=words, score=margins[-1].score, accuracy=margins[-1].accuracy)
+
+    def _ruin(self, program: Program) -> str | None:
+        """A few labels may not show it, and saving would refuse the program."""
+        return program.simulated_verdict(truth=self._choosing).ruin
+
+    def _of_gate(self, program: Program, gate: Gate, may_choose: bool) -> Margin:
+        """Only a candidate that has passed on the other samples meets the reported ones."""
+        ruin = self._ruin(program)
+        if ruin:
+            return Margin(-math.inf, ruin)
+        loaded = StandIn(program.methods[FORWARD].signature, program.load(FORWARD))
+        budget = f"for a budget of {gate.max_drop:g}"
+        margin = gate.margin_to_choose_by(loaded)
+        if margin < 0:
+            return Margin(margin, f"a drop of {gate.max_drop - margin:.1f} points with its standard error, {budget}")
+        accuracy = gate.reported.report(loaded)
+        found = Margin(gate.margin(accuracy.drop), f"a drop of {accuracy.drop:.1f} points, {budget}", accuracy=accuracy)
+        ruin = program.verifier(program.build()).verdict().ruin
+        if ruin:
+            found = Margin(-math.inf, ruin)
+        self.has_chosen_by_the_reported |= may_choose and found.margin < 0
+        return found
 
     def _of_sqnr(self, verdict: Verdict, min_sqnr: float) -> Margin:
         sqnr = worst_sqnr(verdict)

@@ -1,7 +1,7 @@
 """Pictures and texts with their labels, from a folder, a file or a list. No picture is read yet."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,10 +9,11 @@ from xnnquant.errors import CalibrationError, FileFormatError
 from xnnquant.hub.data import fields
 from xnnquant.hub.data.folders import visible_files
 from xnnquant.hub.data.records import RECORD_SUFFIXES, read_records
-from xnnquant.hub.vision.pictures import is_picture, picture_suffixes
+from xnnquant.hub.vision.pictures import import_pillow, is_picture, picture_suffixes
 
 _PICTURE_FORMS = "Give a folder of pictures, or a table or JSON Lines whose column 'image' names their files."
 _TEXT_FORMS = "Give a file with one text on each line, or a table or JSON Lines with a column 'text'."
+_USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF")  # whose first bytes no stray file has by chance
 _INDEX_FILES = ("metadata.csv", "metadata.jsonl")  # as Hugging Face's data sets label a folder of pictures
 
 
@@ -25,6 +26,10 @@ class Example(NamedTuple):
     place: str  # for messages
     label: Any = None  # as it is written
     folders: tuple[str, ...] = ()  # those between the named folder and its file, one of which may be its label
+
+    @property
+    def is_pair(self) -> bool:
+        return isinstance(self.source, tuple) and not isinstance(self.source, Words)
 
 
 def picture_examples(data: Any, name: str) -> list[Example]:
@@ -40,13 +45,13 @@ def picture_examples(data: Any, name: str) -> list[Example]:
     return found
 
 
-def text_examples(data: Any, name: str, is_a_label: Callable[[str], bool]) -> list[Example]:
-    """`is_a_label` tells a text with its label from a pair of texts."""
+def text_examples(data: Any, name: str) -> list[Example]:
+    """Two strings in a list are taken for a pair of texts."""
     if isinstance(data, str | os.PathLike):
-        found = _texts_at(_existing(data, _TEXT_FORMS), is_a_label)
+        found = _texts_at(_existing(data, _TEXT_FORMS))
         name = os.fspath(data)
     else:
-        found = [_text(item, place, is_a_label) for place, item in _items(data, name)]
+        found = [_text(item, place) for place, item in _items(data, name)]
     found = [each for each in found if "".join(each.source).strip()]
     if not found:
         raise CalibrationError(f"{name} holds no texts. {_TEXT_FORMS}")
@@ -71,7 +76,7 @@ def _pictures_at(path: Path) -> list[Example]:
         for index in (path / name for name in _INDEX_FILES):
             if index.is_file():
                 return _pictures_at(index)
-        files = [each for each in visible_files(path) if each.suffix.lower() in suffixes]
+        files = [each for each in visible_files(path) if each.suffix.lower() in suffixes or _is_unnamed_picture(each)]
         return [Example(each, str(each), folders=each.parent.relative_to(path).parts) for each in files]
     if path.suffix.lower() in suffixes:
         return [Example(path, str(path))]
@@ -82,6 +87,16 @@ def _pictures_at(path: Path) -> list[Example]:
         if not os.path.isfile(example.source):
             raise FileFormatError(f"{example.place} names no file beside it. {_PICTURE_FORMS}")
     return found
+
+
+def _is_unnamed_picture(path: Path) -> bool:
+    """A download or a cache often has no suffix, or a made-up one. Pillow goes by the first bytes."""
+    pillow = import_pillow()
+    try:
+        pillow.open(path, formats=_USUAL_FORMATS).close()
+    except (OSError, pillow.DecompressionBombError):
+        return False
+    return True
 
 
 def _picture(item: Any, place: str, folder: Path) -> Example:
@@ -97,18 +112,18 @@ def _picture(item: Any, place: str, folder: Path) -> Example:
     return Example(folder / picture if isinstance(picture, str | os.PathLike) else picture, place, label)
 
 
-def _texts_at(path: Path, is_a_label: Callable[[str], bool]) -> list[Example]:
+def _texts_at(path: Path) -> list[Example]:
     if not path.is_dir():
-        return [_text(record, place, is_a_label) for place, record in read_records(path)]
+        return [_text(record, place) for place, record in read_records(path)]
     found = []
     for file in visible_files(path):
         if file.suffix.lower() in (*RECORD_SUFFIXES, ".txt"):
             folders = file.parent.relative_to(path).parts
-            found += [each._replace(folders=folders) for each in _texts_at(file, is_a_label)]
+            found += [each._replace(folders=folders) for each in _texts_at(file)]
     return found
 
 
-def _text(item: Any, place: str, is_a_label: Callable[[str], bool]) -> Example:
+def _text(item: Any, place: str) -> Example:
     texts: Sequence[Any] = [item]
     label = None
     if isinstance(item, Mapping):
@@ -119,7 +134,7 @@ def _text(item: Any, place: str, is_a_label: Callable[[str], bool]) -> Example:
         texts = fields.texts_of(item) or _only_text(item, label)
     elif isinstance(item, tuple | list):
         texts = item
-        if len(item) > 2 or (len(item) == 2 and (not isinstance(item[1], str) or is_a_label(item[1]))):
+        if len(item) > 2 or (len(item) == 2 and not isinstance(item[1], str)):
             *texts, label = item
     if len(texts) not in (1, 2) or not all(isinstance(text, str) for text in texts):
         raise CalibrationError(f"{place} holds {fields.kind_of_record(item)}, and no text. {_TEXT_FORMS}")
