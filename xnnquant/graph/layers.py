@@ -32,8 +32,10 @@ TRANSPOSED = (aten.conv_transpose1d.default, aten.conv_transpose2d.input)
 CONVOLUTIONS = (*CONV1D, *CONV2D, *TRANSPOSED)
 DEPTHWISE_TAPS = (3, 4, 9, 25)  # XNNPACK has a kernel for each of these, and a larger window runs as a grouped conv
 MATMULS = (aten.addmm.default, aten.mm.default, aten.matmul.default)
-BAGS = (aten.embedding_bag.default, aten.embedding_bag.padding_idx)
-BAGS += (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+BAGS = (
+    *(aten.embedding_bag.default, aten.embedding_bag.padding_idx),
+    *(aten._embedding_bag.default, aten._embedding_bag_forward_only.default),
+)
 GATHERS = (aten.index.Tensor, aten.index_select.default)
 RECURRENT = (aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 CELLS = (aten.lstm_cell.default, aten.gru_cell.default, aten.rnn_tanh_cell.default, aten.rnn_relu_cell.default)

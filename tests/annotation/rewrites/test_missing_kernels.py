@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.export import Dim
-from torchvision.ops import DeformConv2d
 
 import xnnquant
 from tests.annotation.rewrites.test_rewrites import rewritten
@@ -238,9 +237,13 @@ def test_near_ties_in_a_sort_leave_the_layers_int8():
     assert precisions(result.module)["stem"] == precisions(result.module)["head"] == "static int8"
 
 
+def deformable_conv(*sizes, **options):
+    return pytest.importorskip("torchvision.ops").DeformConv2d(*sizes, **options)
+
+
 @pytest.mark.parametrize("has_mask", [False, True])
 def test_a_deformable_conv_is_samples_and_a_conv(has_mask):
-    layer = DeformConv2d(8, 6, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2, bias=has_mask)
+    layer = deformable_conv(8, 6, (3, 2), stride=(2, 1), padding=(1, 2), dilation=(1, 2), groups=2, bias=has_mask)
     inputs = torch.randn(2, 8, 7, 6), 3 * torch.randn(2, 4 * 12, 4, 8), torch.rand(2, 4 * 6, 4, 8)
     counts = rewritten(Net(lambda m, *inputs: m.layer(*inputs), layer=layer), inputs[: 2 + has_mask])
     assert counts["conv2d"] == 1 and "deform_conv2d" not in counts
@@ -252,7 +255,7 @@ def deformed():
         return m.layer(features, m.offsets(features), m.mask(features).sigmoid())
 
     layers = {"stem": conv(4, 8), "offsets": conv(8, 18), "mask": conv(8, 9)}
-    return Net(forward, layer=DeformConv2d(8, 8, 3, padding=1), **layers)
+    return Net(forward, layer=deformable_conv(8, 8, 3, padding=1), **layers)
 
 
 @pytest.mark.parametrize("flow", FLOWS)

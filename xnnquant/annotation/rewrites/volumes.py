@@ -202,7 +202,7 @@ class _Cutter:
             return
         given = arguments(node)
         source = operand(node)
-        factors = given.get("scale_factors")
+        factors = given.get("scale_factors") or []
         wanted = None if factors else per_dimension(given["output_size"], 3)
 
         def step(planes: Node, axes: list[int | None]) -> Node:
