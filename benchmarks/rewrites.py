@@ -18,7 +18,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 from torch._higher_order_ops.scan import scan
 from torch.export import Dim
-from torchvision.ops import deform_conv2d
+from torchvision.ops import deform_conv2d, nms, roi_align
 
 import xnnquant
 from benchmarks import instructions, measure, peers
@@ -34,6 +34,9 @@ VOLUMES = "volumes.volumes_to_planes"
 RESIZES = "resizing.resizes_to_matrices"
 CONTROL_FLOW = ".annotation.pipeline.open_control_flow"
 NORMS = "norms.keep_norms_in_the_delegate"
+COMPLEX = "complex_numbers.split_complex_tensors"
+DECOMPOSITIONS = "decompositions.decompose_missing_operators"
+ROI_ALIGN = "roi_align.expand_roi_align"
 PICKS = "picks.pick_whole_rows"
 MASKS = "masks.apply_masks_in_the_delegate"
 
@@ -144,6 +147,35 @@ def deformed(model: nn.Module, x: Tensor) -> Tensor:
     return deform_conv2d(x, model.a(x)[:, :18], model.deformable.weight, padding=1)
 
 
+def spectrogram(_model: nn.Module, x: Tensor) -> Tensor:
+    """Of one second at 16 kHz."""
+    return torch.stft(x.flatten(), 400, 160, window=torch.hann_window(400), return_complex=True).abs()[:, :CHANNELS]
+
+
+def vocoded(model: Between, x: Tensor) -> Tensor:
+    """From 64 frames of 129 bins."""
+    magnitudes, phases = (each.view(-1, CHANNELS)[:129] for each in (x.exp(), model.a(x)))
+    return torch.istft(torch.polar(magnitudes, phases), 256, 64, window=torch.hann_window(256)).view(-1, CHANNELS)
+
+
+def rotated(_model: nn.Module, x: Tensor) -> Tensor:
+    turns = torch.polar(torch.ones(64, 32), torch.arange(64.0)[:, None] / torch.arange(1, 33))
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (32, 2))) * turns).flatten(-2)
+
+
+def regions(x: Tensor, ratio: int) -> Tensor:
+    """Of 16 boxes, at 7 x 7."""
+    corners = x[0, :2, 0, :16].T.sigmoid() * 14
+    return roi_align(x, [torch.cat([corners, corners + 12], 1)], 7, sampling_ratio=ratio)
+
+
+def suppressed(_model: nn.Module, x: Tensor) -> Tensor:
+    """The best 100 of 1,024 boxes."""
+    rows = x.view(1024, 16)
+    boxes = torch.cat([rows[:, :2], rows[:, :2] + 0.2], 1)
+    return x.view(-1, CHANNELS)[nms(boxes, rows[:, 2], 0.5)[:100] // 4]
+
+
 CASES = {
     "SiLU": Case("activations.unify_activations", lambda _, x: F.silu(x)),
     "Hardsigmoid": Case("activations.unify_activations", lambda _, x: F.hardsigmoid(x)),
@@ -177,6 +209,14 @@ CASES = {
     "EmbeddingBag, mean": BagCase("bags.bags_to_lookups", lambda: Bags("mean"), (256,)),
     "EmbeddingBag, max": BagCase("bags.bags_to_lookups", lambda: Bags("max"), (256,)),
     "Deformable conv": Case("deformable.expand_deformable_convs", deformed),
+    "stft": Case(COMPLEX, spectrogram, TOKENS),
+    "polar and istft": Case(COMPLEX, vocoded, TOKENS),
+    "Complex product": Case(COMPLEX, rotated, TOKENS),
+    "roi_align": Case(ROI_ALIGN, lambda _, x: regions(x, 2)),
+    "roi_align, with samples by size": Case(ROI_ALIGN, lambda _, x: regions(x, -1)),
+    "nms": Case(".deploy.method.use_loops", suppressed, TOKENS),
+    "Rows by a mask": Case("selections.simplify_selections", lambda _, x: x[0, 0][x[0, 0, :, 0] > -9], TOKENS),
+    "cumprod": Case(DECOMPOSITIONS, lambda _, x: x.sigmoid().cumprod(1), SEQUENCE),
     "Sort": Case("sorting.sorts_to_topk", lambda _, x: x.sort().values, SEQUENCE),
     "Attention": Case(
         "attention.expand_attention", lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x), TOKENS

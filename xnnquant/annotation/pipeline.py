@@ -43,6 +43,7 @@ from xnnquant.graph.module_paths import mark_module_paths
 from xnnquant.graph.torch_private import release_graphs
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.lowering import LAYER_TAG
+from xnnquant.runtime.suppression import use_loops
 
 # A key of `GraphModule.meta`. It marks the body of a loop or a branch, on which torchao calls the quantizer too.
 IS_BODY = "xnnquant.is_body"
@@ -61,7 +62,10 @@ def plan(
     reviews: bool = True,
     before_rewrites: GraphEdit | None = None,
 ) -> None:
-    """Take the graphs of one program from export to a `Decision` for each operator, in place."""
+    """Take the graphs of one program from export to a `Decision` for each operator, in place.
+
+    With `reviews`, selectors that match nothing and calls that cannot run are refused.
+    """
     marks.mark_methods(graphs)
     resolvers = []
     for graph in graphs:
@@ -257,6 +261,8 @@ def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> 
             select_by_where(graph)
         separate_1d_weights(graph)
         copy_permutes(graph)
+        if graph.meta.get(marks.USER_LOWERS):
+            use_loops(graph)
         graph.recompile()
         return
     _move_to_weight_edges(graph, placement)

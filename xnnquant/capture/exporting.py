@@ -20,6 +20,7 @@ from xnnquant.capture.closures import rebind_functions
 from xnnquant.capture.fingerprint import Fingerprint, fingerprint_of
 from xnnquant.capture.samples import additive_masks
 from xnnquant.capture.signature import Flat, Signature, is_variable, split_call
+from xnnquant.capture.suppression import batched_nms_as_one_operator
 from xnnquant.errors import ModelError, summary
 from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.layouts import is_channels_last
@@ -29,6 +30,7 @@ from xnnquant.graph.quantized import is_quantization
 from xnnquant.graph.torch_private import GUARDS, call_structure, pytree
 from xnnquant.graph.tracing import any_batch_size
 from xnnquant.runtime.dtypes import require_usable_inputs
+from xnnquant.runtime.suppression import correct_counts
 
 Model = nn.Module | ExportedProgram
 FORWARD = "forward"  # the method of a program that has only one
@@ -141,6 +143,7 @@ def plain_layout(tensor: Tensor) -> Tensor:
 
 
 @any_batch_size()
+@batched_nms_as_one_operator()
 def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dynamic_shapes: Any) -> GraphModule:
     """An editable graph, without export's input guards: `Signature` checks inputs, with clearer messages."""
     dtypes = widening.other_dtypes(model) if is_exported(model) else ()
@@ -163,6 +166,7 @@ def export_graph(model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], dy
         delattr(graph, GUARDS)
     if isinstance(given, nn.Module) and not is_exported(given):
         note_shared_modules(graph, given)
+    correct_counts(graph)
     graph.recompile()
     if dtypes:
         widening.compute_in_float32(graph, dtypes)

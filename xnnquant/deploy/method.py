@@ -15,6 +15,7 @@ from xnnquant.runtime import bodies
 from xnnquant.runtime.core_forms import spell_in_core_operators
 from xnnquant.runtime.lowering import HALF_TAG
 from xnnquant.runtime.state import hold_state
+from xnnquant.runtime.suppression import use_loops
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Method:
             bodies.mark_branches(graph)
         else:  # ExecuTorch's partitioner never looks into a body, and the runtime has no quantized layers
             bodies.close_bodies(graph, aten.clone.default)
+        use_loops(graph)
         for node in filter(runs_half, graph.graph.nodes):
             node.meta["custom"] = {**node.meta.get("custom", {}), HALF_TAG: True}
         if not with_history:

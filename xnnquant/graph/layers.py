@@ -15,6 +15,7 @@ from xnnquant.graph.nodes import (
     inputs_among,
     is_float32,
     is_tensor,
+    is_torchvisions,
     operand,
     per_dimension,
     rank,
@@ -53,8 +54,7 @@ _WEIGHT_POSITION = {
 
 
 def is_deformable_conv(node: Node) -> bool:
-    """By its name, since the operator exists only once torchvision is imported."""
-    return node.op == "call_function" and getattr(node.target, "__name__", "") == "deform_conv2d.default"
+    return is_torchvisions(node, "deform_conv2d")
 
 
 def weight_of(node: Node) -> Node | None:

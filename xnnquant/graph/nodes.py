@@ -15,6 +15,11 @@ def calls(node: object, *targets: object) -> TypeGuard[Node]:
     return isinstance(node, Node) and node.op == "call_function" and node.target in targets
 
 
+def is_torchvisions(node: Node, name: str) -> bool:
+    """By its name, since the operator exists only once torchvision is imported."""
+    return node.op == "call_function" and str(node.target) == f"torchvision.{name}.default"
+
+
 def calls_to(module: GraphModule, *targets: object) -> list[Node]:
     """The calls of these operators in graph order, as a list that edits to the graph leave alone."""
     wanted = set(targets)

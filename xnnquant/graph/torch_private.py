@@ -8,9 +8,11 @@ from torch._dynamo.source import ConstantSource
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.ao.quantization.fx.utils import assert_and_get_unique_device
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
 from torchao.quantization.pt2e.export_utils import _EXPORTED_TRAINING_ATTR as TRAINING_FLAG
 from torchao.utils import _assert_and_get_unique_device
 
@@ -29,6 +31,12 @@ def call_on_fakes(mode: FakeTensorMode, target: Any, args: Any, kwargs: Any) -> 
     """As export does. Without Python's dispatcher, a kernel in C++ may fix a variable size at the example's."""
     with mode, enable_python_dispatcher(), torch.no_grad():
         return target(*args, **kwargs)
+
+
+def trace_on_fakes(mode: FakeTensorMode, function: Any, fakes: list[Any]) -> torch.fx.Graph:
+    """With the operators that export would record, and with the symbols that the fakes have."""
+    with mode, enable_python_dispatcher(), torch.no_grad():
+        return make_fx(function, pre_dispatch=True)(*fakes).graph
 
 
 def shares_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -75,6 +83,14 @@ def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
     """The least and, if it has one, the greatest value of an expression in `size`'s symbols."""
     bounds = size.node.shape_env.bound_sympy(expression)
     return int(bounds.lower) if bounds.lower.is_Integer else 0, int(bounds.upper) if bounds.upper.is_Integer else None
+
+
+def set_size_range(size: Any, most: int | None) -> None:
+    """Let a size that the data decides be anything from zero to `most`, whatever its operator has claimed."""
+    if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
+        ranges = size.node.shape_env.var_to_range
+        upper = ranges[size.node.expr].upper
+        ranges[size.node.expr] = ValueRanges(0, upper if most is None else min(upper, most))
 
 
 def new_variable_size(mode: FakeTensorMode, example: int) -> torch.SymInt:

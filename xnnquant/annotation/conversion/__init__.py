@@ -20,6 +20,7 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import is_tensor, operand, shape, symbolic_count
 from xnnquant.graph.tracing import exclusively
+from xnnquant.runtime.suppression import use_loops
 
 
 @exclusively
@@ -49,6 +50,7 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     enter_channels_last_in_float(module)
     if user_lowers:
         start_from_first_state(module)
+        use_loops(module)
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)
     attributes.pin_nested_bodies(module)

@@ -17,8 +17,10 @@ from xnnquant.annotation.rewrites import (
     branches,
     complex_numbers,
     copies,
+    decompositions,
     deformable,
     duplicates,
+    empty_batches,
     frames,
     in_place,
     layer_forms,
@@ -41,6 +43,8 @@ from xnnquant.annotation.rewrites import (
     refused_pools,
     regions,
     resizing,
+    roi_align,
+    selections,
     short_axes,
     shuffles,
     sizes,
@@ -109,6 +113,7 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     # 1. A pure graph, with one spelling for each layer, and all that folds into a weight.
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
+    selections.simplify_selections(module)
     complex_numbers.split_complex_tensors(module, trainable=trainable)
     bags.bags_to_lookups(module)
     deformable.expand_deformable_convs(module)
@@ -133,6 +138,9 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     pooling.unify_pooling(module)
     upsampling.lift_1d_upsampling(module)
     refused_pools.drop_idle_ceil_mode(module)
+    decompositions.decompose_missing_operators(module)
+    empty_batches.keep_batches_filled(module)
+    roi_align.expand_roi_align(module)
     upsampling.expand_nearest_upsampling(module)
     resizing.resizes_to_matrices(module)
     sorting.sorts_to_topk(module)

@@ -18,7 +18,8 @@ from xnnquant.graph.nodes import arguments, inputs_among, is_size, is_tensor, op
 from xnnquant.graph.torch_private import pytree
 
 _RANKINGS = {"topk", "sort", "argsort"}
-_PICKS = {"argmax", "argmin", "max", "min", "median", "mode", "kthvalue", "bucketize", "nms", "nonzero"}
+_PICKS = {"argmax", "argmin", "max", "min", "median", "mode", "kthvalue", "bucketize", "nonzero"}
+_PICKS |= {"nms", "batched_nms"}
 EXACT_TESTS = {"eq", "ne"}
 _TESTS = {*EXACT_TESTS, "gt", "ge", "lt", "le", "greater", "greater_equal", "less", "less_equal"}
 _LAYERS = ("linear", "conv", "mm", "matmul", "einsum", "embedding", "lstm", "gru", "rnn_", "attention")
