@@ -42,6 +42,7 @@ from xnnquant.graph.layers import Layer
 from xnnquant.graph.module_paths import mark_module_paths
 from xnnquant.graph.torch_private import release_graphs
 from xnnquant.graph.tracing import same_random_numbers
+from xnnquant.runtime.kernel_check import require_kernels
 from xnnquant.runtime.lowering import LAYER_TAG
 from xnnquant.runtime.suppression import use_loops
 
@@ -73,6 +74,8 @@ def plan(
         resolvers.append(flow.call_transform_hook())
     if reviews:
         review_selectors(resolvers, must_match=True)
+        for graph in graphs:
+            require_kernels(graph)
     for graph in graphs:
         decide(settings, graph)
 

@@ -127,9 +127,7 @@ def test_a_script_trains_the_layers_around_a_loop():
     assert least_sqnr(model, lower(convert_pt2e(prepared), inputs), [inputs]) > 30
 
 
-def test_a_loop_that_executorch_lacks_is_quantized_and_named_by_lowering():
+def test_a_loop_that_executorch_lacks_is_refused():
     model, samples = around(repeated), draws(6, 1, 16, count=4)
-    result = xnnquant.quantize(model, samples[0], samples)
-    assert sqnr(model(*samples[0]), result.module(*samples[0])) > 30
-    with pytest.raises(xnnquant.ProgramError, match="while_loop"):
-        result.to_pte()
+    with pytest.raises(xnnquant.ModelError, match=r"while_loop.*as a scan"):
+        xnnquant.quantize(model, samples[0], samples)

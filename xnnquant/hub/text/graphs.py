@@ -14,13 +14,12 @@ from xnnquant.capture.reference import Reference
 from xnnquant.capture.signature import Flat
 from xnnquant.deploy.verification.truth import Truth, ask_the_model
 from xnnquant.engine.calibration.dataset import Dataset
-from xnnquant.errors import ModelError, ProgramError
+from xnnquant.errors import ModelError
 from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.nodes import aten, calls, calls_to, operand
 from xnnquant.graph.quantized import is_quantization
 from xnnquant.hub.text.cached import CachedModel
 from xnnquant.hub.text.state import make_buffers
-from xnnquant.runtime.kernel_check import missing_kernels
 from xnnquant.runtime.targets import Call
 
 LONGEST_CHUNK = 256  # the program reserves memory for a chunk's attention to the whole context
@@ -55,15 +54,6 @@ def capture_cached(model: Any, limits: Limits) -> Captured:
         return capture(cached, tuple(example), ({1: Dim.DYNAMIC(max=limits.chunk)}, None), is_private=True)
     except ModelError as error:
         raise ModelError(f"{type(model).__name__} is not supported. {str(error).splitlines()[0]}") from error
-
-
-def require_kernels(model: Any, graph: GraphModule) -> None:
-    try:
-        cause = f"ExecuTorch has no kernel for {', '.join(missing)}." if (missing := missing_kernels(graph)) else None
-    except ProgramError as error:
-        cause = str(error).splitlines()[0]
-    if cause:
-        raise ModelError(f"{type(model).__name__} is not supported. {cause}")
 
 
 @torch.no_grad()

@@ -37,13 +37,9 @@ def rewired(model: Any) -> tuple[Any, notes.Experts | None]:
     return copy, notes.Experts.of(experts)
 
 
-def plan(
-    model: Any, decoder: GraphModule, settings: Settings, max_bytes: int | None, beside: Sequence[GraphModule] = ()
-) -> None:
+def plan(decoder: GraphModule, settings: Settings, max_bytes: int | None, beside: Sequence[GraphModule] = ()) -> None:
     """Give the decoder its smallest precisions. Refuses it if it cannot run, or not fit with the graphs `beside`."""
     pipeline.plan(settings, [*beside, decoder])
-    for graph in (*beside, decoder):
-        graphs.require_kernels(model, graph)
     weight_widths.start_from_four_bits(FORWARD, decoder)
     pipeline.decide(settings, decoder)
     if max_bytes is not None:

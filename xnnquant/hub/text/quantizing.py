@@ -147,7 +147,7 @@ def _text_task(
         rewired, experts = preparation.rewired(loaded)
     with progress.stage("Exporting"):
         captured = graphs.capture_cached(rewired, limits)
-        preparation.plan(loaded, captured.graph, settings, max_bytes)
+        preparation.plan(captured.graph, settings, max_bytes)
     give_back_memory()
     parts = text_parts(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
     dataset = decoder_dataset(_samples(parts.fitted), _samples(parts.judging), device)

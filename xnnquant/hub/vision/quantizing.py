@@ -107,7 +107,7 @@ def _picture_task(
     with progress.stage("Exporting"):
         seeing = encoder.capture(first)
         joined = decoder.capture_joined(rewired, limits, looks_ahead)
-        preparation.plan(loaded, joined.graph, settings, max_bytes, beside=[seeing.graph])
+        preparation.plan(joined.graph, settings, max_bytes, beside=[seeing.graph])
     give_back_memory()
     count = preparation.window_count(loaded) if has_a_limit else preparation.FEWEST_WINDOWS
     dataset, choosing, reported = _data(loaded, tile, chosen, features, count, limits, looks_ahead, device)
