@@ -68,13 +68,13 @@ def test_a_loop_runs_between_quantized_layers(flow, loop, chosen):
 
 @pytest.mark.slow
 def test_a_loop_of_static_convs_keeps_the_guards():
-    """A pool between two static layers, a softmax over the width, and a dynamic linear on a feature map."""
+    """A pool between two static layers, a softmax over the width, a dynamic linear on a feature map, and a 4-D max."""
 
     def forward(m, x):
         def step(state, frame):
             y = m.b(F.max_pool2d(m.a(torch.cat([state, frame], 1)), 3, 1, 1))
             y = (y.softmax(-1) + m.rows(y)).tanh()
-            return y, y.mean((2, 3))
+            return y, y.max(1).values
 
         return scan(step, torch.zeros(1, 8, 8, 8), x)
 

@@ -14,6 +14,7 @@ from tests.kit import (
     STATIC,
     OneInputNet,
     calibrate,
+    conv,
     everywhere,
     layers_outside,
     least_sqnr,
@@ -21,6 +22,7 @@ from tests.kit import (
     precisions,
 )
 from xnnquant.capture import recurrent_layers
+from xnnquant.runtime.summary import summarize
 
 LAYERS = {
     "LSTM": lambda: nn.LSTM(16, 16, 2, bidirectional=True),
@@ -87,6 +89,18 @@ def test_a_state_comes_in_and_goes_out_with_the_batch_first():
     assert "dynamic" in precisions(result.module)["rnn.weight_hh_l0"]
     restored = pickle.loads(pickle.dumps(result))
     assert least_sqnr(model, restored.to_pte(), [sample(1, 7), sample(4, 50), sample(2, 1)]) > 33
+
+
+@pytest.mark.slow
+def test_a_line_of_text_may_have_any_width():
+    def forward(m, x):
+        return m.rnn(m.features(x).relu().mean(2).transpose(1, 2))[0]
+
+    model = OneInputNet(forward, features=conv(1, 16), rnn=nn.GRU(16, 16, batch_first=True))
+    samples = [(torch.randn(1, 1, 4, width),) for width in (20, 9, 40, 3)]
+    program = xnnquant.quantize(model, samples[0], samples, dynamic_shapes=up_to(40, dim=3)).to_pte()
+    assert "aten::mean" not in summarize(program).operators_outside
+    assert least_sqnr(model, program, samples) > 33
 
 
 @pytest.mark.slow

@@ -56,11 +56,12 @@ from xnnquant.annotation.rewrites import (
     volumes,
 )
 from xnnquant.annotation.rewrites.bodies import has_weights, replace_items
-from xnnquant.graph import history, marks
+from xnnquant.graph import attributes, history, marks
 from xnnquant.graph.constants import fold_constants
-from xnnquant.graph.control_flow import MAP, SCAN
+from xnnquant.graph.control_flow import MAP, SCAN, replay_loop
 from xnnquant.graph.editing import Builder, editable_calls, tidy
 from xnnquant.graph.marks import mark_constants
+from xnnquant.graph.nodes import calls_to, operand
 
 
 def normalize(module: GraphModule, *, trainable: bool = False) -> None:
@@ -194,3 +195,8 @@ def rewrite_float_operators(module: GraphModule) -> None:
     for node in module.graph.nodes:  # an operator's result has kept its name, and now keeps its row in the report
         if node.name in decisions:
             node.meta.setdefault(marks.DECISION, decisions[node.name])
+    for loop in calls_to(module, replay_loop):
+        body = attributes.fetch(module, operand(loop).target)
+        rewrite_float_operators(body)
+        movement.copy_permutes(body)
+        body.recompile()

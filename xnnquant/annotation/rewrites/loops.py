@@ -25,7 +25,6 @@ from xnnquant.annotation.rewrites.bodies import (
     store_body,
 )
 from xnnquant.annotation.rewrites.bounds import crop, pad_to_bound, padding_positions
-from xnnquant.annotation.rewrites.movement import copy_permutes
 from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.control_flow import MAP, SCAN, record_loop, replay_loop
@@ -269,7 +268,6 @@ def _open(emit: Builder, loop: Loop) -> list[Node]:
     body = loop.body
     for copy in calls_to(body, aten.clone.default):  # closing adds those that are needed, outside the delegate
         bypass(copy, operand(copy))
-    copy_permutes(body)
     fakes = _fake_results(loop, results_of(body))
     for layer in layers(body):
         if rank(layer.input) == 1:  # the steps are joined along the first dimension

@@ -5,7 +5,8 @@ channel, and its maximum or mean is a pool over the height. Also:
 
     min(x) = -max(-x)        sum(x) = n mean(x)        |x| = sqrt(sum(x x))
 
-A mean over a feature map's channels is a pointwise conv, which needs no transposes.
+A mean over a feature map's channels is a pointwise conv, which needs no transposes. One over its height, where its
+width varies, is an average pool.
 """
 
 import math
@@ -53,6 +54,8 @@ def reduce_in_the_delegate(module: GraphModule) -> None:
             _convolve_channels(Builder(module, node), node)
         elif has_fixed_sizes(node) and _is_slow_sum(node):
             _pool_sum(Builder(module, node), node)
+        elif _is_mean(node) and operand(node) in feature_maps and _is_over_the_height_of_a_strip(node):
+            _pool_height(Builder(module, node), node)
 
 
 def maximum_of_rows(emit: Builder, rows: Node) -> Node:
@@ -126,6 +129,17 @@ def _pool_sum(emit: Builder, node: Node) -> None:
     if not _is_mean(node):
         result = emit(aten.mul.Tensor, result, emit.scalar(_length(node), result))
     emit.replace(emit.reshape(result, shape(node)))
+
+
+def _is_over_the_height_of_a_strip(node: Node) -> bool:
+    _, channels, _, width = shape(operand(node))
+    return _reduced_axes(node) == [2] and isinstance(channels, int) and not isinstance(width, int)
+
+
+def _pool_height(emit: Builder, node: Node) -> None:
+    window = [_length(node), 1]
+    pooled = emit(aten.avg_pool2d.default, operand(node), window, window, [0, 0], False, False)
+    emit.replace(emit.reshape(pooled, _result_sizes(emit, node)))
 
 
 def _convolve_channels(emit: Builder, node: Node) -> None:
