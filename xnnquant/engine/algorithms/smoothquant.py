@@ -60,6 +60,8 @@ def apply(module: GraphModule, statistics: ByTensor, *, is_forced: bool, is_stri
     folded = set()
     if statistics:
         for group in find_groups(module):
+            if any(layer.input not in group.tensors for layer in group.consumers):
+                continue  # a layer may be in two groups, and the first has put a multiply before it
             if not group.obstacle:
                 folded.update(group.producers)
                 smoother.fold(group)
