@@ -9,7 +9,8 @@ import torch
 
 from tests.hub import pretrained_kit as kit
 from tests.hub.pretrained_kit import answer, opened, peft, saved, sentence_transformers, timm, transformers
-from xnnquant import ConfigError, ModelError
+from tests.kit import sqnr
+from xnnquant import ConfigError, ModelError, Recovery, quantize_pretrained
 
 SMALL = {"size": {"height": 32, "width": 32}}
 CROPPED = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}
@@ -61,6 +62,15 @@ def test_a_model_of_timm_at_another_size(labels, tmp_path):
     assert pretrained.files() == ({"labels.txt": b"red\ngreen\nblue\n"} if labels else {})
 
 
+def test_a_large_photo_is_read_as_the_library_reads_it(tmp_path):
+    model = kit.timm_model(tmp_path)
+    kit.photo(size=(1440, 720)).save(tmp_path / "large.jpg")
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    pretrained = opened(tmp_path)
+    (found,) = pretrained.inputs(pretrained.encode(tmp_path / "large.jpg"))
+    assert sqnr(transform(kit.Image.open(tmp_path / "large.jpg")), found[0]) > 30
+
+
 def test_a_vision_transformer_takes_another_size(tmp_path):
     kit.timm_model(tmp_path / "timm", "test_vit", img_size=32, depth=1)
     model = transformers.ViTForImageClassification(transformers.ViTConfig(**VIT))
@@ -109,12 +119,27 @@ def test_other_models_for_pictures(kind, outputs, advice, tmp_path):
     assert re.search(advice, pretrained.usage[1])
 
 
+@pytest.mark.slow
+def test_a_layer_in_two_groups_of_channels_is_smoothed_once():
+    """SegFormer reshapes between tokens and maps, which the search for groups can follow only one way."""
+    model = picture_model("segmentation").eval()
+    processor = transformers.ViTImageProcessor(**SMALL)
+    photos = [kit.photo(number) for number in range(4)]
+    result = quantize_pretrained(model, photos, processor=processor, recovery=Recovery(smooth=True))
+    pixels = processor(images=photos[0], return_tensors="pt").pixel_values
+    assert sqnr(model(pixels).logits, result.module(pixels)) > 20
+
+
 @pytest.mark.parametrize("pooling", ["mean", "cls", "max", "lasttoken"])
 def test_an_embedder_pools_projects_and_normalizes(pooling, tmp_path):
     whole = kit.embedder(tmp_path, pooling)
     pretrained = opened(saved(tmp_path / "whole", whole))
     for text in kit.TEXTS[0], " ".join(kit.TEXTS):  # the second is cut
         assert_close(answer(pretrained, text), whole.encode([text], convert_to_tensor=True))
+
+
+def test_an_embedder_with_fewer_positions_than_its_tokenizer_allows(tmp_path):
+    assert opened(kit.embedder(tmp_path, family="mpnet")).context == 38
 
 
 def test_a_prompt_is_named_and_left_out_of_the_pooling(tmp_path):

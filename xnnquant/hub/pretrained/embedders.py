@@ -11,8 +11,8 @@ from xnnquant.errors import ModelError
 from xnnquant.hub import adapters, loading
 from xnnquant.hub.pretrained.checkpoints import Checkpoint, import_extra, stored_json
 from xnnquant.hub.pretrained.model import Around
-from xnnquant.hub.pretrained.sentences import SENTENCES
 
+_PROBE = "Where is Rome?"
 _LATER_MODULES = ("Pooling", "Dense", "Normalize", "LayerNorm", "Dropout")
 _MEAN_POOLING = (
     "The model does not say how to pool its tokens, so the program takes their mean, as sentence-transformers does. "
@@ -66,11 +66,11 @@ def load(checkpoint: Checkpoint, tokenizer: Any) -> Embedder:
     tokenizer = loading.load_tokenizer(tokenizer or first.tokenizer, encoder, None)
     prompt = whole.prompts.get(whole.default_prompt_name) or ""
     pools_prompts = all(getattr(module, "include_prompt", True) for module in later)
-    skipped = 0 if pools_prompts else whole.preprocess(SENTENCES[:1], prompt=prompt).get("prompt_length", 0)
+    skipped = 0 if pools_prompts else whole.preprocess([_PROBE], prompt=prompt).get("prompt_length", 0)
     module = _Embedding(encoder, [copy.deepcopy(each).to("cpu", torch.float32) for each in later], int(skipped))
     module.width = whole.truncate_dim
     module.similarity = whole.similarity_fn_name
-    _require_the_same(whole, module, tokenizer(prompt + SENTENCES[0], truncation=True, return_tensors="pt"))
+    _require_the_same(whole, module, tokenizer(prompt + _PROBE, truncation=True, return_tensors="pt"))
     prompts = [f"{text!r} for a {name}" for name, text in whole.prompts.items() if text and text != prompt]
     notes = [f"The model has other prefixes too: {', '.join(prompts)}."] if prompts else []
     if prompts and not pools_prompts:
@@ -126,7 +126,7 @@ def _require_all_weights(encoder: Any, name: str, subfolder: str) -> None:
 def _require_the_same(whole: Any, module: _Embedding, tokens: Any) -> None:
     """A model may also wrap its texts in a chat, or read another of the encoder's layers."""
     was_training = whole.training
-    expected = whole.encode(SENTENCES[:1], convert_to_tensor=True, show_progress_bar=False).float().cpu()
+    expected = whole.encode([_PROBE], convert_to_tensor=True, show_progress_bar=False).float().cpu()
     whole.train(was_training)
     found = module(tokens["input_ids"], torch.ones_like(tokens["input_ids"]))
     if expected.shape != found.shape or functional.cosine_similarity(expected, found).min() < 0.999:

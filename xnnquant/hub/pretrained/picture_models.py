@@ -21,6 +21,7 @@ from xnnquant.hub.vision import drawing
 from xnnquant.hub.vision.pictures import import_pillow, read_picture
 
 _MOST_PICTURES = 96  # a rule of thumb: more take longer, and gain little
+_OVERSAMPLING = 2  # a photo is decoded at least so much finer than it is needed, so the library's filter still decides
 
 
 class _Loaded(NamedTuple):
@@ -76,7 +77,8 @@ class PictureModel(Pretrained):
         self.usage = [f"Before the call: {self._advice()}", f"After the call: {after}"]
 
     def encode(self, source: Any) -> Tensor:
-        return self._preprocessing.frame(read_picture(source))
+        least_side = _OVERSAMPLING * max(self._preprocessing.framing.scaled)
+        return self._preprocessing.frame(read_picture(source, least_side))
 
     def inputs(self, encoded: Tensor) -> Inputs:
         return (encoded if self._takes_frames else self._preprocessing.normalization.of(encoded).contiguous(),)

@@ -35,8 +35,11 @@ def is_picture(item: object) -> bool:
     return isinstance(item, str | os.PathLike | Tensor | np.ndarray | import_pillow().Image)
 
 
-def read_picture(source: Any) -> Any:
-    """A file, a Pillow image or an array of bytes, as a viewer shows it: upright, in sRGB, and on white."""
+def read_picture(source: Any, least_side: int | None = None) -> Any:
+    """A file, a Pillow image or an array of bytes, as a viewer shows it: upright, in sRGB, and on white.
+
+    With `least_side`, a large JPEG file may come out smaller, which takes a fraction of the time.
+    """
     pillow = import_pillow()
     if not is_picture(source):
         raise ConfigError(f"A picture must be a path, a Pillow image or an array, and is a {type(source).__name__}.")
@@ -45,6 +48,8 @@ def read_picture(source: Any) -> Any:
     name = "this Pillow image" if isinstance(source, pillow.Image) else os.fspath(source)
     try:
         with contextlib.nullcontext(source) if isinstance(source, pillow.Image) else pillow.open(source) as opened:
+            if least_side and opened is not source:
+                opened.draft(None, (least_side, least_side))
             return _as_seen(opened)
     except pillow.UnidentifiedImageError as error:
         what = "is not a picture that Pillow reads" if os.path.getsize(name) else "is empty"
