@@ -8,6 +8,7 @@ from torch.export import Dim
 import xnnquant
 from tests.kit import QAT, OneInputNet, chain, everywhere
 from xnnquant import ModelError
+from xnnquant.cli import main
 from xnnquant.runtime import kernel_check
 
 EXAMPLE = (torch.randn(4, 4),)
@@ -78,3 +79,11 @@ def test_common_operators_are_not_tried():
     layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
     xnnquant.prepare(chain(nn.Conv1d(4, 4, 1), nn.GroupNorm(2, 4), nn.SiLU(), layer), (torch.randn(1, 4, 4),))
     assert tried == kernel_check._KNOWN_TO_RUN
+
+
+def test_the_command_refuses_it_too(tmp_path, capsys):
+    model = ending_in(lambda x: x.repeat_interleave(counts(x), 0))
+    torch.export.save(torch.export.export(model, EXAMPLE), tmp_path / "model.pt2")
+    assert main(["quantize", str(tmp_path / "model.pt2"), "-o", str(tmp_path / "model.pte")]) != 0
+    assert "'tail' calls aten.repeat_interleave" in capsys.readouterr().err
+    assert not (tmp_path / "model.pte").exists()

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.export import Dim
 
 import xnnquant
 from tests.kit import Net, chain, conv, least_sqnr, program_of, run
@@ -74,3 +75,20 @@ def test_slices_of_rows_that_a_mask_picks():
     program = program_of("own", model, [candidates(12) for _ in range(4)])
     for sample in (candidates(12), candidates(12, best=0.35), candidates(12, best=0.0)):
         torch.testing.assert_close(run(program, sample)[1:], model(*sample)[1:])
+
+
+class OnAnyBoxes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(4, 4)
+
+    def forward(self, boxes, scores):
+        return self.fc(boxes), ops.nms(boxes, scores, 0.4)
+
+
+@pytest.mark.slow
+def test_a_variable_count_of_boxes():
+    model, samples = OnAnyBoxes().eval(), [candidates(count)[1:3] for count in (20, 30, 9, 40)]
+    program = program_of("own", model, samples, dynamic_shapes=({0: Dim.DYNAMIC(max=50)},) * 2)
+    for sample in samples:
+        assert run(program, sample)[1].tolist() == model(*sample)[1].tolist()

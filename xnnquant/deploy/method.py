@@ -39,7 +39,7 @@ class Method:
             bodies.mark_branches(graph)
         else:  # ExecuTorch's partitioner never looks into a body, and the runtime has no quantized layers
             bodies.close_bodies(graph, aten.clone.default)
-        use_loops(graph)
+        use_loops(graph, {axis: size.largest for axis, size in self.signature.variable_axes().items()})
         for node in filter(runs_half, graph.graph.nodes):
             node.meta["custom"] = {**node.meta.get("custom", {}), HALF_TAG: True}
         if not with_history:

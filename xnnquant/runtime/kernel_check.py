@@ -148,6 +148,8 @@ def _fault(nodes: Sequence[Node]) -> str | None:
     try:
         HOST.run(program, [Call("forward", list(tensors))])
     except ProgramError as error:
+        if operator_name(nodes[0].target).startswith("fft_"):
+            return "which ExecuTorch lacks in this form. Give the transform a fixed size."
         dtypes = {tensor.dtype for tensor in _tensors([*nodes, *nodes[0].all_input_nodes])}
         if unusual := sorted(map(str, dtypes - _PLAIN_DTYPES)):
             return f"whose kernel in ExecuTorch does not take {' or '.join(unusual)}. Compute it in float32 or int64."

@@ -11,6 +11,7 @@ A graph keeps torchvision's operator until it is exported for lowering, since th
 import functools
 import math
 import operator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.errors import ModelError
 from xnnquant.graph.editing import bypass
-from xnnquant.graph.nodes import arguments, aten, bound_of, calls, is_torchvisions, operand, shape
+from xnnquant.graph.nodes import arguments, aten, bound_of, calls, is_tensor, is_torchvisions, operand, shape
 from xnnquant.graph.torch_private import assume, set_size_range
 
 _STRUCK_OUT = -math.inf
@@ -58,9 +59,15 @@ def correct_counts(module: GraphModule) -> None:
                 test.update_arg(1, 0)
 
 
-def use_loops(module: GraphModule) -> None:
-    """Let the next export of this graph write the loops."""
+def use_loops(module: GraphModule, largest: Mapping[tuple[int, int], int | None] | None = None) -> None:
+    """Let the next export of this graph write the loops.
+
+    `largest` has the bound of each variable size, by its input's position and its dimension. By default, export's.
+    """
     found = list(filter(is_suppression, module.graph.nodes))
+    if not found:
+        return
+    _state_bounds(module, _exported_bounds(module) if largest is None else largest)
     for node in found:
         given = arguments(node)
         limit = most_read(node)
@@ -70,8 +77,27 @@ def use_loops(module: GraphModule) -> None:
         node.args = *list(given.values())[:2], given.get("idxs"), given["iou_threshold"], limit
         node.kwargs = {}
         node.target = nms
-    if found:
-        module.recompile()
+    module.recompile()
+
+
+def _exported_bounds(module: GraphModule) -> dict[tuple[int, int], int | None]:
+    return {
+        (position, dim): bound_of(size)
+        for position, source in enumerate(module.graph.find_nodes(op="placeholder"))
+        for dim, size in enumerate(shape(source) if is_tensor(source) else ())
+        if not isinstance(size, int)
+    }
+
+
+def _state_bounds(module: GraphModule, largest: Mapping[tuple[int, int], int | None]) -> None:
+    """The loop's arrays have the largest size, and export applies some bounds only after it has traced."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    call = module.graph.call_function
+    with module.graph.inserting_before(inputs[-1].next):
+        for (position, dim), most in largest.items():
+            if most is not None:
+                fits = call(operator.le, (call(aten.sym_size.int, (inputs[position], dim)), most))
+                call(aten._assert_scalar.default, (fits, "an input is larger than its bound"))
 
 
 def most_read(node: Node) -> int | None:
