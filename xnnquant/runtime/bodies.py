@@ -240,11 +240,11 @@ class _Stretch:
         for index, source in enumerate(inputs):
             copies[source] = graph.placeholder(f"input_{index}")
             copies[source].meta["val"] = value(source)
-        modules = {}
+        modules: dict[str, GraphModule] = {}
 
         def copy_of(source: Node) -> Node:
             if self._is_module(source):
-                modules[source.target] = attributes.fetch(self._module, source.target)
+                modules[str(source.target)] = attributes.fetch(self._module, source.target)
                 return graph.node_copy(source)
             return copies[self._stand_ins.get(source, source)]
 

@@ -193,7 +193,9 @@ def _as_loop(recurrence: _Recurrence, projected: Node, state: State) -> loops.Lo
     from_input = loops.new_input(body, value(projected).new_empty(shape(projected)[1:]))
     inputs = {each: loops.new_input(body, value(each)) for each in weights}
     output = body.graph.output([])
-    inner = _Recurrence(recurrence.step, inputs[recurrence.weight], *map(inputs.get, recurrence[2:]))
+    bias = inputs[recurrence.bias] if recurrence.bias else None
+    projection = inputs[recurrence.projection] if recurrence.projection else None
+    inner = _Recurrence(recurrence.step, inputs[recurrence.weight], bias, projection)
     emit = Builder(body, output)
     advanced = inner.advance(emit, from_input, inner.from_state(emit, carries), carries)
     output.args = ([*advanced, advanced[0]],)
