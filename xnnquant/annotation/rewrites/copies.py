@@ -177,7 +177,7 @@ def _gather_rows(emit: Builder, node: Node) -> None:
     if all(str(sizes[axis]) == "1" for axis in others):
         emit.replace(emit(aten.index_select.default, source, dim, emit(aten.reshape.default, operand(index), [-1])))
     elif same_sizes(tuple(sizes), shape(node)[: dim + 1] + (1,) * (rank(node) - dim - 1)):
-        emit.replace(_rows_of_each_list(emit, source, dim, operand(index)))
+        emit.replace(_rows_of_each_list(emit, source, dim, operand(index), dim - rank(node)))
     elif dim == rank(node) - 1:
         _gather_for_all_heads(emit, node, sizes)
 
@@ -188,20 +188,24 @@ def _gather_for_all_heads(emit: Builder, node: Node, sizes: list[int]) -> None:
     repeated = next(axis for axis, size in enumerate(sizes) if str(size) != "1")
     if same_sizes(tuple(sizes[repeated:]), shape(node)[repeated:]):
         order = [*range(repeated, rank(node)), *range(repeated)]
-        rows = _rows_of_each_list(emit, emit.permute(source, order), rank(node) - 1 - repeated, operand(index))
+        rows = _rows_of_each_list(emit, emit.permute(source, order), rank(node) - 1 - repeated, operand(index), -1)
         emit.replace(emit.permute(rows, [order.index(axis) for axis in range(rank(node))]))
 
 
-def _rows_of_each_list(emit: Builder, source: Node, dim: int, picks: Node) -> Node:
-    """The axes before `dim` tell the lists apart, and each list has its own `picks`."""
+def _rows_of_each_list(emit: Builder, source: Node, dim: int, picks: Node, axis: int) -> Node:
+    """The axes before `dim` tell the lists apart, and each list has its own `picks`, along their `axis`."""
     sizes = emit.sizes(source)
     lists = emit.product(sizes[:dim])
     rows = emit.reshape(source, [emit.product(sizes[: dim + 1]), *sizes[dim + 1 :]])
     starts = emit(aten.mul.Tensor, emit(aten.arange.default, lists, device=value(picks).device), sizes[dim])
-    picks = emit(aten.reshape.default, picks, [lists, -1])
+    count = emit.sizes(picks)[axis]
+    picks = emit(aten.reshape.default, picks, [lists, count])
     positions = emit(aten.add.Tensor, picks, emit(aten.unsqueeze.default, starts, 1))
-    picked = emit(aten.index_select.default, rows, 0, emit(aten.reshape.default, positions, [-1]))
-    return emit.reshape(picked, [*sizes[:dim], emit.sizes(picks)[1], *sizes[dim + 1 :]])
+    if rank(rows) == 2 and symbolic_count(shape(positions)) == 2:  # lowering would overrate a view from one list
+        picked = emit(aten.embedding.default, rows, positions)
+    else:
+        picked = emit(aten.index_select.default, rows, 0, emit(aten.reshape.default, positions, [-1]))
+    return emit.reshape(picked, [*sizes[:dim], count, *sizes[dim + 1 :]])
 
 
 def _drop_empty_mask(emit: Builder, node: Node) -> None:
