@@ -176,7 +176,8 @@ def _row_norm(emit: Builder, node: Node, rows: Node) -> Node:
 
 def _group_norm(emit: Builder, node: Node) -> Node:
     given, source = arguments(node), operand(node)
-    batch, channels, *sides = emit.sizes(source)
+    batch, _, *sides = emit.sizes(source)
+    channels = shape(source)[1]
     if len(sides) > 2:
         source = emit.reshape(source, [batch, channels, emit.product(sides)])
     groups = given.get("num_groups", channels)
@@ -201,13 +202,16 @@ def _group_norm(emit: Builder, node: Node) -> Node:
 
 def _group_means(emit: Builder, source: Node, groups: int) -> Node:
     """As [batch, groups, 1]."""
-    batch, channels, length, *_ = emit.sizes(source)
+    batch, _, length, *_ = emit.sizes(source)
+    channels = shape(source)[1]
     if rank(source) == 4:
         means = emit(aten.mean.dim, source, [2, 3], True)
     else:  # the portable sum is vectorized, takes any length, and needs no transposes
         sums = emit(aten.sum.dim_IntList, source, [2], True)
-        is_fixed = isinstance(length, int)
-        count = emit.scalar(length, sums) if is_fixed else emit(aten.full.default, [1], length, dtype=torch.float32)
+        if isinstance(length, int):
+            count = emit.scalar(length, sums)
+        else:
+            count = emit(aten.full.default, [1], length, dtype=torch.float32)
         means = emit(aten.div.Tensor, sums, count)
     means = emit.reshape(means, [batch, groups, channels // groups])
     return means if groups == channels else _row_means(emit, means)
