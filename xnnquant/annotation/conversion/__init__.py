@@ -37,8 +37,8 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
     if user_lowers:
         select_by_where(module)
     separate_1d_weights(module)
+    rewrite_float_operators(module)  # its fixed weights need keys too
     separate_cache_keys(module, float_weights, from_other_programs=user_lowers)
-    rewrite_float_operators(module)
     copy_permutes(module)
     separate_layers_of_loops(module)
     insert_barriers(module)
