@@ -38,6 +38,11 @@ COMPLEX = "complex_numbers.split_complex_tensors"
 DECOMPOSITIONS = "decompositions.decompose_missing_operators"
 ROI_ALIGN = "roi_align.expand_roi_align"
 PICKS = "picks.pick_whole_rows"
+POOLS = "refused_pools.rewrite_refused_pools"
+ROWS = "variable_resizes.resize_by_rows"
+SOFTMAXES = "softmax.take_softmaxes_into_the_delegate"
+REDUCTIONS = "reductions.reduce_in_the_delegate"
+COPIES = "copies.avoid_portable_copies"
 MASKS = "masks.apply_masks_in_the_delegate"
 
 
@@ -62,6 +67,7 @@ class Case:
     function: Callable[..., Tensor]
     shape: tuple[int, ...] = IMAGE
     has_variable_length: bool = False
+    has_variable_sides: bool = False
     instead: Any = mock.DEFAULT  # what takes the function's place, if a program cannot do without it
     in_plugin_flow: bool = False
 
@@ -176,6 +182,11 @@ def suppressed(_model: nn.Module, x: Tensor) -> Tensor:
     return x.view(-1, CHANNELS)[nms(boxes, rows[:, 2], 0.5)[:100] // 4]
 
 
+def decoded_boxes(_: nn.Module, x: Tensor) -> Tensor:
+    centres, sizes = x.reshape(1, -1, 4).chunk(2, -1)
+    return torch.cat([centres - sizes, centres + sizes], -1).reshape(x.shape)
+
+
 CASES = {
     "SiLU": Case("activations.unify_activations", lambda _, x: F.silu(x)),
     "Hardsigmoid": Case("activations.unify_activations", lambda _, x: F.hardsigmoid(x)),
@@ -255,13 +266,27 @@ CASES = {
         instead=lambda _: False,
     ),
     "Gather for all heads": Case(
-        "copies.avoid_portable_copies",
+        COPIES,
         lambda _, x: x.gather(3, x[0, 0].long().clamp(0, 63).expand(TOKENS)),
         TOKENS,
     ),
     "Softplus": Case("logarithms.spell_out_logarithms", lambda _, x: F.softplus(x), TOKENS),
     "Mish": Case("logarithms.spell_out_logarithms", lambda _, x: F.mish(x)),
     "log1p": Case("logarithms.spell_out_logarithms", lambda _, x: x.abs().log1p(), SEQUENCE),
+    "Softmax over 16 bins": Case(SOFTMAXES, lambda _, x: x.view(1, 4, 16, -1).transpose(1, 2).softmax(1).view(IMAGE)),
+    "Log-softmax": Case(SOFTMAXES, lambda _, x: x.log_softmax(-1), TOKENS),
+    "Power of 1.5": Case("powers.spell_out_powers", lambda _, x: x.abs() ** 1.5, TOKENS),
+    "Maximum and mean of the channels": Case(REDUCTIONS, lambda _, x: x * x.amax(1, True) - x.abs().mean(1, True)),
+    "Roll and flip": Case(COPIES, lambda _, x: x.roll(3, 3).flip(2)),
+    "Decoding of boxes": Case("short_axes.put_short_axes_first", decoded_boxes, TOKENS),
+    "Pixel shuffle": Case("shuffles.shuffle_whole_pixels", lambda _, x: F.pixel_shuffle(torch.cat([x] * 4, 1), 2)),
+    "Nearest upsampling at variable sides": Case(ROWS, lambda _, x: F.interpolate(x, None, 2), has_variable_sides=True),
+    "Bilinear upsampling at variable sides": Case(
+        ROWS, lambda _, x: F.interpolate(x, None, 2, "bilinear"), has_variable_sides=True
+    ),
+    "Max pool with ceil_mode at variable sides": Case(
+        POOLS, lambda _, x: F.max_pool2d(x, 3, 2, ceil_mode=True), has_variable_sides=True
+    ),
     "Long lookup": LookupCase(".runtime.lowering.scale_rows_in_the_delegate", lambda _, x: x, (1, 256)),
     "Camera frame": StemCase(
         "frames.read_frames_in_place", lambda m, x: m.conv((x.permute(2, 0, 1)[None] / 255 - 0.45) / 0.22), FRAME
@@ -276,6 +301,8 @@ def program(case: Case, sample: Tensor, *, is_rewritten: bool) -> bytes:
     torch.manual_seed(0)
     target = f"xnnquant{'' if case.rewrite.startswith('.') else '.annotation.rewrites.'}{case.rewrite}"
     shapes = ({1: Dim.DYNAMIC(max=64)},) if case.has_variable_length else None
+    if case.has_variable_sides:
+        shapes = ({2: Dim.DYNAMIC(max=64), 3: Dim.DYNAMIC(max=64)},)
     samples = [sample, -sample] if case.function is branches else [sample]
     same_precisions = xnnquant.Recovery(smooth=False, rotate=False, check_ranges=False, mix_precisions=False)
     with contextlib.nullcontext() if is_rewritten else mock.patch(target, case.instead):
