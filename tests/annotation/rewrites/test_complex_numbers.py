@@ -21,8 +21,8 @@ from tests.kit import (
     program_of,
     sqnr,
 )
-from xnnquant.annotation.planning.decisions import decided_nodes
-from xnnquant.graph import marks
+from xnnquant.annotation.planning.half import runs_half
+from xnnquant.graph.nodes import calls_to
 from xnnquant.runtime.summary import summarize
 
 FLOAT32_DB = 110  # torch's own transforms are about 135 dB from float64's
@@ -114,7 +114,7 @@ def test_transforms(name):
         ((3000,), {"n_fft": 512, "win_length": 401, "normalized": True, "pad_mode": "constant"}),
         ((1, 203), {"n_fft": 15, "hop_length": 4, "center": False, "onesided": False}),
         ((1, 203), {"n_fft": 16, "hop_length": 21, "pad_mode": "replicate"}),
-        ((1, 64), {"n_fft": 64, "center": False}),
+        ((1, 32), {"n_fft": 32, "center": False}),
     ],
 )
 def test_stft(shape, options):
@@ -226,9 +226,9 @@ def test_a_log_mel_front_end_keeps_its_quiet_bins():
     result = xnnquant.quantize(model, tones[0], tones)
     quiet = tones[1][0] * 0.01
     torch.testing.assert_close(result.module(quiet), model(quiet), rtol=0, atol=0.01)
-    transforms = [node for node, _ in decided_nodes(result.module) if node.meta.get(marks.HELPER)]
+    transforms = calls_to(result.module, torch.ops.aten.bmm.default)
     assert transforms
-    assert all(marks.FRAGILE in node.meta for node in transforms)
+    assert not any(map(runs_half, transforms))
 
 
 def test_rotary_embeddings_run_in_the_delegate():

@@ -58,6 +58,33 @@ class Transform:
         result = self._in_one_step(emit, last) if self._first_radix == 1 else self._in_two_steps(emit, last)
         return pairs.each_part(emit, result, lambda part: emit(aten.transpose.int, part, dim, -1))
 
+    def of_frames(self, emit: Builder, frames: Node) -> Pair:
+        """Real [..., frames, points] to [..., bins, frames], for many frames.
+
+        With the frames as columns, the second step has a matrix for each c, which holds the twiddles too.
+        """
+        divisors = [each for each in range(1, self.points + 1) if self.points % each == 0]
+        first_radix = next(each for each in divisors if each * each >= self.points)
+        second_radix = self.points // first_radix
+        depth = math.ceil(self.outputs / first_radix)
+        *leading, _ = emit.sizes(frames)
+        lines = emit.product(leading)
+
+        roots = self._roots(first_radix, first_radix, first_radix) * self.scale
+        first = torch.stack([roots.real, roots.imag], 1).view(1, 2 * first_radix, first_radix)
+        roots = self._roots(self.points, depth * first_radix, second_radix).view(depth, first_radix, -1).transpose(0, 1)
+        second = torch.cat([torch.cat([roots.real, -roots.imag], 2), torch.cat([roots.imag, roots.real], 2)], 1)
+
+        columns = emit.permute(emit.as_rows(frames), [1, 0])
+        by_a = emit.reshape(columns, [1, first_radix, emit.product([second_radix, lines])])
+        by_c = emit(aten.bmm.default, emit.constant(first.float()), by_a)
+        by_c_and_b = emit.reshape(by_c, [first_radix, 2 * second_radix, lines])
+        by_c_and_d = emit(aten.bmm.default, emit.constant(second.float()), by_c_and_b)
+        bins = emit.reshape(emit.permute(by_c_and_d, [1, 0, 2]), [2 * depth * first_radix, lines])
+        parts = [emit.slice(bins, 0, start, self.outputs) for start in (0, depth * first_radix)]
+        order = [*range(1, len(leading)), 0, len(leading)]
+        return Pair(*(emit.permute(emit.reshape(part, [self.outputs, *leading]), order) for part in parts))
+
     @property
     def _gives_real(self) -> bool:
         return self.has_real_side and self.is_inverse

@@ -21,7 +21,9 @@ from xnnquant.graph.editing import Builder
 from xnnquant.graph.nodes import aten, example_shape, rank, shape, value
 
 # In products a point, from counts on Arm. Up to here, an stft in the delegate costs about what the runtime's own does.
-_MOST_FORWARD_PRODUCTS = 160
+_MOST_FORWARD_PRODUCTS = 112
+_MANY_FRAMES = 4  # half a tile of a matrix kernel
+_LONGEST_FRAME = 512  # for `of_frames`. At 1,024 points, the runtime's own stft is quicker.
 # And up to here, an inverse costs about what the runtime's kernel does with the join of its complex operand.
 MOST_INVERSE_PRODUCTS = 256
 _LEAST_ENVELOPE = 1e-11  # torch refuses a window whose envelope is lower, except in the samples that it cuts off
@@ -39,6 +41,9 @@ def stft(emit: Builder, signal: Pair, given: dict[str, Any]) -> Pair:
 
     transform = Transform(points, has_real_side=is_half, scale=points**-0.5 if given["normalized"] else 1.0)
     if is_half and transform.products_a_point > _MOST_FORWARD_PRODUCTS:
+        has_many_frames = math.prod(example_shape(frames.real)[:-1]) >= _MANY_FRAMES  # type: ignore[arg-type]
+        if has_many_frames and points <= _LONGEST_FRAME and transform.products_a_point <= MOST_INVERSE_PRODUCTS:
+            return transform.of_frames(emit, frames.real)  # type: ignore[arg-type]
         spectra = emit(aten.fft_rfft.default, frames.real, None, -1, "ortho" if given["normalized"] else None)
         result = pairs.unpacked(emit, emit(aten.view_as_real.default, spectra))
     else:
