@@ -88,7 +88,8 @@ def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
 def set_size_range(size: Any, most: int | None) -> None:
     """Let a size that the data decides be anything from zero to `most`, whatever its operator has claimed."""
     if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol:
-        ranges = size.node.shape_env.var_to_range
+        shape_env: Any = size.node.shape_env
+        ranges = shape_env.var_to_range
         upper = ranges[size.node.expr].upper
         ranges[size.node.expr] = ValueRanges(0, upper if most is None else min(upper, most))
 

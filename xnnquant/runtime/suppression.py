@@ -193,7 +193,8 @@ def _strike_out(
     room = remaining.shape[0]
     if not is_full:
         length = _as_size(count, 1, room)
-        remaining, *columns = (torch.slice_copy(each, 0, 0, length) for each in (remaining, *columns))
+        remaining = torch.slice_copy(remaining, 0, 0, length)
+        columns = tuple(torch.slice_copy(each, 0, 0, length) for each in columns)
     left, top, right, bottom, areas, *labels = columns
     best_left, best_top, best_right, best_bottom, best_area, *label = (each.index_select(0, best) for each in columns)
     width = (torch.minimum(right, best_right) - torch.maximum(left, best_left)).relu()

@@ -323,7 +323,7 @@ def _is_number(item: object) -> bool:
 
 
 def _is_square(node: Node) -> bool:
-    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2)
+    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1:] == (2,))
 
 
 def _sum_of_squares(node: Node) -> Node | None:

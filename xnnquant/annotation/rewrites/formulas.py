@@ -222,7 +222,7 @@ def _eliminate(rows: Tensor) -> tuple[Tensor, Tensor] | None:
 
 def determinant(matrices: Tensor) -> Tensor | None:
     found = _eliminate(matrices)
-    return found and found[1]  # type: ignore[return-value]
+    return None if found is None else found[1]
 
 
 def solve(matrices: Tensor, wanted: Tensor, is_left: bool = True) -> Tensor | None:
