@@ -2,10 +2,13 @@
 
 import copy
 import random
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._higher_order_ops.scan import scan
 from torch.export import Dim
 
 from tests.kit import DYNAMIC, FOUR_BIT, PER_TENSOR, QAT, STATIC, STATIC_FOUR_BIT, Net, config, norm
@@ -68,6 +71,70 @@ def _to_size(m, x):
     return fine + F.interpolate(m.coarse(fine), fine.shape[2:], mode="bilinear")
 
 
+def _as_volume(*layers):
+    return Net(lambda m, x: m.inner(x[:, None])[:, 0], inner=nn.Sequential(*layers))
+
+
+def _in_branches(m, x):
+    if torch.compiler.is_exporting():  # outside an export, cond and scan would compile at each call
+        return torch.cond(x.mean() > 0, lambda x: m.left(x).relu(), lambda x: m.right(x), (x,))
+    return m.left(x).relu() if x.mean() > 0 else m.right(x)
+
+
+def _scanned(m, x):
+    def turn(state, column):
+        state = (m.fc(column) + state / 2).tanh()
+        return state, state.clone()
+
+    columns = x.permute(3, 0, 2, 1).contiguous()
+    state = torch.zeros_like(columns[0])
+    if torch.compiler.is_exporting():
+        return scan(turn, state, columns)[1].permute(1, 3, 2, 0)
+    states = []
+    for column in columns:
+        state, _ = turn(state, column)
+        states.append(state)
+    return torch.stack(states).permute(1, 3, 2, 0)
+
+
+def _recurrent(kind, channels):
+    layer = kind(channels, channels, batch_first=True, bidirectional=True)
+    return _as_tokens(lambda m, x: torch.add(*m.inner(x.tanh())[0].chunk(2, -1)), inner=layer)
+
+
+def _bags(m, x):
+    weights = x.mean((0, 2, 3)).tanh().repeat(2)
+    return x + m.bag(m.ids, m.offsets, weights)[:, None]
+
+
+def _with_bags(channels, width):
+    offsets = torch.randint(2 * channels, (channels,)).sort().values
+    offsets[0] = 0
+    return Net(_bags, bag=nn.EmbeddingBag(9, width, mode="sum"), ids=torch.randint(9, (2 * channels,)), offsets=offsets)
+
+
+def _deformable(channels):
+    from torchvision.ops import DeformConv2d
+
+    inner = DeformConv2d(channels, channels, (1, 3), padding=(0, 1))
+    return Net(lambda m, x: m.inner(x, m.offsets(x).tanh()), inner=inner, offsets=nn.Conv2d(channels, 6, 1))
+
+
+def _filtered(m, x):
+    signal = x.flatten(2).flatten(0, 1)
+    spectrum = torch.stft(signal, 4, 1, window=m.window, pad_mode="constant", return_complex=True)
+    spectrum = spectrum * torch.polar(m.gains(spectrum.abs().tanh()).sigmoid(), m.phases)
+    return torch.istft(spectrum, 4, 1, window=m.window, length=signal.shape[1]).reshape(x.shape)
+
+
+def _positive_rows(m, x):
+    """The data decides the length that the conv sees."""
+    rows = F.pad(x.movedim(1, -1).flatten(0, 2), (0, 0, 0, 1), value=1.0)
+    kept = rows[rows[:, 0] > 0]
+    torch._check(kept.shape[0] > 0)
+    return x + m.inner(kept.T[None])[0, :, -1].view(-1, 1, 1)
+
+
 # Batch norms have no momentum, so that a QAT step leaves the float result as it was.
 # Each step keeps the shape [batch, channels, height, width], so that any two results can meet.
 LAYERS = {
@@ -112,6 +179,21 @@ LAYERS = {
     "delay line": lambda c, w: Net(_delay, fc=nn.Linear(c, c), line=torch.randn(2, c)),
     "running mean": lambda c, w: Net(_running_mean, level=torch.randn(1, c, 1, 1)),
 }
+# ExecuTorch runs these only as xnnquant rewrites them.
+REWRITTEN_LAYERS = {
+    "conv3d": lambda c, w: _as_volume(nn.Conv3d(1, 2, 3, padding=1), nn.ReLU(), nn.Conv3d(2, 1, (3, 1, 1), 1, "same")),
+    "transposed conv3d": lambda c, w: _as_volume(nn.ConvTranspose3d(1, 1, 2, 2), nn.MaxPool3d(2)),
+    "branches": lambda c, w: Net(_in_branches, left=nn.Conv2d(c, c, 3, padding=1), right=nn.Conv2d(c, c, 1)),
+    "scan": lambda c, w: Net(_scanned, fc=nn.Linear(c, c)),
+    "lstm": lambda c, w: _recurrent(nn.LSTM, c),
+    "gru": lambda c, w: _recurrent(nn.GRU, c),
+    "bags": _with_bags,
+    "deformable": lambda c, w: _deformable(c),
+    "stft": lambda c, w: Net(_filtered, gains=nn.Conv1d(3, 3, 1), phases=torch.randn(3, 1), window=torch.rand(4) + 1),
+    "positive rows": lambda c, w: Net(_positive_rows, inner=nn.Conv1d(c, c, 1)),
+    "circular": lambda c, w: nn.Conv2d(c, c, 3, padding=1, padding_mode="circular"),
+}
+LAYERS |= REWRITTEN_LAYERS
 STATE = ("line", "level")
 
 
@@ -191,10 +273,66 @@ FUNCTIONS = {
     "roll": lambda x, _: x.roll(1, 3),
     "cumsum": lambda x, _: x.cumsum(2),
     "flip": lambda x, _: x.flip(1),
+    "cube": lambda x, _: x.tanh() ** 3,
+    "log softmax": lambda x, _: x.log_softmax(2),
+    "expectation": lambda x, y: x + (y.softmax(1) * torch.arange(y.shape[1]).view(-1, 1, 1)).sum(1, keepdim=True),
+    "masked": lambda x, y: x.masked_fill(torch.arange(x.shape[3]) > 2, -torch.inf).softmax(-1) * y,
+}
+REWRITTEN_FUNCTIONS = {
+    "pool3d": lambda x, _: F.max_pool3d(F.avg_pool3d(F.pad(x[:, None], (1,) * 6), 3, 1), 3, 1, 1)[:, 0],
+    "bicubic": lambda x, _: F.interpolate(x, scale_factor=2, mode="bicubic")[:, :, 1::2, ::2],
+    "sort": lambda x, _: x.sort(-1, descending=True).values,
+    "sort channels": lambda x, _: x.sort(1).values,
+    "fft": lambda x, y: torch.fft.irfft(torch.fft.rfft(x) * torch.fft.rfft(y.tanh()).conj(), x.shape[3]),
+    "warp": lambda x, y: F.grid_sample(x, torch.stack([y[:, 0], y[:, -1]], -1).tanh(), align_corners=True),
+}
+FUNCTIONS |= REWRITTEN_FUNCTIONS
+REWRITTEN = {*REWRITTEN_LAYERS, *REWRITTEN_FUNCTIONS}
+
+
+class Ending(NamedTuple):
+    """One more output, of a kind that the measure reads in its own way.
+
+    Attributes:
+        make: From the first output.
+        read: From what it made and the float model's first output, values that a little noise changes little.
+    """
+
+    make: Callable
+    read: Callable = lambda made, _: made
+    has_free_size: bool = False
+
+
+def _boxes_and_scores(x):
+    return torch.cat([x.tanh() * 300, x.sigmoid()], 1)
+
+
+def _is_set(x):
+    return torch.arange(x.shape[3]) % 2 == 1
+
+
+def _suppressed(x):
+    from torchvision.ops import nms
+
+    corners = x.flatten()[:, None].sigmoid() * torch.tensor([9.0, 5.0])
+    return nms(torch.cat([corners, corners + 4], 1), x.flatten(), 0.5)
+
+
+ENDINGS = {
+    "parts": Ending(_boxes_and_scores, lambda made, x: made[:, x.shape[1] :]),
+    "offset": Ending(lambda x: x.tanh() + 300, lambda made, _: made - 300),
+    "set values": Ending(lambda x: x.masked_fill(_is_set(x), -1e4), lambda made, x: made + 1e4 * _is_set(x)),
+    "picture": Ending(lambda x: (x.sigmoid() * 255).to(torch.uint8), lambda made, _: made / 255),
+    "labels": Ending(lambda x: x.argmax(1, keepdim=True), lambda made, x: x.gather(1, made)),
+    "class scores": Ending(lambda x: x.mean((2, 3)).softmax(1)),
+    "best rows": Ending(lambda x: x.flatten(1).topk(2).indices, lambda made, x: x.flatten(1).gather(1, made)),
+    "over a threshold": Ending(lambda x: x[x > 0], lambda made, _: made.sum(), has_free_size=True),
+    "suppressed": Ending(_suppressed, lambda made, x: x.flatten()[made[0]], has_free_size=True),
+    "random": Ending(lambda x: x + torch.rand_like(x), lambda made, _: made.isfinite().float()),
 }
 
 TWISTS = {  # the dimensions that may vary
-    **dict.fromkeys([None, "no stem", "channels last"], ()),
+    **dict.fromkeys([None, "no stem", "channels last", "writes its input"], ()),
     **{"variable batch": (0,), "variable sizes": (0, 2), "variable image": (2, 3), "even heights": (2,)},
 }
 
@@ -217,6 +355,7 @@ def draw(number):
         "also_returns": source.randint(0, 3),
         "twist": pick([None] * 3 + [*TWISTS]),
         "vetoed": pick([None] * 12 + ["add", "mul", "relu", "cat", "reshape", "conv2d"]),
+        "ending": pick([None] * 2 * len(ENDINGS) + [*ENDINGS]),
     }
 
 
@@ -230,11 +369,13 @@ class Step(nn.Module):
 
 
 class RandomModel(nn.Module):
-    def __init__(self, shape, steps, also_returns, has_stem):
+    def __init__(self, shape, steps, also_returns, twist, ending):
         super().__init__()
+        self.writes_its_input = twist == "writes its input"
+        self.ending = ending
         self.distances, self.also_returns = [distance for _, distance, _ in steps], also_returns
         layer = nn.Conv2d(shape[1], shape[1], 1)
-        self.stem = layer if has_stem else nn.Tanh()
+        self.stem = nn.Tanh() if twist == "no stem" else layer
         self.steps = nn.ModuleList()
         for name, _, _ in steps:
             layer = LAYERS[name](shape[1], shape[3]) if name in LAYERS else layer
@@ -243,13 +384,20 @@ class RandomModel(nn.Module):
         self.eval()
 
     def forward(self, x):
+        if self.writes_its_input:
+            x.mul_(0.5).add_(0.25)
         results = [x, self.stem(x)]
         for step, distance in zip(self.steps, self.distances, strict=True):
             results.append(step(results[-1], results[max(len(results) - 1 - distance, 0)]))
-        return (results[-1], results[-1 - self.also_returns]) if self.also_returns else results[-1]
+        outputs = [results[-1]]
+        if self.also_returns:
+            outputs.append(results[-1 - self.also_returns])
+        if self.ending:
+            outputs.append(ENDINGS[self.ending].make(results[-1]))
+        return tuple(outputs) if len(outputs) > 1 else outputs[0]
 
 
-def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=None, vetoed=None):
+def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=None, vetoed=None, ending=None):
     """A model, its inputs, its dynamic shapes and a quantizer. For "automatic", that quantizer is static."""
     torch.manual_seed(0)
     quantizer = XNNPACKQuantizer().set_global(CONFIGS.get(everything, STATIC))
@@ -258,7 +406,7 @@ def build(steps, shape=(2, 3, 4, 6), everything="static", also_returns=0, twist=
             quantizer.set_module_name(f"steps.{index}", CONFIGS[selected])
     if vetoed:
         quantizer.set_filter_function(lambda node: not node.name.startswith(vetoed))
-    model, example = RandomModel(shape, steps, also_returns, twist != "no stem"), torch.randn(shape)
+    model, example = RandomModel(shape, steps, also_returns, twist, ending), torch.randn(shape)
     if twist == "channels last":
         example = example.contiguous(memory_format=torch.channels_last)
     dims = {dim: Dim.AUTO(max=8) for dim in TWISTS[twist] if shape[dim] > 1}

@@ -1,9 +1,11 @@
 """Never silently wrong, on random graphs. CONTRIBUTING.md has the command for a long run.
 
-Their features include branches, tied weights, in-place writes, state, variable sizes, random selectors and QAT. Even
-numbers take the plugin flow, and odd ones the own flow. Unless ExecuTorch cannot run it in float, each must show that:
+Their features include branches, tied weights, in-place writes, state, variable sizes, random selectors, QAT and each
+kind of output. Even numbers take the plugin flow, and odd ones the own flow. Unless ExecuTorch cannot run it in float
+even without the operators that xnnquant rewrites for it, each must show that:
 
 - the rewrites keep the float result;
+- the program's outputs have the model's shapes and types at every size;
 - the program agrees with the converted graph over several calls, whose sizes grow and shrink;
 - its error is at most a few times what rounding every tensor would cause;
 - no quantize or dequantize operator is left outside the delegate;
@@ -22,7 +24,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import xnnquant
 from tests.kit import TARGETS, assert_same_state, calibrate, exported, least_sqnr, lower
-from tests.random_graphs import STATE, build, draw
+from tests.random_graphs import ENDINGS, REWRITTEN, STATE, build, draw
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.capture.signature import Signature
 from xnnquant.deploy.verification.calls import resized, size_steps
@@ -75,8 +77,32 @@ def clear_state(module):
 
 
 def outputs_of(model, samples):
+    """For each call, the inputs that it has changed and then its outputs, as a program returns them."""
     model = copy.deepcopy(model)
-    return [leaf.clone() for sample in samples for leaf in tree_leaves(model(*sample))]
+    found = []
+    for (x,) in samples:
+        given = x.clone()
+        outputs = [leaf.clone() for leaf in tree_leaves(model(given))]
+        found.append(outputs if torch.equal(given, x) else [given, *outputs])
+    return found
+
+
+def readings_of(model, calls, exact_calls):
+    """The outputs of all calls in one list. An ending is read as values, so that a distance means something."""
+    found = []
+    for outputs, exact in zip(calls, exact_calls, strict=True):
+        found += outputs
+        if model.ending:
+            found[-1] = ENDINGS[model.ending].read(outputs[-1], exact[model.writes_its_input])
+    return found
+
+
+def assert_same_shapes(model, actual_calls, expected_calls):
+    has_free_size = model.ending and ENDINGS[model.ending].has_free_size
+    for actual, expected in zip(actual_calls, expected_calls, strict=True):
+        assert [(each.dtype, each.dim()) for each in actual] == [(each.dtype, each.dim()) for each in expected]
+        fixed = slice(-1 if has_free_size else None)
+        assert [each.shape for each in actual[fixed]] == [each.shape for each in expected[fixed]]
 
 
 class RoundingEverywhere(TorchDispatchMode):
@@ -94,16 +120,32 @@ def add_rounding_noise(tensor, levels):
     return tensor.add_(2 * finite.abs().max() / levels * (torch.rand_like(tensor) - 0.5))
 
 
-def assert_close_to_float(model, samples, actual, *, weight_levels):
-    """Within a few times the error that rounding every tensor of the float model would cause."""
-    expected, bounds = outputs_of(model, samples), []
-    for _ in range(16):  # a value near a threshold crosses it in only some of the draws
-        noisy = copy.deepcopy(model)
-        for weight in noisy.parameters():
-            add_rounding_noise(weight, weight_levels)
+def noisy_outputs(model, samples, weight_levels):
+    """The ending gets no noise, since its small parts must not be lost beside its large ones."""
+    noisy = copy.deepcopy(model)
+    noisy.ending = None
+    for weight in noisy.parameters():
+        add_rounding_noise(weight, weight_levels)
+    found = []
+    for (x,) in samples:
         with RoundingEverywhere():
-            outputs = [leaf * 1 for (x,) in samples for leaf in tree_leaves(noisy(x * 1))]
-        bounds.append([torch.dist(*pair) for pair in zip(outputs, expected, strict=True)])
+            given = x * 1
+            outputs = [leaf * 1 for leaf in tree_leaves(noisy(given))]
+        if model.ending:
+            outputs.append(ENDINGS[model.ending].make(outputs[0]))
+        found.append([given, *outputs] if model.writes_its_input else outputs)
+    return found
+
+
+def assert_close_to_float(model, samples, actual_calls, *, weight_levels):
+    """Within a few times the error that rounding every tensor of the float model would cause."""
+    exact = outputs_of(model, samples)
+    expected = readings_of(model, exact, exact)
+    actual = readings_of(model, actual_calls, exact)
+    bounds = []
+    for _ in range(16):  # a value near a threshold crosses it in only some of the draws
+        noisy = readings_of(model, noisy_outputs(model, samples, weight_levels), exact)
+        bounds.append([torch.dist(*pair) for pair in zip(noisy, expected, strict=True)])
     errors = torch.tensor(bounds).nan_to_num(0, 0)  # unlike rounding, noise can make a variance negative
     # A static range serves all samples, so a quiet one is rounded as coarsely as the loudest.
     worst = errors.view(len(bounds) * len(samples), -1).amax(0)
@@ -117,27 +159,38 @@ def calls_of(graph, samples):
     return [*(resized(signature, first, each) for each in size_steps(signature, first, set())[0]), *map(list, samples)]
 
 
+def trains(graph):
+    return "qat" in (graph.get("everything"), *(selected for _, _, selected in graph["steps"]))
+
+
+def assert_same_in_float(model, rewritten, samples):
+    precise = outputs_of(copy.deepcopy(model).double(), [(x.double(),) for (x,) in samples])
+    runs = precise, outputs_of(model, samples), outputs_of(rewritten, samples)
+    for exact, plain, after in zip(*(readings_of(model, run, precise) for run in runs), strict=True):
+        allowed = 1e-3 * exact.norm() + 100 * torch.dist(plain.double(), exact.double()) + 1e-9
+        assert torch.dist(after.double(), exact.double()) <= allowed, "the rewrites have changed the float result"
+
+
 @torch.no_grad()
 @quietly()
 def check(flow, graph):
     model, inputs, shapes, quantizer = build(**graph)
     before, everything = copy.deepcopy(model.state_dict()), graph.get("everything")
     # One step of QAT sets its ranges for one sample.
-    trains = "qat" in (everything, *(selected for _, _, selected in graph["steps"]))
-    samples = [inputs] + [(torch.randn_like(inputs[0]),) for _ in range(0 if trains else 3)]
+    samples = [inputs] + [(torch.randn_like(inputs[0]),) for _ in range(0 if trains(graph) else 3)]
     quantize = own_flow if flow == "own" else plugin_flow
-    rewritten, converted, program, rows = quantize(model, samples, shapes, quantizer, everything)
+    rewritten, converted, program, rows = quantize(model, copy.deepcopy(samples), shapes, quantizer, everything)
 
-    precise = outputs_of(copy.deepcopy(model).double(), [(x.double(),) for (x,) in samples])
-    for exact, plain, after in zip(precise, outputs_of(model, samples), outputs_of(rewritten, samples), strict=True):
-        assert torch.dist(after.double(), exact) <= 1e-3 * exact.norm() + 100 * torch.dist(plain.double(), exact) + 1e-9
+    assert_same_in_float(model, rewritten, samples)
     sequence = [Call("forward", inputs) for inputs in calls_of(rewritten, samples)]
     forms = {"forward": forms_of(rewritten, Signature.of(rewritten).output_names)}
     expectation = Expectation({"forward": converted}, {"forward": rewritten}, sequence, forms)
     assert len(expectation.calls) >= len(samples)
     for target in TARGETS:
-        assert not (fault := expectation.fault_in(target.run(program, expectation.calls))), (target.name, fault)
-        actual = tree_leaves(target.run(program, sequence[-len(samples) :]))
+        results = target.run(program, sequence)
+        assert_same_shapes(model, results, outputs_of(model, [call.inputs for call in sequence]))
+        assert not (fault := expectation.fault_in(results)), (target.name, fault)
+        actual = target.run(program, sequence[-len(samples) :])
         assert_close_to_float(model, samples, actual, weight_levels=15 if "4-bit" in str(graph) else 255)
     stranded = [name for name in summarize(program).operators_outside if name.startswith(("quantized", "torchao"))]
     assert not stranded, stranded
@@ -148,9 +201,19 @@ def check(flow, graph):
 
 
 @torch.no_grad()
-def runs_in_float(graph):
-    """The promise covers only the models that ExecuTorch runs correctly without any quantizer."""
+def is_promised(flow, graph):
+    """The promise covers what ExecuTorch runs correctly in float, and the operators that xnnquant rewrites for it."""
+    names = [name for name, _, _ in graph["steps"]]
+    if trains(graph) and flow == "own" and {"branches", "scan"}.intersection(names):
+        return False  # QAT refuses a module in there
     model, inputs, shapes, _ = build(**graph)
+    if flow == "plugin":
+        try:
+            exported(model, inputs, dynamic_shapes=shapes)
+        except Exception:
+            return False
+    plain_steps = [("plain conv", 0, None) if step[0] in REWRITTEN else step for step in graph["steps"]]
+    model, inputs, shapes, _ = build(**graph | {"steps": plain_steps, "ending": None})
     clear_state(model)
     try:
         program = lower(copy.deepcopy(model), inputs, dynamic_shapes=shapes)
@@ -234,7 +297,7 @@ def test_random_graph(number):
     try:
         check(flow, graph)
     except Exception as error:
-        if not runs_in_float(graph):
+        if not is_promised(flow, graph):
             pytest.skip("ExecuTorch does not run it in float either")
         error.add_note(repr({"flow": flow, **graph}))
         raise
