@@ -97,9 +97,14 @@ def _scanned(m, x):
     return torch.stack(states).permute(1, 3, 2, 0)
 
 
+def _down_the_columns(m, x):
+    columns = x.tanh().permute(0, 3, 2, 1)
+    states, _ = m.inner(columns.flatten(0, 1))
+    return torch.add(*states.chunk(2, -1)).reshape(columns.shape).permute(0, 3, 2, 1)
+
+
 def _recurrent(kind, channels):
-    layer = kind(channels, channels, batch_first=True, bidirectional=True)
-    return _as_tokens(lambda m, x: torch.add(*m.inner(x.tanh())[0].chunk(2, -1)), inner=layer)
+    return Net(_down_the_columns, inner=kind(channels, channels, batch_first=True, bidirectional=True))
 
 
 def _bags(m, x):
@@ -194,6 +199,7 @@ REWRITTEN_LAYERS = {
     "circular": lambda c, w: nn.Conv2d(c, c, 3, padding=1, padding_mode="circular"),
 }
 LAYERS |= REWRITTEN_LAYERS
+WITH_CONTROL_FLOW = {"branches", "scan", "lstm", "gru"}
 STATE = ("line", "level")
 
 

@@ -24,7 +24,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e
 
 import xnnquant
 from tests.kit import TARGETS, assert_same_state, calibrate, exported, least_sqnr, lower
-from tests.random_graphs import ENDINGS, REWRITTEN, STATE, build, draw
+from tests.random_graphs import ENDINGS, REWRITTEN, STATE, WITH_CONTROL_FLOW, build, draw
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.capture.signature import Signature
 from xnnquant.deploy.verification.calls import resized, size_steps
@@ -196,7 +196,10 @@ def check(flow, graph):
     assert not stranded, stranded
     reported = [row.name for row in rows if WITH_WEIGHTED_KERNEL.match(row.operator) and "int" in row.precision]
     ran = [name for name, _ in profile(program, list(inputs), runs=1) if kernel_kind(name) == "layer" and ", Q" in name]
-    assert len(reported) == len(ran), (reported, ran)
+    if WITH_CONTROL_FLOW.isdisjoint(name for name, _, _ in graph["steps"]):
+        assert len(reported) == len(ran), (reported, ran)
+    else:  # a layer runs once for each turn, or not at all
+        assert bool(reported) == bool(ran), (reported, ran)
     assert_same_state(model, before)
 
 
