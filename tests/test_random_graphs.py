@@ -155,8 +155,21 @@ def assert_close_to_float(model, samples, actual_calls, *, weight_levels):
 
 def calls_of(graph, samples):
     """Growing and shrinking sizes, and then the samples."""
-    signature, first = Signature.of(graph), list(samples[0])
-    return [*(resized(signature, first, each) for each in size_steps(signature, first, set())[0]), *map(list, samples)]
+    signature = Signature.of(graph)
+    first = list(samples[0])
+    others = [resized(signature, first, each) for each in size_steps(signature, first, set())[0]]
+    return [*(inputs for inputs in others if passes_the_guards(graph, inputs)), *map(list, samples)]
+
+
+def passes_the_guards(graph, inputs):
+    """Export rules out some sizes within a range, such as those at which a map shrinks to one pixel."""
+    try:
+        outputs_of(graph, [inputs])
+    except AssertionError as error:
+        if "Guard failed" not in str(error):
+            raise
+        return False
+    return True
 
 
 def trains(graph):

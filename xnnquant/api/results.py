@@ -139,7 +139,10 @@ class QuantizedModel(Deployable):
 
     @functools.cached_property
     def module(self) -> GraphModule:
-        """A copy of the converted graph, which simulates the program in PyTorch."""
+        """A copy of the converted graph, which simulates the program in PyTorch.
+
+        A dynamic conv has one range here, and is more exact on the runtime, with one for each image or pixel.
+        """
         return copy_graph(self._method.graph)
 
     def export(self) -> ExportedProgram:

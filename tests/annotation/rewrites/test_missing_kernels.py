@@ -77,6 +77,11 @@ def test_a_resize_is_products(name):
     assert counts.keys() <= {"conv2d", "linear", "permute", "slice", "cat", "reshape", "select"}
 
 
+def test_a_bilinear_resize_too_long_for_a_matrix_goes_by_its_factor():
+    model = Net(lambda m, x: RESIZES["bilinear, rounded"](m.conv(x)), conv=conv(1, 1, 1))
+    assert deploy("own", model, (torch.randn(1, 1, 3, 4097),)).sqnr > 35
+
+
 @pytest.mark.parametrize("name", ["bicubic", "corners", "factors", "antialiased"])
 def test_a_bicubic_resize_of_variable_size_computes_its_matrices(name):
     model = OneInputNet(lambda _, x: RESIZES[name](x))

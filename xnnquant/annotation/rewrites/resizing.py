@@ -58,7 +58,8 @@ def resizes_to_matrices(module: GraphModule) -> None:
         growths = {dim: example_shape(node)[dim] / example_shape(source)[dim] for dim in (2, 3)}
         for dim in sorted(growths, key=growths.__getitem__):
             if not has_a_fixed_matrix(node, dim):
-                resized = _apply_computed_matrix(Builder(module, node), resized, dim)
+                apply = _apply_computed_matrix if node.target in _CUBIC else _mix_neighbours
+                resized = apply(Builder(module, node), resized, dim)
             elif not (matrix := _matrix(node, dim)).equal(torch.eye(shape(source)[dim])):
                 resized = apply_banded_matrix(Builder(module, node), resized, matrix, dim, _RESIZES[node.target])
         if resized is not source:
@@ -83,7 +84,7 @@ def has_a_fixed_matrix(node: Node, dim: int) -> bool:
 def _needs_matrices(module: GraphModule, node: Node) -> bool:
     are_fixed = all(has_a_fixed_matrix(node, dim) for dim in (2, 3))
     if node.target == aten.upsample_bilinear2d.vec:
-        return are_fixed and has_rounded_sizes(node)
+        return has_rounded_sizes(node)
     can_be_computed = node.target in _CUBIC and not has_free_unbacked_symbols(value(node))
     if not are_fixed and not (can_be_computed and max(example_shape(operand(node))[2:]) <= _LONGEST_SIDE):
         return False
@@ -124,6 +125,23 @@ def _matrix(node: Node, dim: int) -> Tensor:
         options["output_size"] = [2, shape(node)[dim]]
     resized = node.target(torch.eye(length).view(length, 1, 1, length), *options.values())  # type: ignore[operator]
     return resized[:, 0, 0].T
+
+
+def _mix_neighbours(emit: Builder, source: Node, dim: int) -> Node:
+    """A linear resize along a side that is too long for a matrix."""
+    emit.keep_float32("part of a long bilinear resize")
+    last = shape(source)[dim] - 1
+    step = 1 / arguments(emit.origin)["scale_factors"][dim - 2]
+    centres = ((torch.arange(shape(emit.origin)[dim]) + 0.5) * step - 0.5).clamp(0, last)
+    lower = centres.long()
+    upper = (lower + 1).clamp(max=last)
+    shares = (centres - lower).view(-1, *[1] * (3 - dim))
+
+    def weighted(places: Tensor, weights: Tensor) -> Node:
+        picked = emit(aten.index_select.default, source, dim, emit.constant(places))
+        return emit(aten.mul.Tensor, picked, emit.constant(weights))
+
+    return emit(aten.add.Tensor, weighted(lower, 1 - shares), weighted(upper, shares))
 
 
 def _apply_computed_matrix(emit: Builder, source: Node, dim: int) -> Node:
