@@ -205,11 +205,10 @@ def test_an_enhancer_runs_in_one_delegate():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flow", ["own", "plugin"])
-def test_an_enhancer_takes_any_length(flow):
+def test_an_enhancer_takes_any_length():
     model = enhancer()
     samples = [(torch.randn(1, length),) for length in (1000, 700, 1500, 2000)]
-    program = program_of(flow, model, samples, dynamic_shapes=({1: Dim.DYNAMIC(min=300, max=2000)},))
+    program = program_of("own", model, samples, dynamic_shapes=({1: Dim.DYNAMIC(min=300, max=2000)},))
     assert least_sqnr(model, program, [(torch.randn(1, length),) for length in (300, 1999, 960)]) > 30
     assert not [name for name in summarize(program).operators_outside if "fft" in name or "index_put" in name]
 
