@@ -11,7 +11,7 @@ import torch
 from tests.hub import pretrained_kit as kit
 from tests.hub.pretrained_kit import Image, saved, transformers
 from tests.kit import run, sqnr
-from xnnquant import CalibrationError, ConfigError, quantize_pretrained
+from xnnquant import CalibrationError, ConfigError, XNNPACKQuantizer, quantize_pretrained
 from xnnquant.cli import main
 from xnnquant.deploy.report.accuracy import paired_interval, wilson_interval
 from xnnquant.hub.data.examples import text_examples
@@ -65,6 +65,7 @@ def test_a_classifier_from_its_folder_to_the_app(project, capsys):
     assert main([*line.split(), "--json", "app/report.json"]) == 0
     printed = capsys.readouterr().out
     assert printed.startswith("top-1 accuracy: 95.0% for the program (95% interval 76.4 to 99.1), and 95.0% for the")
+    assert "permute" not in printed  # among the operators outside the delegate
     assert Path("app/labels.txt").read_text().split() == kit.CLASSES
 
     picture = tinted(99, 2)
@@ -78,6 +79,14 @@ def test_a_classifier_from_its_folder_to_the_app(project, capsys):
     model.classifier[1].bias.data[0] = 3  # so that the model calls all of them red
     saved("model", model)
     assert main(verify) == 1
+
+
+@pytest.mark.slow
+def test_a_frame_reaches_a_float16_stem_without_being_moved(project):
+    quantizer = XNNPACKQuantizer.automatic().set_module_name("resnet.embedder", torch.float16)
+    result = quantize_pretrained("model", "photos", frames=True, quantizer=quantizer)
+    assert not any("permute" in name for name in result.report.program.operators_outside)
+    assert result.report.outputs[0].sqnr > 25
 
 
 @pytest.mark.slow

@@ -58,8 +58,14 @@ def _path_to_conv(frame: Node) -> _Path | None:
         end = step
     is_picture = is_float32(end) and rank(end) == 4 and probe.permute(0, 2, 3, 1).is_contiguous()
     readers = [user for user in end.users if calls(user, *CONV2D, aten.pad.default, aten.constant_pad_nd.default)]
-    is_wanted = any(choice_of(reader).scheme for reader in readers)
+    is_wanted = any(map(_is_for_the_delegate, readers))
     return _Path(frame, arithmetic, end) if is_picture and is_wanted and shape(end)[1] == shape(frame)[-1] else None
+
+
+def _is_for_the_delegate(reader: Node) -> bool:
+    choice = choice_of(reader)
+    is_half = choice.is_half and not reader.graph.owning_module.meta.get(marks.FEWER_REWRITES)  # type: ignore[union-attr]
+    return choice.scheme is not None or is_half
 
 
 def _only_reader(node: Node) -> Node | None:
