@@ -196,7 +196,7 @@ def _group_norm(emit: Builder, node: Node) -> Node:
     result = emit(aten.mul.Tensor, centred, factor)
     bias = _stored(emit, "bias", 0)
     if bias is not None:
-        result = emit(aten.add.Tensor, result, emit.constant(bias.reshape([1, *by_channel[1:]])))
+        result = emit(aten.add.Tensor, result, emit.constant(bias.reshape([1, -1] + [1] * (rank(source) - 2))))
     return emit.reshape(result, emit.sizes(operand(node)))
 
 
