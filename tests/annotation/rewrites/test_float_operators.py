@@ -183,3 +183,15 @@ def test_the_runtime_keeps_masks_and_zeros():
     outcome = deploy("plugin", model, inputs)
     assert outcome.is_one_delegate
     assert outcome.sqnr > 25
+
+
+@pytest.mark.parametrize("flow", ["own", pytest.param("plugin", marks=pytest.mark.slow)])
+def test_a_linear_whose_weight_is_a_vector_runs(flow):
+    """As a detector takes the expected value of a distribution over its bins."""
+
+    def forward(m, x):
+        shares = m.bins(x).softmax(-1)
+        return F.linear(shares, m.centres).view(2, 3) + 1, F.linear(shares.view(2, 3, 8), x[0]) + 1
+
+    model = Net(forward, bins=nn.Linear(8, 8), centres=torch.arange(8.0))
+    assert deploy(flow, model, (torch.randn(6, 8),)).sqnr > 30

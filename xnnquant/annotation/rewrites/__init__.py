@@ -53,6 +53,7 @@ from xnnquant.annotation.rewrites import (
     unshuffle,
     upsampling,
     variable_resizes,
+    vector_weights,
     volumes,
 )
 from xnnquant.annotation.rewrites.bodies import has_weights, replace_items
@@ -188,6 +189,7 @@ def rewrite_float_operators(module: GraphModule) -> None:
     logarithms.spell_out_logarithms(module)
     reductions.reduce_in_the_delegate(module)
     copies.avoid_portable_copies(module)
+    vector_weights.vectors_to_matrices(module)
     shuffles.shuffle_whole_pixels(module)
     variable_resizes.resize_by_rows(module)
     refused_pools.rewrite_refused_pools(module)
