@@ -256,6 +256,7 @@ FOUND = {
         "steps": [("add in place", 2, None), ("conv", 0, None)],
         "twist": "channels last",
     },
+    "a sort of a channels-last input": {"everything": "float", "steps": [("sort", 0, None)], "twist": "channels last"},
     "a float 1-D conv that is called twice": {
         "flow": "own",
         "steps": [("causal conv1d", 0, "float"), ("again", 0, "float")],
