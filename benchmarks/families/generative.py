@@ -23,7 +23,7 @@ def edsr() -> nn.Module:
 
 
 def style_transfer() -> nn.Module:
-    """The feed-forward kind, with reflection padding and instance norm."""
+    """The feed-forward kind, with reflection padding and instance norm, at the published widths of its outer stages."""
 
     def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
         return nn.Sequential(nn.ReflectionPad2d(kernel // 2), nn.Conv2d(inputs, outputs, kernel, stride))
@@ -31,9 +31,9 @@ def style_transfer() -> nn.Module:
     def normalized(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Module:
         return nn.Sequential(conv(inputs, outputs, kernel, stride), nn.InstanceNorm2d(outputs, affine=True))
 
-    down = normalized(3, 8, 9), nn.ReLU(), normalized(8, 16, stride=2), nn.ReLU()
-    up = nn.Upsample(scale_factor=2), normalized(16, 8), nn.ReLU(), conv(8, 3, 9)
-    return nn.Sequential(*down, Residual(normalized(16, 16), nn.ReLU(), normalized(16, 16)), *up)
+    down = normalized(3, 32, 9), nn.ReLU(), normalized(32, 64, stride=2), nn.ReLU()
+    up = nn.Upsample(scale_factor=2), normalized(64, 32), nn.ReLU(), conv(32, 3, 9)
+    return nn.Sequential(*down, Residual(normalized(64, 64), nn.ReLU(), normalized(64, 64)), *up)
 
 
 def dcgan() -> nn.Module:
