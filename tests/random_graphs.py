@@ -129,7 +129,7 @@ def _filtered(m, x):
     signal = x.flatten(2).flatten(0, 1)
     spectrum = torch.stft(signal, 4, 1, window=m.window, pad_mode="constant", return_complex=True)
     spectrum = spectrum * torch.polar(m.gains(spectrum.abs().tanh()).sigmoid(), m.phases)
-    return torch.istft(spectrum, 4, 1, window=m.window, length=signal.shape[1]).reshape(x.shape)
+    return torch.istft(spectrum, 4, 1, window=m.window).reshape(x.shape)
 
 
 def _positive_rows(m, x):
