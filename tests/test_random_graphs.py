@@ -257,6 +257,7 @@ FOUND = {
         "twist": "channels last",
     },
     "a sort of a channels-last input": {"everything": "float", "steps": [("sort", 0, None)], "twist": "channels last"},
+    "a split of a variable batch": {"shape": (2, 1, 1, 2), "steps": [("gru", 0, None)], "twist": "variable batch"},
     "a float 1-D conv that is called twice": {
         "flow": "own",
         "steps": [("causal conv1d", 0, "float"), ("again", 0, "float")],

@@ -105,7 +105,9 @@ def _piece_to_slice(emit: Builder, node: Node) -> None:
     dim, index = arguments(split)["dim"], cast(int, node.args[1])
     pieces = split.meta["val"]
     lengths = [1 if split.target == aten.unbind.int else piece.shape[dim] for piece in pieces]
-    if can_slice(operand(split), dim) and not symbolic_count(lengths):
+    # ExecuTorch's check of a split takes the length of its first piece, which fixes a variable batch for good.
+    saves_the_batch = symbolic_count(shape(node)[:1]) and not emit.module.meta.get(marks.FEWER_REWRITES)
+    if (can_slice(operand(split), dim) or saves_the_batch) and not symbolic_count(lengths):
         _replace_by_slice(emit, operand(split), dim, sum(lengths[:index]), lengths[index])
 
 

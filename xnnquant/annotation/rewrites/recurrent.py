@@ -17,7 +17,7 @@ from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.layers import CELLS, RECURRENT, weight_of
-from xnnquant.graph.nodes import arguments, aten, is_float32, operand, operator_name, shape, value
+from xnnquant.graph.nodes import arguments, aten, has_fixed_sizes, is_float32, operand, operator_name, shape, value
 
 State = list[Node]
 Step = Callable[[Builder, Node, Node, State], State]
@@ -51,7 +51,9 @@ def unroll_recurrent_layers(module: GraphModule, *, trainable: bool = False) -> 
         length = shape(given["input"])[given["batch_first"]]
         scheme = choice_of(node).scheme
         if isinstance(length, int):
-            if scheme and scheme.is_dynamic and _has_float_weights(node):
+            # ExecuTorch's own form of the layer would fix a variable batch.
+            saves_the_batch = not has_fixed_sizes(operand(node)) and not module.meta.get(marks.FEWER_REWRITES)
+            if (saves_the_batch or (scheme and scheme.is_dynamic)) and _has_float_weights(node):
                 _expand_layer(module, node, None)
         elif not module.meta.get(marks.FEWER_REWRITES):  # also in float, since lowering would fix the length
             _expand_layer(module, node, loops.emit_scan if trainable else loops.emit_loop)
@@ -85,7 +87,8 @@ def _expand_layer(module: GraphModule, node: Node, emit_loop: EmitLoop | None) -
     """Without `emit_loop`, it is unrolled."""
     emit = Builder(module, node)
     emit.leave_module()
-    if emit_loop:
+    scheme = choice_of(node).scheme
+    if emit_loop or not (scheme and scheme.is_dynamic):
         emit.rule_out_ranges("the steps of a recurrent layer would add up the error of static ranges")
     replace_items(node, _sequence(emit, node, emit_loop))
 
