@@ -9,12 +9,16 @@ from xnnquant.runtime.targets import arm_targets
 torch.set_num_threads(1)
 
 
+def as_range(text):
+    return range(*map(int, text.split(":")))
+
+
 def pytest_addoption(parser):
     parser.addoption("--run-families", action="store_true", help="run every family of language models on the runtime")
     parser.addoption("--arm", action="append", default=[], metavar="CPU", help="also run programs on this processor")
     parser.addoption("--oldest", metavar="FOLDER", help="also run programs on the ExecuTorch 1.4.1 in this folder")
     parser.addoption("--all-names", action="store_true", help="try each name of every architecture as a selector")
-    parser.addoption("--graphs", default="0:4", metavar="FIRST:END", help="the random graphs to try")
+    parser.addoption("--graphs", type=as_range, metavar="FIRST:END", help="the random graphs to try")
 
 
 def pytest_configure(config):

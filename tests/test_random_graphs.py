@@ -41,7 +41,8 @@ WITH_WEIGHTED_KERNEL = re.compile("linear|conv|.*avg_pool")
 
 def pytest_generate_tests(metafunc):
     if "number" in metafunc.fixturenames:
-        metafunc.parametrize("number", range(*map(int, metafunc.config.getoption("graphs").split(":"))))
+        usual = [pytest.param(number, marks=pytest.mark.slow) for number in range(50)]
+        metafunc.parametrize("number", metafunc.config.getoption("graphs") or usual)
 
 
 def own_flow(model, samples, shapes, quantizer, everything):

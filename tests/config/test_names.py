@@ -36,7 +36,7 @@ ROUNDS = 3  # of the quick run
 
 def pytest_generate_tests(metafunc):
     if "number" in metafunc.fixturenames:
-        metafunc.parametrize("number", range(*map(int, metafunc.config.getoption("graphs").split(":"))))
+        metafunc.parametrize("number", metafunc.config.getoption("graphs") or range(4))
     if "family" in metafunc.fixturenames:
         from benchmarks.families import FAMILIES
 
@@ -83,7 +83,8 @@ def check_each_name(graph, chosen=STATIC, rounds=None):
 def test_on_an_architecture_none_changes_that_layer_and_no_other(family, request):
     from benchmarks.families import FAMILIES, kit, text
 
-    narrow_bert = kit.from_transformers("BertModel", text.SENTENCE, **kit.ENCODER, vocab_size=kit.VOCABULARY)
+    narrow = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
+    narrow_bert = kit.from_transformers("BertModel", text.SENTENCE, **narrow, vocab_size=kit.VOCABULARY)
     made = narrow_bert() if family == "Narrow-BERT" else FAMILIES[family][1]()
     rounds = None if request.config.getoption("all_names") else ROUNDS
     check_each_name(exported(made.model, made.draws[0]()), rounds=rounds)

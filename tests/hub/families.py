@@ -69,14 +69,17 @@ FAMILIES = {
         is_run=True,
     ),
     "deepseek_v3": Family("DeepSeek-V3", "Latent attention, experts", _LATENT),
+    "llama4_text": Family(
+        "Llama 4",
+        "Complex numbers, attention in chunks, experts",
+        {**_GROUPED, **_EXPERTS, "intermediate_size_mlp": 64, "attention_chunk_size": 6},
+        is_rotated=False,
+    ),
     "smolvlm": Family("SmolVLM", "Its text half", _with_pictures("llama", _GROUPED, image_token_id=263)),
     "llava": Family("LLaVA", "Its text half", _with_pictures("llama", _GROUPED, image_token_index=263)),
     "mamba": Family("Mamba", "A selective scan", {**_PLAIN, "state_size": 4}, refusal="other results"),
     "granitemoehybrid": Family("Granite 4 H", "Mamba layers", _TWO | _EXPERTS | _MAMBA, refusal="other results"),
     "gpt_oss": Family("gpt-oss", "Attention sinks", _WINDOWS | _EXPERTS, refusal="other results"),
-    "llama4_text": Family(
-        "Llama 4", "Complex numbers", {**_GROUPED, **_EXPERTS, "intermediate_size_mlp": 64}, refusal="aten::polar"
-    ),
     "bloom": Family("BLOOM", "Attention of its own", _PLAIN, refusal="no attention"),
 }
 
@@ -107,6 +110,7 @@ FLOORS = {
     "granitemoe": (27, 5),
     "lfm2_moe": (28, 9),
     "deepseek_v3": (29, 5),
+    "llama4_text": (30, 9),
     "smolvlm": (28, 7),
     "llava": (29, 7),
 }

@@ -76,9 +76,9 @@ def test_each_family_gives_its_own_logits_from_its_state(family, in_int8, reques
         on_the_runtime = run_in_pieces(functools.partial(HOST.run, in_int8[0].build().program), tokens)
         assert worst_piece(expected, on_the_runtime) > least_in_int8
         assert sqnr(expected, run_in_pieces(functools.partial(HOST.run, result.to_pte()), tokens)) > least_at_four_bits
-        assert any("all 4 experts" in note and "% of a token" in note for note in result.report.notes) == bool(
-            of_experts
-        )
+        were_made_dense = bool(experts.make_experts_dense(tiny_model(family)))  # some compute them all anyway
+        has_a_note = any("all 4 experts" in note and "% of a token" in note for note in result.report.notes)
+        assert has_a_note == were_made_dense
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - set(WORKING)))

@@ -133,7 +133,7 @@ def test_a_chat_has_a_system_prompt_turns_and_a_switch_for_thinking(built, monke
     generator, fed = Generator.of_folder(built[1]), []
     generator.tokenizer.chat_template = TEMPLATE + "{% if enable_thinking is false %}plain{% endif %}"
     monkeypatch.setattr(Generator, "of_folder", lambda *_: generator)
-    monkeypatch.setattr(generator, "greedy", lambda tokens: fed.append(generator.tokenizer.decode(tokens)) or [])
+    monkeypatch.setattr(generator, "greedy", lambda tokens, _: fed.append(generator.tokenizer.decode(tokens)) or [])
     assert main(["generate", "any", "Why?", "--after", "Hi", "Hello", "--system", "Be brief", "--no-thinking"]) == 0
     assert main(["generate", "any", "Hi"]) == 0
     turns = "<turn>Be brief<end><turn>Hi<end><turn>Hello<end><turn>Why?<end>"
