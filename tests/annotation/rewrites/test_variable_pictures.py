@@ -65,11 +65,19 @@ def test_ceil_mode_becomes_padding(kernel, stride, padding, dilation):
     assert [arguments(node)["ceil_mode"] for node in calls_to(graph, aten.max_pool2d.default)] == [False]
 
 
-def test_ceil_mode_is_dropped_where_all_windows_are_whole():
+@pytest.mark.parametrize("options", [(2, 2, 0, True, False), (3, 2, 0, True, True), (3, 2, 1, True, False)])
+def test_an_average_with_ceil_mode_counts_only_what_is_inside(options):
+    samples = tuple(torch.randn(1, 2, *sides) + 3 for sides in itertools.product((12, 11), (10, 9)))
+    graph = converted(lambda x: F.avg_pool2d(x, *options), samples)
+    assert [arguments(node)["ceil_mode"] for node in calls_to(graph, aten.avg_pool2d.default)] == [False, False]
+
+
+@pytest.mark.parametrize(("function", "target"), [(F.max_pool2d, aten.max_pool2d), (F.avg_pool2d, aten.conv2d)])
+def test_ceil_mode_is_dropped_where_all_windows_are_whole(function, target):
     samples = torch.randn(1, 2, 8, 8), torch.randn(1, 2, 8, 12)
-    graph = converted(lambda x: F.max_pool2d(x, 2, ceil_mode=True), samples, ({3: 4 * Dim("width", min=2, max=8)},))
-    (pool,) = calls_to(graph, aten.max_pool2d.default)
-    assert not arguments(pool)["ceil_mode"] and pool.args[0].op == "placeholder"
+    graph = converted(lambda x: function(x, 2, ceil_mode=True), samples, ({3: 4 * Dim("width", min=2, max=8)},))
+    (pool,) = calls_to(graph, target.default)
+    assert not arguments(pool).get("ceil_mode") and pool.args[0].op == "placeholder"
 
 
 def test_other_refused_pools_keep_their_results():
@@ -95,7 +103,8 @@ def test_a_pyramid_runs_at_each_size(flow):
         coarse = m.coarse(F.max_pool2d(fine, 3, 2, ceil_mode=True))
         merged = m.merge(fine + F.interpolate(coarse, fine.shape[2:]))
         scores = F.interpolate(m.head(coarse), x.shape[2:], mode="bilinear")
-        return F.pixel_shuffle(merged, 2), scores, F.max_pool2d(merged, 1, 2), F.avg_pool2d(fine, 7, 2, 3)
+        rounded_up = F.avg_pool2d(fine, 3, 2, ceil_mode=True)
+        return F.pixel_shuffle(merged, 2), scores, F.max_pool2d(merged, 1, 2), F.avg_pool2d(fine, 7, 2, 3), rounded_up
 
     model = OneInputNet(forward, fine=conv(4, 16), coarse=conv(16, 16), merge=conv(16, 32), head=conv(16, 3))
     samples = [(torch.randn(1, 4, *sides),) for sides in ((32, 30), (9, 12), (14, 11))]

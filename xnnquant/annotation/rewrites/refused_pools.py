@@ -5,7 +5,8 @@ does more padding after the picture, of which a window of extent k, a stride s a
 
     min(p + s - 1, k - 1) - p
 
-An average that counts its padding is that of the padded picture. A strided max pool of one tap is a depthwise conv.
+An average that counts its padding is that of the padded picture. One that does not is that, divided by the same average
+of ones. A strided max pool of one tap is a depthwise conv.
 """
 
 import math
@@ -26,6 +27,7 @@ from xnnquant.graph.nodes import (
     same_sizes,
     shape,
     symbolic_count,
+    value,
 )
 
 
@@ -46,7 +48,8 @@ def rewrite_refused_pools(module: GraphModule) -> None:
     for node in _pools(module, aten.max_pool2d.default):
         _pick_pixels(Builder(module, node), node)
     for node in _variable_ceil_pools(module):
-        _pad_the_overhang(Builder(module, node), node)
+        overhanging = _pad_the_overhang if node.target == aten.max_pool2d.default else _average_what_is_inside
+        overhanging(Builder(module, node), node)
     for node in _pools(module, aten.avg_pool2d.default):
         _pad_before_averaging(Builder(module, node), node)
 
@@ -65,6 +68,23 @@ def _pad_the_overhang(emit: Builder, node: Node) -> None:
     emit.replace(_without_ceil_mode(emit, padded))
 
 
+def _average_what_is_inside(emit: Builder, node: Node) -> None:
+    given = arguments(node)
+    down, across = per_dimension(given["padding"], 2)
+    if given["divisor_override"] or (given["count_include_pad"] and (down or across)):
+        return
+    below, right = _overhangs(given)
+    window = given["kernel_size"]
+
+    def average(picture: Node) -> Node:
+        padded = emit(aten.constant_pad_nd.default, picture, [across, across + right, down, down + below])
+        return emit(aten.avg_pool2d.default, padded, window, given["stride"] or window)
+
+    sides = emit.sizes(operand(node))[2:]
+    ones = emit(aten.full.default, [1, 1, *sides], 1.0, dtype=torch.float32, device=value(node).device)
+    emit.replace(emit(aten.div.Tensor, average(operand(node)), average(ones)))
+
+
 def _pad_before_averaging(emit: Builder, node: Node) -> None:
     given = arguments(node)
     down, across = per_dimension(given["padding"], 2)
@@ -81,17 +101,17 @@ def _pools(module: GraphModule, target: Any) -> list[Node]:
 
 
 def _variable_ceil_pools(module: GraphModule) -> list[Node]:
-    pools = _pools(module, aten.max_pool2d.default)
+    pools = _pools(module, aten.max_pool2d.default) + _pools(module, aten.avg_pool2d.default)
     return [node for node in pools if arguments(node)["ceil_mode"] and symbolic_count(shape(node))]
 
 
 def _without_ceil_mode(emit: Builder, source: Node) -> Node:
-    given = arguments(emit.origin)
-    stride = given["stride"] or given["kernel_size"]
-    return emit(aten.max_pool2d.default, source, given["kernel_size"], stride, given["padding"], given["dilation"])
+    given = arguments(emit.origin) | {"ceil_mode": False}
+    return emit(emit.origin.target, source, *list(given.values())[1:])
 
 
 def _overhangs(given: dict[str, Any]) -> list[int]:
-    options = given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given["dilation"]
+    window = given["kernel_size"]
+    options = window, given["stride"] or window, given["padding"], given.get("dilation", 1)
     by_axis = zip(*(per_dimension(option, 2) for option in options), strict=True)
     return [min(stride - 1, (taps - 1) * dilation - padding) for taps, stride, padding, dilation in by_axis]
