@@ -72,7 +72,8 @@ def test_translation(run_example, tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
     assert "Wrote t5.pte" in run_example("translation.py", "Good morning.", "Thanks.", "--model", tmp_path)
     operators = summarize((tmp_path / "t5.pte").read_bytes()).operators_outside
-    assert (operators["quantized_decomposed::embedding_byte"], operators["aten::index_put_"]) == (2, 2)
+    # The encoder looks up many rows at once, which the delegate converts.
+    assert (operators["quantized_decomposed::embedding_byte"], operators["aten::index_put_"]) == (1, 2)
     model, tokenizer = translation.load(str(tmp_path))
     check_under_a_default_module(model, (tmp_path / "t5.pte").read_bytes(), translation.tokens_of("Hello.", tokenizer))
 
@@ -104,6 +105,7 @@ def test_detection(run_example, tmp_path, monkeypatch):
     monkeypatch.setenv("YOLO_OFFLINE", "true")
     monkeypatch.setenv("YOLO_AUTOINSTALL", "false")
     monkeypatch.setenv("YOLO_CONFIG_DIR", str(tmp_path))
+    monkeypatch.setattr("PIL.Image.open", pytest.importorskip("PIL.Image").open)  # Ultralytics replaces it
     tasks = pytest.importorskip("ultralytics.nn.tasks")
     (tmp_path / "tiny.yaml").write_text(TINY_YOLO)
     model = tasks.DetectionModel(tmp_path / "tiny.yaml", verbose=False)

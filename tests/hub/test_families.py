@@ -26,6 +26,7 @@ from xnnquant.hub.text import windows as text
 from xnnquant.runtime.targets import HOST
 
 WORKING = [family for family, each in FAMILIES.items() if not each.refusal]
+QUICK = "llama", "gemma3_text", "lfm2", "mixtral"
 TEXTS = 9
 
 
@@ -49,7 +50,7 @@ def in_int8(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "family", [pytest.param(each, marks=[pytest.mark.slow] * FAMILIES[each].is_run) for each in WORKING]
+    "family", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in WORKING]
 )
 def test_each_family_gives_its_own_logits_from_its_state(family, in_int8, request):
     model = tiny_model(family)

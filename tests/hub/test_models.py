@@ -83,6 +83,7 @@ def test_rotation_is_kept_where_plain_rounding_is_too_poor_to_judge_it():
     assert "rotation" in {gain.technique for gain in quantized(model, max_kl=math.inf)._program.gains}
 
 
+@pytest.mark.slow
 def test_a_ruined_program_is_not_saved(tmp_path):
     model = tiny_model()
     model.model.norm.weight.data *= 30  # so that it is sure of each token
@@ -94,6 +95,7 @@ def test_a_ruined_program_is_not_saved(tmp_path):
     assert result.to_pte(min_sqnr=-100)
 
 
+@pytest.mark.slow
 def test_rounding_holds_one_layers_cache_at_a_time():
     """Otherwise memory leaves room for only a few windows of text."""
     program = quantized(tiny_model(num_hidden_layers=4), context=2048)._program

@@ -41,6 +41,7 @@ def opened_again(result, folder):
     return opened
 
 
+@pytest.mark.slow
 def test_a_language_model_holds_no_text(tmp_path):
     document, tokenizer = letters(2000), byte_tokenizer()
     result = quantized(tiny_model(), calibration=[document])

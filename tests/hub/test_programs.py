@@ -181,6 +181,7 @@ def test_a_checkpoints_folder_is_not_written_into(built, capsys):
     assert "would be overwritten" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_size_is_spent_and_a_reply_ends_with_its_turn(tmp_path):
     model = tiny_model("gpt2", tie_word_embeddings=False)
     with torch.no_grad():

@@ -159,7 +159,7 @@ def test_a_trained_detector_is_one_delegate():
 def test_the_sizes_may_grow_after_the_first_call(flow):
     def forward(m, x):
         scores = m.conv(x)
-        picks = x[:, 0, :3, 0].gt(0).long()[..., None].expand(-1, -1, 6)
+        picks = x[:, :3, 0, 0].gt(0).long()[..., None].expand(-1, -1, 6)
         rows = scores.flatten(2).transpose(1, 2).contiguous().gather(1, picks)
         return scores.softmax(1), scores.log_softmax(1), scores.max(1)[0], scores.max(2)[0], scores.mean(1), rows
 
