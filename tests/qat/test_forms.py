@@ -102,6 +102,17 @@ def test_a_checkpoint_keeps_its_names_and_decodes_boxes_as_it_trained_them(name,
     assert sqnr(deployed, converted(*inputs)) > 80
 
 
+def assert_deploys_as_saved(model, name, operator, count):
+    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
+    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    prepared = xnnquant.prepare_qat(model, inputs)
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    result = xnnquant.convert(prepared)
+    assert len(result.module.graph.find_nodes(op="call_function", target=operator)) == count
+    assert sqnr(deployed, result.module(*inputs)) > 80
+
+
 def pools():
     layers = conv(2, 4, 1), nn.ReLU(), nn.AvgPool2d(5, 1), conv(kernel=1), nn.AvgPool2d(5, 2), conv(kernel=1)
     return nn.Sequential(*layers)
@@ -109,14 +120,7 @@ def pools():
 
 @pytest.mark.parametrize(("name", "convs"), [("v3-with-pools", 5), ("v4-with-pools", 5), ("v5", 3), ("v6", 3)])
 def test_a_checkpoint_keeps_its_pools_as_it_trained_them(name, convs):
-    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
-    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
-    prepared = xnnquant.prepare_qat(pools(), inputs)
-    prepared.load_state_dict(saved)
-    assert_same_state(prepared, saved)
-    result = xnnquant.convert(prepared)
-    assert len(result.module.graph.find_nodes(op="call_function", target=torch.ops.aten.conv2d.default)) == convs
-    assert sqnr(deployed, result.module(*inputs)) > 80
+    assert_deploys_as_saved(pools(), name, torch.ops.aten.conv2d.default, convs)
 
 
 def mirrored():
@@ -126,11 +130,4 @@ def mirrored():
 
 @pytest.mark.parametrize(("name", "cats"), [("v7-with-padding", 0), ("v8-with-padding", 0), ("v9", 2), ("v10", 2)])
 def test_a_checkpoint_has_only_the_rewrites_that_it_was_trained_with(name, cats):
-    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
-    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
-    prepared = xnnquant.prepare_qat(mirrored(), inputs)
-    prepared.load_state_dict(saved)
-    assert_same_state(prepared, saved)
-    result = xnnquant.convert(prepared)
-    assert len(result.module.graph.find_nodes(op="call_function", target=torch.ops.aten.cat.default)) == cats
-    assert sqnr(deployed, result.module(*inputs)) > 80
+    assert_deploys_as_saved(mirrored(), name, torch.ops.aten.cat.default, cats)

@@ -75,9 +75,12 @@ def _take_the_saved_plan(origin: Origin, module: GraphModule | None, state_dict:
         if all(best_fit) or plan == own_plan:
             continue
         other = origin.prepare_again(plan)
-        if other is not None and _fit(other, saved) > best_fit:
+        if other is None:
+            continue
+        fit = _fit(other, saved)
+        if fit > best_fit:
             best = other
-            best_fit = _fit(other, saved)
+            best_fit = fit
     if best is module:
         return
     # A script, a subclass or another quantizer may have had a hand in this graph, and that work must not be lost.

@@ -6,14 +6,14 @@ the last 2^s rows of its bag. That work does not grow with the number of bags. A
 """
 
 import math
-import operator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node, map_arg
 
+from xnnquant.annotation.rewrites.pooling import ignores_indices, replace_values
 from xnnquant.graph import marks
-from xnnquant.graph.editing import Builder, bypass, editable_calls
+from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.layers import BAGS
 from xnnquant.graph.nodes import arguments, aten, bound_of, calls, operand, rank, same_sizes, shape, value
 
@@ -26,11 +26,8 @@ def bags_to_lookups(module: GraphModule) -> None:
     if module.meta.get(marks.FEWER_REWRITES):
         return
     for node in editable_calls(module, *BAGS):
-        reads_only_bags = all(calls(user, operator.getitem) and user.args[1] == 0 for user in node.users)
-        if reads_only_bags and not marks.is_constant(node):
-            bags = _reduced(module, node)
-            for user in list(node.users):
-                bypass(user, bags)
+        if ignores_indices(node) and not marks.is_constant(node):
+            replace_values(node, _reduced(module, node))
     module.graph.eliminate_dead_code()
 
 

@@ -10,8 +10,9 @@ import operator
 import torch
 from torch.fx import GraphModule, Node
 
+from xnnquant.annotation.rewrites.bodies import replace_items
 from xnnquant.graph import marks
-from xnnquant.graph.editing import Builder, bypass, editable_calls
+from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import arguments, aten, bound_of, calls, is_tensor, operand, rank, shape, value
 
@@ -37,9 +38,8 @@ def sorts_to_topk(module: GraphModule) -> None:
         results = _results(emit, node)
         if is_tensor(node):
             emit.replace(results[node.target in _ARGSORTS])
-            continue
-        for user in list(node.users):
-            bypass(user, results[user.args[1]])  # type: ignore[index]
+        else:
+            replace_items(node, results)
     module.graph.eliminate_dead_code()
 
 
