@@ -52,6 +52,7 @@ START, END = "<!-- Written by benchmarks/architectures.py -->\n", "<!-- End of t
 _MOSTLY = 0.95
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000  # tracing makes many, and Python's default spends much of its time on them
 _LISTED_OPERATORS = 8
+_COLUMNS_OF_THE_PAGE = ("Family", "Program", "Outside the delegate", "Against float")
 
 Job = tuple[str, str]  # a family's name, and a builder's
 
@@ -262,8 +263,11 @@ def totals(records: dict[str, dict[str, Record]]) -> str:
     )
 
 
-def results(records: dict[str, dict[str, Record]]) -> str:
+def results(records: dict[str, dict[str, Record]], columns: Sequence[str] = ()) -> str:
+    """With only these columns, if any are named."""
     rows = [table_row(name, each) for name, each in records.items()]
+    if columns:
+        rows = [{column: row.get(column, "") for column in columns} for row in rows]
     return f"{totals(records)}\n\n{tabulate(rows, 'keys', 'github', disable_numparse=True)}"
 
 
@@ -309,7 +313,7 @@ def main() -> None:
     records = {name: read_records(work, name) for name in FAMILIES}
     print(results({name: records[name] for name in names}))
     if arguments.page:
-        write_into(arguments.page, results(records))
+        write_into(arguments.page, results(records, _COLUMNS_OF_THE_PAGE))
     for name in names:
         print_details(name, records[name], with_operators=arguments.operators)
 

@@ -1,6 +1,8 @@
 """Time each rewrite that is there for speed, and count its Arm instructions, beside the same program without it.
 
 python -m benchmarks.rewrites [NAME ...]
+
+The counts also go into `rewrites.md`, beside this file.
 """
 
 import contextlib
@@ -9,6 +11,7 @@ import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -23,9 +26,11 @@ from torchvision.ops import deform_conv2d, nms, roi_align
 import xnnquant
 from benchmarks import instructions, measure, peers
 from xnnquant.annotation.rewrites.loops import emit_scan
+from xnnquant.files import write_atomically
 from xnnquant.runtime.loading import LoadedMethod
 from xnnquant.runtime.targets import Call
 
+PAGE = Path(__file__).with_suffix(".md")
 CHANNELS = 64
 IMAGE, TOKENS = (1, CHANNELS, 28, 28), (1, 4, 64, CHANNELS)
 FRAME, SEQUENCE = (96, 96, 3), (1, 16, CHANNELS)
@@ -312,6 +317,16 @@ def program(case: Case, sample: Tensor, *, is_rewritten: bool) -> bytes:
         return xnnquant.quantize(model, sample, samples, dynamic_shapes=shapes, recovery=same_precisions).to_pte()
 
 
+def record_counts(name: str, without: float | None, with_it: float) -> None:
+    """Renew this case's row in the page, or add it at the end."""
+    before = "no kernel" if without is None else f"{without:.2f}"
+    row = f"| {name} | {before} | {with_it:.2f} |"
+    lines = [row if line.startswith(f"| {name} |") else line for line in PAGE.read_text(encoding="utf-8").splitlines()]
+    if row not in lines:
+        lines.append(row)
+    write_atomically(PAGE, "\n".join(lines) + "\n")
+
+
 def main() -> None:
     measure.use_threads(1)
     rows = []
@@ -330,6 +345,8 @@ def main() -> None:
         rows.append([name, without / with_it, *counts])
     headers = "Rewrite", "Speed on x86", "Arm, M instructions without", "With"
     print(tabulate(rows, headers, "github", floatfmt=".2f", missingval="no kernel"))
+    for name, _, *counts in rows:
+        record_counts(name, *counts)
 
 
 if __name__ == "__main__":

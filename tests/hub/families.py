@@ -37,7 +37,7 @@ def _with_pictures(text_family, text, **others):
 FAMILIES = {
     "llama": Family("Llama, SmolLM2", "", _TIED),
     "smollm3": Family("SmolLM3", "", _TIED),
-    "mistral": Family("Mistral", "A sliding window", {**_GROUPED, "sliding_window": 6}),
+    "mistral": Family("Mistral", "Sliding windows", {**_GROUPED, "sliding_window": 6}),
     "qwen2": Family("Qwen2.5", "Sliding windows", {**_WINDOWS, "use_sliding_window": True}),
     "qwen3": Family("Qwen3", "", {**_TIED, "attention_bias": True}),
     "gemma2": Family("Gemma 2", "Sliding windows, capped scores", _WINDOWS, is_rotated=False),
@@ -50,7 +50,7 @@ FAMILIES = {
         is_run=True,
     ),
     "phi": Family("Phi-2", "", _GROUPED),
-    "phi3": Family("Phi-3, Phi-4", "A sliding window", {**_GROUPED, "sliding_window": 7}),
+    "phi3": Family("Phi-3, Phi-4", "Sliding windows", {**_GROUPED, "sliding_window": 7}),
     "granite": Family("Granite 3", "", _TIED),
     "olmo2": Family("OLMo 2", "", _GROUPED, is_rotated=False),
     "stablelm": Family("StableLM", "", _GROUPED),
@@ -77,10 +77,10 @@ FAMILIES = {
     ),
     "smolvlm": Family("SmolVLM", "Its text half", _with_pictures("llama", _GROUPED, image_token_id=263)),
     "llava": Family("LLaVA", "Its text half", _with_pictures("llama", _GROUPED, image_token_index=263)),
-    "mamba": Family("Mamba", "A selective scan", {**_PLAIN, "state_size": 4}, refusal="other results"),
+    "mamba": Family("Mamba", "a selective scan", {**_PLAIN, "state_size": 4}, refusal="other results"),
     "granitemoehybrid": Family("Granite 4 H", "Mamba layers", _TWO | _EXPERTS | _MAMBA, refusal="other results"),
-    "gpt_oss": Family("gpt-oss", "Attention sinks", _WINDOWS | _EXPERTS, refusal="other results"),
-    "bloom": Family("BLOOM", "Attention of its own", _PLAIN, refusal="no attention"),
+    "gpt_oss": Family("gpt-oss", "attention sinks", _WINDOWS | _EXPERTS, refusal="other results"),
+    "bloom": Family("BLOOM", "attention of its own", _PLAIN, refusal="no attention"),
 }
 
 
@@ -121,5 +121,11 @@ def settings(family):
 
 
 def table():
-    rows = [(each.name, each.has, "Refused at once" if each.refusal else "Works") for each in FAMILIES.values()]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [("Family", "What is special", "Outcome"), ["---"] * 3, *rows])
+    """The families that work, by what is special in them, and those that are refused."""
+    working = {}
+    for each in FAMILIES.values():
+        if not each.refusal:
+            working.setdefault(each.has or "Nothing", []).append(each.name)
+    rows = [f"| {', '.join(names)} | {special} |" for special, names in working.items()]
+    refused = ", ".join(f"{each.name} ({each.has})" for each in FAMILIES.values() if each.refusal)
+    return "\n".join(["| Family | What is special |", "|---|---|", *rows, "", f"These are refused at once: {refused}."])
