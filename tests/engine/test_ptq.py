@@ -12,6 +12,7 @@ from torch import nn
 import xnnquant
 from tests import digits
 from tests.kit import (
+    DYNAMIC,
     FOUR_BIT,
     STATIC,
     Net,
@@ -75,6 +76,21 @@ def test_a_technique_that_harms_unseen_samples_is_dropped_unless_it_is_forced():
         settings = checked_settings(everywhere(FOUR_BIT), dataclasses.replace(PLAIN_ROUNDING, correct_bias=switch))
         pipeline.plan(settings, [graph := capture(model, rows[0]).graph])
         assert bool(ptq.run({"forward": graph}, dataset, settings).gains) == bool(switch)
+
+
+def test_answers_of_one_value_do_not_outvote_what_the_layers_gain():
+    """By the two judging samples alone, some of these draws would show a loss."""
+    model = chain(nn.LayerNorm(64), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1))
+    model[0].weight.data[:2] *= 6
+    model[1].weight.data[:, :2] /= 6
+    captured = capture(Net(lambda m, x: m.body(x).mean(), body=model), torch.randn(32, 64))
+    settings = checked_settings(everywhere(DYNAMIC), dataclasses.replace(PLAIN_ROUNDING, smooth=None))
+    fitted = [Sample("forward", list(each)) for each in draws(32, 64, count=4)]
+    for _ in range(6):
+        graph = captured.copy().graph
+        pipeline.plan(settings, [graph])
+        judging = [Sample("forward", list(each)) for each in draws(32, 64, count=2)]
+        assert ptq.run({"forward": graph}, Dataset(fitted, judging), settings).gains
 
 
 def test_sorted_data_gives_the_program_of_shuffled_data():

@@ -1,7 +1,8 @@
 """The engine of post-training quantization. Every flow calls `run`, and so every flow gets every technique.
 
 A technique works on copies of the graphs. They take the place of the old ones only if the whole model gains on the
-dataset's judging samples and loses little on shifted copies of them, or if a switch of `Recovery` forces it.
+dataset's judging samples and loses little on shifted copies of them, or if a switch of `Recovery` forces it. Where the
+answers have too few values to show a gain or a loss, the layers' own errors decide.
 """
 
 import functools
@@ -225,7 +226,7 @@ class _Engine:
             return []
         if not switch and self.dataset.judging and self.trial.score().sqnr > judged_above:
             trial = Trial(edited, self.judge)
-            if not trial.score().gain_over(self.trial.score()) > _LEAST_GAIN_DB:
+            if not trial.score().bears_out_a_gain(self.trial.score(), _LEAST_GAIN_DB):
                 return []
             harmed = self.shift_judge.harmed_samples(self.graphs, _simulated(self.trial), _simulated(trial))
             if harmed:
@@ -261,10 +262,9 @@ class _Engine:
             return
         before = Scored(self.graphs, self.score)
         after = Scored(edited, self.judge.score(edited))
-        gain = after.score.gain_over(before.score)
-        if self.recovery.check_ranges or (
-            gain > _LEAST_GAIN_DB and not self.shift_judge.harmed_samples(self.graphs, before, after)
-        ):
+        helps = after.score.bears_out_a_gain(before.score, _LEAST_GAIN_DB)
+        if self.recovery.check_ranges or (helps and not self.shift_judge.harmed_samples(self.graphs, before, after)):
+            gain = after.score.gain_over(before.score)
             self.graphs, self._score = edited, after.score
             self.gains.append(Gain("ranges by their effect", f"{changed} tensors", gain))
 

@@ -146,6 +146,21 @@ def test_bias_correction(layer, shape, chosen):
     assert techniques(result) == {"bias correction"}
 
 
+@pytest.mark.parametrize("is_padding", [0, 1])
+def test_padding_has_no_say_in_a_correction(is_padding):
+    def forward(m, x, mask):
+        return (m.layer(x) * (mask != is_padding)[:, None]).sum(0)
+
+    def draw(length):
+        is_real = torch.arange(64) < length
+        return 0.1 * rows() + torch.where(is_real, 1, -1)[:, None], (is_real != is_padding).long()
+
+    model, samples, unseen = Net(forward, layer=nn.Linear(64, 64)), [draw(8 + n) for n in range(8)], draw(16)
+    recovery = dataclasses.replace(PLAIN_ROUNDING, correct_bias=True)
+    result = xnnquant.quantize(model, unseen, samples, quantizer=everywhere(FOUR_BIT), recovery=recovery)
+    assert sqnr(model(*unseen), result.module(*unseen)) > 40  # 20 dB, if it is fitted to all rows
+
+
 @pytest.mark.parametrize("has_bias", [True, False])
 def test_a_slight_drift_is_corrected_only_where_that_costs_no_bytes(has_bias):
     model = chain(nn.RMSNorm(64), nn.Linear(64, 256, bias=has_bias))

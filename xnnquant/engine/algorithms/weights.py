@@ -33,6 +33,7 @@ class Candidate(NamedTuple):
     graphs: Graphs
     gains: list[Gain]
     score: Score
+    trust: float = 0.0  # its share of the benefit of the doubt: a half for each of the two techniques
 
 
 def steps(observed: Graphs, recovery: Recovery) -> int:
@@ -48,7 +49,7 @@ def best_rounding(
     ways = _Ways(plain, judge, recovery, on_layer)
 
     def gain(candidate: Candidate) -> float:
-        return candidate.score.gain_over(plain.score)
+        return candidate.score.gain_over(plain.score) + candidate.trust * candidate.score.doubt(plain.score)
 
     def is_safe(candidate: Candidate, *, is_strict: bool = False) -> bool:
         if not candidate.gains:
@@ -124,13 +125,16 @@ class _Ways:
 
     def candidates(self, done: _Pass) -> list[Candidate]:
         """What the pass gave, and then its integers alone."""
-        found = [self._scored(done.graphs, done.gains)]
+        found = [self._scored(done)]
         if done.rounded and done.corrected and not self._corrects:
-            found.append(self._scored(_with_integers_of(done.graphs, self._plain.graphs), done.rounded))
+            integers_alone = _with_integers_of(done.graphs, self._plain.graphs)
+            found.append(self._scored(_Pass(integers_alone, done.rounded, [])))
         return found
 
-    def _scored(self, graphs: Graphs, gains: list[Gain]) -> Candidate:
-        return Candidate(graphs, gains, self._judge.score(graphs) if gains else self._plain.score)
+    def _scored(self, done: _Pass) -> Candidate:
+        score = self._judge.score(done.graphs) if done.gains else self._plain.score
+        techniques = bool(done.rounded) + bool(done.corrected)
+        return Candidate(done.graphs, done.gains, score, trust=techniques / 2)
 
 
 def _with_integers_of(rounded: Graphs, plain: Graphs) -> Graphs:

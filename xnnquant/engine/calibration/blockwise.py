@@ -16,6 +16,7 @@ from xnnquant.annotation.observers.fake_quant import fake_quant_at
 from xnnquant.annotation.planning.planner import runs_static
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.moments import InputMoments, Window
+from xnnquant.engine.calibration.padding import Padding
 from xnnquant.engine.calibration.quantized_layers import QuantizedLayer, quantized_layers
 from xnnquant.engine.calibration.runner import Runner, peak_bytes
 from xnnquant.engine.calibration.sample_counts import affordable, enough
@@ -91,17 +92,35 @@ def layer_inputs(
         held_out = held_out[: max(count // _HELD_OUT_ONE_IN, 1)]
         fitted = fitted[: count - len(held_out)]
         notes[f"The weights were rounded on {len(fitted)} samples, since more would take over {room >> 20} MB."] = None
-    runs = [Runner(attributes.copy_graph(graph), [*fitted, *held_out], device=dataset.device, watched=())]
+    samples = [*fitted, *held_out]
+    first_readers = [Layer(members[0].node) for members in groups.values()]
+    reads_every_token = fitted[0].method in dataset.judged_by_kl
+    padding = Padding(graph, fitted, () if reads_every_token else first_readers)
+    runs = [Runner(attributes.copy_graph(graph), samples, device=dataset.device, watched=())]
     coarse = [each for each in layers if runs_static(each.node) or each.fake_quant.grid.qmax < 127]
     # Dynamic int8 leaves too little to inherit. A few 4-bit layers among those leave much.
     if 2 * len(coarse) >= len(layers) or not all(runs_static(each.node) for each in coarse):
-        runs.append(Runner(graph, [*fitted, *held_out], rounding_of, dataset.device, watched=()))
+        runs.append(Runner(graph, samples, rounding_of, dataset.device, watched=()))
     is_held_out = [False] * len(fitted) + [True] * len(held_out)
-    for stop, members in zip(stops, groups.values(), strict=True):
+    for stop, layer, members in zip(stops, first_readers, groups.values(), strict=True):
         for run in runs:
             run.run_up_to(stop)
-        pairs = list(zip(is_held_out, runs[0].values, runs[-1].values, strict=True))
+        names = [layer.input.name, *filter(None, map(_residual_of, members))]
+        real_rows = [padding.real_rows(layer.input, sample) for sample in samples]
+        seen = [[_only_rows(*each, names) for each in zip(run.values, real_rows, strict=True)] for run in runs]
+        pairs = list(zip(is_held_out, seen[0], seen[-1], strict=True))
         yield _gather(members, pairs, dataset.device, with_gram=any(map(needs, members)))
+
+
+def _only_rows(values: Values, kept: Tensor | None, names: list[str]) -> Values:
+    """The named tensors, each without its other rows if it has one for each of `kept`."""
+    if kept is None:
+        return values
+    found = {name: values[name] for name in names if isinstance(values.get(name), Tensor)}
+    for name, tensor in found.items():
+        if tensor.dim() > 1 and tensor.shape[:-1].numel() == len(kept):
+            found[name] = tensor.flatten(0, -2)[kept]
+    return found
 
 
 def _gather(

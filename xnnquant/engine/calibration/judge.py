@@ -31,17 +31,38 @@ from xnnquant.graph.tracing import same_random_numbers
 Graphs = Mapping[str, GraphModule]  # by method
 
 _LEAST_JUDGING, _LEAST_FOR_RANGES = 8, 8
+_DB_FOR_A_SHARE = 10 / math.log(10)  # of a small change in a power
+_USUAL_GAIN_DB = 1.0  # of a technique. A comparison with a larger standard error cannot show it.
+_STANDARD_ERRORS = 2.0  # a loss beyond these is no chance
 
 
 @dataclass(frozen=True)
 class Score:
     noises: Tensor  # for each sample, as a share of the signal in all of them
     sqnr: float  # of the worst part of any answer
+    variance: float  # of the total noise, by the luck of rounding. An answer of few values has much.
 
     def gain_over(self, other: "Score") -> float:
         """In dB. The total is often one sample's luck, and the typical sample hides a rare harm, so both count."""
         ratios = [decibels(*pair) for pair in zip(other.noises, self.noises, strict=True)]
         return (decibels(other.noises.sum(), self.noises.sum()) + sum(ratios) / max(len(ratios), 1)) / 2
+
+    def doubt(self, other: "Score") -> float:
+        """The loss against `other`, in dB, that is too little evidence against a change that its layers gain from.
+
+        It is zero where the answers have values enough for a verdict, and 5 dB for six samples of two logits.
+        """
+        error = _DB_FOR_A_SHARE * math.hypot(self._relative_error, other._relative_error)
+        return _STANDARD_ERRORS * error if error > _USUAL_GAIN_DB else 0.0
+
+    def bears_out_a_gain(self, other: "Score", least: float) -> bool:
+        """Whether a change that its layers gain from is likely to gain the whole model so many decibels."""
+        return self.gain_over(other) + self.doubt(other) > least
+
+    @property
+    def _relative_error(self) -> float:
+        total = float(self.noises.sum())
+        return math.sqrt(self.variance) / total if 0 < total < math.inf else 0.0
 
 
 class _Run(NamedTuple):
@@ -109,24 +130,26 @@ class Judge:
         return _Run(list(found.values()), list(chosen.values()))
 
     def score(self, observed: Graphs) -> Score:
-        noises, worst = [], math.inf
+        noises, worst, variance = [], math.inf, 0.0
         for name, graph in observed.items():
             shares = torch.zeros(len(self.samples[name]), dtype=torch.float64)
-            for signal, noise in self._powers(name, graph):
+            for signal, noise, sizes in self._powers(name, graph):
                 if signal.any():
                     shares += noise / signal.sum()
                     worst = min(worst, decibels(signal.sum(), noise.sum()))
+                    # As for a sum of squares of normal errors.
+                    variance += float(2 * (noise.sum() / signal.sum()) ** 2 / sizes.sum())
             noises.append(shares)
-        return Score(torch.cat(noises), worst)
+        return Score(torch.cat(noises), worst, variance)
 
     def _powers(self, method: str, graph: GraphModule) -> Iterator[Tensor]:
-        """For each part of each answer, the samples' signals and their noises."""
+        """For each part of each answer, the samples' signals, their noises, and how many values they have."""
         expected = self._expected[method]
         actual = self._run(method, graph, rounding_of, like=expected)
         for index, (wanted, got) in enumerate(zip(expected.answers, actual.answers, strict=False)):
             pairs = list(zip(wanted, got, strict=True))
             if method in self.dataset.judged_by_kl:
-                yield torch.tensor([_divergence(*pair) for pair in pairs], dtype=torch.float64).reshape(-1, 2).T
+                yield torch.tensor([_divergence(*pair) for pair in pairs], dtype=torch.float64).reshape(-1, 3).T
             elif pairs:
                 yield from torch.stack([_powers(self.readings[method][index], *pair) for pair in pairs], 2)
 
@@ -147,12 +170,14 @@ def _with_choice(own: Any, given: Any) -> Any:
 
 def _powers(reading: Reading, expected: Tensor, actual: Tensor) -> Tensor:
     if expected.shape != actual.shape:  # the data decides it
-        return torch.zeros(len(reading.parts), 2, dtype=torch.float64)
-    return reading.powers(expected.cpu(), actual.cpu())
+        return torch.zeros(len(reading.parts), 3, dtype=torch.float64)
+    powers = reading.powers(expected.cpu(), actual.cpu())
+    sizes = powers.new_tensor([part.numel() for part in reading.split(expected.cpu())])
+    return torch.column_stack([powers, sizes])
 
 
 def _divergence(expected: Tensor, actual: Tensor) -> list[float]:
-    return [1.0, abs(float(divergences(expected, actual).sum()))]
+    return [1.0, abs(float(divergences(expected, actual).sum())), expected.numel()]
 
 
 class Trial:
@@ -187,7 +212,8 @@ class Trial:
             if key not in self._scores:
                 self._scores[key] = self.judge.score({name: with_fake_quants(self.graphs[name], self.placement(name))})
             scores.append(self._scores[key])
-        return Score(torch.cat([each.noises for each in scores]), min(each.sqnr for each in scores))
+        noises = torch.cat([each.noises for each in scores])
+        return Score(noises, min(each.sqnr for each in scores), sum(each.variance for each in scores))
 
 
 def _static(placement: Placement) -> list[tuple[Node, ActivationFakeQuant]]:

@@ -42,6 +42,8 @@ def _static_rounding(grid: ActivationGrid, low: Tensor, high: Tensor) -> Roundin
 
 def _rounded_weight(fake_quant: WeightFakeQuant, weight: Tensor) -> Tensor:
     scale = fake_quant.scale_for(weight)
+    if not fake_quant.chosen and not fake_quant.held:  # the integers would take two more copies
+        return fake_quant.grid.simulate(weight.detach(), scale.detach().to(weight.device))
     return fake_quant.grid.dequantize(fake_quant.integers(weight, scale).to(weight.device), scale.to(weight.device))
 
 

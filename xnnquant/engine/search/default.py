@@ -85,8 +85,8 @@ class DefaultSearch:
         if chosen == self._chosen:
             return self._start
         version = self._built(chosen, self._start)
-        is_harmed = version.score.sqnr < min(self._start.score.sqnr - _MISJUDGED_DB, goal.AMPLE_DB - _MISJUDGED_DB)
-        if is_harmed:
+        tolerated = max(_MISJUDGED_DB, version.score.doubt(self._start.score))
+        if version.score.sqnr < min(self._start.score.sqnr, goal.AMPLE_DB) - tolerated:
             return self._start
         self._chosen = chosen
         return version
