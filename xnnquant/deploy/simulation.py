@@ -17,7 +17,7 @@ from xnnquant.engine.measure.bar import TIE_NOISE
 from xnnquant.engine.measure.forms import Flow, written_inputs_of
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import MASK_MAGNITUDE, is_inexact
-from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operator_name
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operator_name, written_inputs
 from xnnquant.graph.quantized import QUANTIZE, is_quantization
 from xnnquant.graph.running import Compute, call_operator, run_graph
 from xnnquant.graph.shortcuts import attention_functions
@@ -69,7 +69,7 @@ def _run(
     graphs: Mapping[str, GraphModule], sequence: Sequence[Call], call_for: Callable[[GraphModule], Compute], seed: int
 ) -> list[Outputs | None]:
     graphs = attributes.runnable_copies(graphs)
-    state = {name: [attributes.fetch(g, path) for path in attributes.written_paths(g)] for name, g in graphs.items()}
+    state = {name: _state_at_risk(graph) for name, graph in graphs.items()}
     written = {name: written_inputs_of(graph) for name, graph in graphs.items()}
     operators = {name: call_for(graph) for name, graph in graphs.items()}
     results: list[Outputs | None] = []
@@ -88,6 +88,14 @@ def _run(
                 changed = [inputs[position] for position in written[method]]
                 results.append(copied([*changed, *pytree.tree_leaves(outputs)]))  # an output may be the state itself
     return results
+
+
+def _state_at_risk(graph: GraphModule) -> list[Tensor]:
+    """What a call that fails may have changed. A graph that writes only in its last nodes has no way left to fail."""
+    last = set(attributes.last_stores(graph.graph))
+    if all(node in last for node in graph.graph.nodes if written_inputs(node)):
+        return []
+    return [attributes.fetch(graph, path) for path in attributes.written_paths(graph)]
 
 
 class _Exact:

@@ -4,11 +4,11 @@ replaced and never written.
 
 import copy
 import itertools
+import mmap
 import operator
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
@@ -92,6 +92,12 @@ def is_closing_store(node: Node) -> bool:
     return calls(node, aten.copy_.default) and operand(node).op != "call_function" and not node.users
 
 
+def last_stores(graph: Graph) -> list[Node]:
+    """The closing stores that no other operator follows."""
+    before_the_output = itertools.islice(reversed(graph.nodes), 1, None)
+    return list(itertools.takewhile(is_closing_store, before_the_output))
+
+
 def _written_nodes(module: GraphModule) -> set[Node]:
     bases = {viewed_base(written) for node in module.graph.nodes for written in written_inputs(node)}
     return {base for base in bases if base.op in ("get_attr", "placeholder")}
@@ -134,10 +140,16 @@ def detach_state(module: GraphModule) -> None:
     """Give the graph its own copy of each buffer that it writes, so that running it leaves the model's alone."""
     for path in sorted(state_paths(module)):  # a program lays its buffers out in the order that they are stored in
         tensor = fetch(module, path)  # a loop with gradients has given it a history
-        if _is_empty_cache(tensor):  # numpy's zeros take no memory until they are written to
-            store(module, path, torch.from_numpy(np.zeros(tensor.shape, tensor.numpy().dtype)))
+        if _is_empty_cache(tensor):
+            store(module, path, _unwritten_zeros_like(tensor))
         else:
             store(module, path, copy.deepcopy(tensor) if tensor.is_leaf else tensor.detach().clone())
+
+
+def _unwritten_zeros_like(tensor: Tensor) -> Tensor:
+    """Pages of their own take no memory until they are written to. An allocator would clear pages that it reuses."""
+    pages = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape).detach()
 
 
 def _is_empty_cache(tensor: Tensor) -> bool:

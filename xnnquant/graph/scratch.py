@@ -5,8 +5,10 @@ can drop the rest at any time. The engine works on one block after another, so t
 """
 
 import contextlib
+import ctypes
 import mmap
 import os
+import platform
 import tempfile
 import threading
 import weakref
@@ -24,7 +26,9 @@ _LEAST_BYTES = 1 << 18
 # A file lasts until its last tensor is dropped, and holds a descriptor until then. macOS allows only 256 of those.
 _FILE_BYTES, _SHARE_OF_ALL = 1 << 27, 1 / 16
 _MOST_RESIDENT, _WATCH_SECONDS = 3 << 26, 0.02
+_MOST_GROWTH = 1 << 29  # bytes of the heap, between two times that its free pages are given back
 _STATISTICS = Path("/proc/self/statm")
+_RESIDENT, _MAPPED = 1, 2  # positions in it
 
 _is_on: ContextVar[bool] = ContextVar("xnnquant.scratch", default=False)
 _mappings: "weakref.WeakValueDictionary[range, mmap.mmap]" = weakref.WeakValueDictionary()  # by their addresses
@@ -126,11 +130,21 @@ def few_pages() -> Iterator[None]:
 
 def _keep_few_pages(done: threading.Event) -> None:
     """Linux counts each page that was ever read against the process, and would swap other programs out for them."""
-    floor = _mapped_bytes()
+    floor, heap_floor = _mapped_bytes(), _heap_bytes()
     while _STATISTICS.exists() and not done.wait(_WATCH_SECONDS):
         if _mapped_bytes() > floor + _MOST_RESIDENT:
             _drop_pages()
             floor = _mapped_bytes()  # libraries, and files that are not ours
+        heap_floor = min(heap_floor, _heap_bytes())
+        if _heap_bytes() > heap_floor + _MOST_GROWTH:
+            trim_heap()
+            heap_floor = _heap_bytes()
+
+
+def trim_heap() -> None:
+    """glibc keeps what has been freed, in pieces that later tensors often cannot use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _drop_pages() -> None:
@@ -140,4 +154,12 @@ def _drop_pages() -> None:
 
 
 def _mapped_bytes() -> int:
-    return int(_STATISTICS.read_text().split()[2]) * mmap.PAGESIZE if _STATISTICS.exists() else 0
+    return _statistic(_MAPPED)
+
+
+def _heap_bytes() -> int:
+    return _statistic(_RESIDENT) - _statistic(_MAPPED)
+
+
+def _statistic(position: int) -> int:
+    return int(_STATISTICS.read_text().split()[position]) * mmap.PAGESIZE if _STATISTICS.exists() else 0

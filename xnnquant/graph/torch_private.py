@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
+from torch._export.utils import _is_cia_op, _is_preservable_cia_op
 from torch._ops import HigherOrderOperator, OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.ao.quantization.fx.utils import assert_and_get_unique_device
@@ -25,6 +26,13 @@ GUARDS = "_guards_fn"
 def schema(target: Any) -> Any:
     """An operator's schema, or None for a plain function."""
     return getattr(target, "_schema", None)
+
+
+def is_functional(target: OpOverload) -> bool:
+    """Whether torch leaves this operator as it is, when it makes a graph functional and decomposes nothing else."""
+    if target is torch.ops.aten.sym_size.int:
+        return True
+    return _is_preservable_cia_op(target) or not (_is_cia_op(target) or target._schema.is_mutable)
 
 
 def call_on_fakes(mode: FakeTensorMode, target: Any, args: Any, kwargs: Any) -> Any:

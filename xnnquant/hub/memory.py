@@ -1,12 +1,11 @@
 """Keeping the peak of memory down, between the stages of a large model's build."""
 
-import ctypes
 import gc
-import platform
+
+from xnnquant.graph import scratch
 
 
 def give_back_memory() -> None:
-    """glibc keeps what one stage has freed, in pieces that the next often cannot use."""
+    """What one stage has left in cycles, or has freed, goes back to the system before the next."""
     gc.collect()
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    scratch.trim_heap()

@@ -47,6 +47,7 @@ def verify_in_the_runner(
         chats = [_chat(generator, PROBES, [picture]), _chat(generator, PROBES[::-1], [])]
     sent = [[turn for turn, _ in chat] for chat in chats]
     if llm_runners():
+        generator.unload()  # that runner loads the program too
         replies = host.chat(program, tokenizer_json, sent)
     else:
         tokenizer = RunnerTokenizer(tokenizer_json)

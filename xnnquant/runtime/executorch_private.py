@@ -83,6 +83,67 @@ def edge_config() -> Any:
     return EdgeCompileConfig(_check_ir_validity=False)
 
 
+def decompose_all_but(program: Any, kept: Iterable[Any]) -> Any:
+    """A functional program in core operators. It is traced only if it has another."""
+    from executorch.exir.program import _program
+
+    table = _program._default_decomposition_table()
+    for target in kept:
+        table.pop(target, None)
+    decomposed = table.keys()
+    if hasattr(_program, "ReplaceEmptyLikePass"):  # from 1.6
+        decomposed -= {_program.torch.ops.aten.empty_like.default}
+    if _program.contains_any_call_fn_target_op(program.graph_module, decomposed):
+        return program.run_decompositions(table)
+    return program
+
+
+def decompose_call_by_call(program: Any, partitioner: Any) -> Any:
+    """The same, where the partitioner wants to keep only some calls of an operator. Those hide under other names."""
+    from executorch.exir.program import _program
+
+    table = _program._default_decomposition_table()
+    for target in _program._remove_invalid_ops_for_not_decompose(partitioner.ops_to_not_decompose(program)[0]):
+        table.pop(target, None)
+    program = program.run_decompositions(table)
+    _program._replace_aten_ops_with_transformed_ops("", program, {"": [partitioner]})
+    program = program.run_decompositions(_program._default_decomposition_table())
+    _program._restore_transformed_ops_to_aten_ops(program)
+    return program
+
+
+def run_edge_passes(program: Any, arrange: Callable[[list[Any]], list[Any]]) -> Any:
+    """A decomposed program in the edge dialect. `arrange` gets the passes that lead there, and says what to run.
+
+    torch's pass for views is left out, since one of the others turns them into copies too.
+    """
+    from executorch.exir.program import _program
+
+    config, in_dim_order = edge_config(), _program.convert_constant_dim_order_pass.convert_constant_dim_order_pass
+    in_aten, in_edge = _program._get_aten_to_edge_passes(config)
+    passes = [_program.RemoveNonCoreAtenOpGraphAssertsPass(), *in_aten]
+    if hasattr(_program, "ReplaceEmptyLikePass"):
+        passes.append(_program.ReplaceEmptyLikePass())
+    passes += [_program.OpReplacePass(), _program.MemoryFormatOpsPass()]
+    program = in_dim_order(_program.remove_unused_parameters_pass(program))
+    module = program.graph_module
+    for step in arrange(passes):
+        module = step(module).graph_module
+    verifier = _program.EXIREdgeDialectVerifier(edge_compile_config=config, class_only=True)
+    program = _program._update_exported_program_graph_module(program, module, [verifier])
+    return _program._transform(in_dim_order(_program.lift_constant_tensor_pass(program)), *in_edge)
+
+
+def require_delegated(method: str, program: Any, partitioner: Any) -> None:
+    """Raises a RuntimeError if an operator was kept whole for the partitioner, which has then left it."""
+    from executorch.exir.program import _program
+
+    kept, is_taken = partitioner.ops_to_not_decompose(program)
+    if is_taken:
+        kept = _program._remove_invalid_ops_for_not_decompose(kept)
+    _program._sanity_check_graph_for_non_decomp_ops(method, program, set(kept), is_taken, generate_error=True)
+
+
 def run_xnnpack_passes(program: Any, is_needed: Callable[[str], bool]) -> Any:
     """Those of XNNPACK's passes on a partition whose names are needed, in their order."""
     from executorch.backends.xnnpack._passes import XNNPACKPassManager

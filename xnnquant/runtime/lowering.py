@@ -1,7 +1,6 @@
 """From exported programs to the bytes of a `.pte`."""
 
 import dataclasses
-import gc
 import math
 import tempfile
 import warnings
@@ -25,13 +24,13 @@ from xnnquant.runtime.casts import use_plain_casts
 from xnnquant.runtime.delta_rule import use_the_kernel
 from xnnquant.runtime.lookups import scale_rows_in_the_delegate
 from xnnquant.runtime.operators import load_kernels
-from xnnquant.runtime.segments import share_segments
+from xnnquant.runtime.segments import finished_program
+from xnnquant.runtime.stand_ins import setting_aside
 from xnnquant.runtime.weight_names import rename_weights
 
 LAYER_TAG = "xnnquant.layer"  # a key of `node.meta["custom"]`, which survives export and lowering
 HALF_TAG = "xnnquant.half"  # another such key, on each operator that is to run in float16
 _XNNPACK = "XnnpackBackend"
-_WORTH_COLLECTING = 1 << 26  # bytes
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,10 @@ def lower(
         use_the_kernel(program)
         if not has_state:  # a model with state mostly looks up one row at a time
             scale_rows_in_the_delegate(program.graph_module)
+    config = backend_config or ExecutorchBackendConfig()
     try:
-        edge = _delegated(methods, constant_methods, etrecord)
+        with setting_aside(config.segment_alignment) as set_aside:
+            edge = _delegated(methods, constant_methods, etrecord)
         # Listed beside XNNPACK's, another partitioner would have linears decomposed out of their int8 patterns.
         for partitioner in partitioners:
             edge = edge.to_backend(partitioner)
@@ -76,7 +77,7 @@ def lower(
             use_plain_casts(program)
         order = {name: _layer_order(program.graph_module) for name, program in programs.items()}
         outside = {name: _layers_outside(program) for name, program in programs.items()}
-        config = arrange_state(programs, backend_config or ExecutorchBackendConfig())
+        config = arrange_state(programs, config)
         if any(map(_has_outgrown_view, programs.values())):
             config = dataclasses.replace(config, remove_view_copy=False)
         for program in programs.values():
@@ -84,11 +85,8 @@ def lower(
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer")  # it loses no first value that matters
             manager = edge.to_executorch(config)
-        content, files, record = manager.buffer, _data_files(manager), manager.get_etrecord() if etrecord else None
-        del edge, manager, programs, program  # they hold the weights once more, and sharing makes another copy
-        if len(content) > _WORTH_COLLECTING:
-            gc.collect()
-        return Lowered(share_segments(bytes(content)), order, outside, files, record)
+        record = manager.get_etrecord() if etrecord else None
+        return Lowered(finished_program(bytes(manager.buffer), set_aside), order, outside, _data_files(manager), record)
     except ConfigError:
         raise
     except Exception as error:
@@ -113,15 +111,20 @@ def _storable(spec: Any) -> Any:
 def _delegated(methods: Mapping[str, ExportedProgram], constants: Mapping[str, Any] | None, etrecord: bool) -> Any:
     from executorch.exir import to_edge_transform_and_lower
 
+    from xnnquant.runtime.edge_form import delegate
     from xnnquant.runtime.partitioning import LeanPartitioner, LeanXnnpackBackend
 
     def lowered(asks_each_call: bool) -> Any:
+        partitioners = {name: LeanPartitioner(asks_each_call) for name in methods}
+        constant_methods = dict(constants) if constants else None
+        if not etrecord:  # a record has the graphs from between ExecuTorch's own steps
+            return delegate(methods, partitioners, constant_methods)
         return to_edge_transform_and_lower(
             dict(methods),
-            partitioner={name: [LeanPartitioner(asks_each_call)] for name in methods},
-            constant_methods=dict(constants) if constants else None,
+            partitioner={name: [partitioner] for name, partitioner in partitioners.items()},
+            constant_methods=constant_methods,
             compile_config=executorch_private.edge_config(),
-            generate_etrecord=etrecord,
+            generate_etrecord=True,
         )
 
     try:
@@ -132,8 +135,8 @@ def _delegated(methods: Mapping[str, ExportedProgram], constants: Mapping[str, A
         # Only decomposing shows that an operator holds one that the delegate refuses, as selu holds a scaled elu.
         edge = lowered(asks_each_call=True)
     for name in methods:
-        for delegate in _delegates(edge.exported_program(name), LeanXnnpackBackend.__name__):
-            executorch_private.rename_backend(delegate, _XNNPACK)
+        for each in _delegates(edge.exported_program(name), LeanXnnpackBackend.__name__):
+            executorch_private.rename_backend(each, _XNNPACK)
     return edge
 
 

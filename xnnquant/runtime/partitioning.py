@@ -5,6 +5,7 @@ partition, most of which trace it again. Both are skipped here through its publi
 module imports ExecuTorch.
 """
 
+import copy
 from collections import defaultdict
 from collections.abc import Callable
 from graphlib import TopologicalSorter
@@ -17,18 +18,20 @@ from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, has_free_unbacked_symbols
 from torch.fx.passes.infra.partitioner import Partition
 
-from xnnquant.graph.nodes import aten, bound_of, is_tensor, rank, shape, tensor_inputs, value
+from xnnquant.graph.nodes import aten, bound_of, inputs_among, is_tensor, rank, shape, tensor_inputs, value
 from xnnquant.graph.torch_private import FakeTensorMode, new_variable_size
 from xnnquant.runtime import executorch_private
 from xnnquant.runtime.bodies import bodies_of_nodes
 from xnnquant.runtime.half_casts import CastConfig, name_casts
 from xnnquant.runtime.half_regions import write_half_regions
 from xnnquant.runtime.pixel_pairs import pair_pixels
+from xnnquant.runtime.stand_ins import stand_in_for
 from xnnquant.runtime.variable_slices import VariableSliceConfig, name_variable_slices
 
 _NHWC = ("convolution", "upsample", "mean", "pool", ".max.", "prelu", "_to_", "batch_norm")
@@ -45,7 +48,7 @@ _NEEDED_FOR = {
     "FuseBatchNormPass": ("batch_norm",),
     "DecomposeBatchNorm": ("batch_norm",),
     "FuseActivationPass": ("relu", "hardtanh"),
-    "DecomposeConcatenate": (".cat.",),
+    "DecomposeConcatenate": ("long cat",),
     "RemoveGetItemPass": (".max.", "max_pool"),
     "InsertPadQDQPass": ("pad",),
     "Conv1dUnsqueezePass": ("convolution 3",),
@@ -53,11 +56,18 @@ _NEEDED_FOR = {
     "ChannelsLastTaggedReshapePass": (*_NHWC, "strided"),
     "RemoveRedundantCopyPass": (*_NHWC, "strided"),
 }
+_LONGEST_CAT = 5  # tensors that the delegate joins at once
 _ONLY_THE_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
 
 
 class LeanXnnpackBackend(BackendDetails):
     """Its delegates are XNNPACK's, and get that name back before the program is written."""
+
+    @classmethod
+    def copy_exported_program_for_preprocess(cls, edge_program: ExportedProgram, compile_specs: Any) -> ExportedProgram:
+        """All partitions are copied before the first is serialized. The passes replace a weight, and write into none."""
+        weights = [*edge_program.state_dict.values(), *edge_program.constants.values()]
+        return copy.deepcopy(edge_program, {id(each): _alias(each) for each in weights if isinstance(each, Tensor)})
 
     @staticmethod
     def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> Any:
@@ -71,13 +81,28 @@ class LeanXnnpackBackend(BackendDetails):
         write_half_regions(transformed)
         pair_pixels(transformed)
         name_variable_slices(transformed)
-        return XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
+        result = XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
+        _set_data_aside(result.data_store_output)
+        return result
+
+
+def _alias(weight: Tensor) -> Tensor:
+    """Another tensor with the same memory."""
+    return nn.Parameter(weight.detach(), weight.requires_grad) if isinstance(weight, nn.Parameter) else weight.detach()
+
+
+def _set_data_aside(data: Any) -> None:
+    """Not what goes into a file of external constants."""
+    if not data.external_data:
+        data.buffers[:] = map(stand_in_for, data.buffers)
 
 
 def _describe(node: Node) -> str:
     name = getattr(node.target, "__name__", "").removesuffix(".default")
     if not is_tensor(node):
         return f"{name}."
+    if name == "aten.cat" and len(inputs_among(node.args)) > _LONGEST_CAT:
+        name = f"{name}.long cat"
     is_strided = rank(node) == 4 and not value(node).is_contiguous()
     return f"{name}. {name} {rank(node)} {value(node).dtype} {'strided' * is_strided}"
 
@@ -140,6 +165,10 @@ class LeanPartitioner(XnnpackPartitioner):
         if is_first:
             kept.append(aten.sym_size.int)
         return kept, None
+
+    def partition(self, exported_program: ExportedProgram) -> Any:
+        """XNNPACK's only adds a warning for callers of `to_backend`, who as a rule have decomposed too much."""
+        return super(XnnpackPartitioner, self).partition(exported_program)
 
     def generate_partitions(self, ep: ExportedProgram) -> list[Partition]:
         """ExecuTorch merges greedily, and leaves partitions apart that have no other operator between them."""

@@ -1,58 +1,81 @@
-"""Store once what both a delegate and an operator outside it read, such as a tied embedding table.
+"""A program's segments: the data takes the place of its stand-ins, and what both a delegate and an operator outside it
+read, such as a tied embedding table, is stored once.
 
 An operator finds its constants in the program's constant segment, and a delegate finds its data in named segments. A
 segment is only an offset and a size, so a named one can lie within the constant one. The numbers below are positions
 in ExecuTorch's `program.fbs` and its extended header, which runtimes must go on reading.
 """
 
+import io
 import struct
 
 from xnnquant.runtime.flatbuffer import Table
+from xnnquant.runtime.stand_ins import SetAside
 
 _PLANS, _SEGMENTS, _CONSTANT_SEGMENT, _MUTABLE_SEGMENTS, _NAMED_DATA = 1, 4, 5, 6, 7
 _DELEGATES = 7  # of a plan
+_OFFSET, _SIZE = 0, 1  # of a segment
 _HEADER, _HEADER_MAGIC = struct.Struct("<8x4sI8xQQ"), b"eh00"  # its magic and length, and the segments' start and size
 _DELEGATE_ALIGNMENT = 16
 _WORTH_SHARING = 1024  # bytes
 
 
-def share_segments(program: bytes) -> bytes:
+def finished_program(program: bytes, set_aside: SetAside) -> bytes:
+    """One segment after another is copied, so that the result is the only whole copy of the weights."""
     magic, length, base, _ = _HEADER.unpack_from(program)
-    root = Table.root(program)
-    if magic != _HEADER_MAGIC or length < _HEADER.size - 8 or not root.position(_CONSTANT_SEGMENT):
+    if magic != _HEADER_MAGIC or length < _HEADER.size - 8:
         return program
-    segments, constants = root.tables(_SEGMENTS), root.table(_CONSTANT_SEGMENT)
-    starts = [segment.integer(0, "<Q") for segment in segments]
-    places = [starts[constants.integer(0)] + offset for offset in constants.integers(1, "<Q")]
-    whole, moved = memoryview(program), {}
-    for index in {entry.integer(1) for entry in root.tables(_NAMED_DATA)}:
-        content = whole[base + starts[index] :][: segments[index].integer(1, "<Q")]
-        if len(content) >= _WORTH_SHARING and starts[index]:
-            for place in places:
-                is_apart = place + len(content) <= starts[index] and not place % _DELEGATE_ALIGNMENT
-                if is_apart and program.startswith(content, base + place):
-                    moved[index] = place
-    if not moved:
-        return program
-    head, kept, size = bytearray(whole[:base]), [], 0
-    for index, (segment, start, end) in enumerate(
-        zip(segments, starts, [*starts[1:], len(program) - base], strict=True)
-    ):
-        if position := segment.position(0):
-            struct.pack_into("<Q", head, position, moved.get(index, size))
-        if index not in moved:  # with its padding, which keeps the next one aligned
-            kept.append(whole[base + start : base + end])
-            size += end - start
-    struct.pack_into("<Q", head, _HEADER.size - 8, size)
+    root, whole = Table.root(program), memoryview(program)
+    segments = root.tables(_SEGMENTS)
+    starts = [segment.integer(_OFFSET, "<Q") for segment in segments]
+    ends = [*starts[1:], len(program) - base]
+    named = {entry.integer(1) for entry in root.tables(_NAMED_DATA)}
+    constant_offsets = _constant_offsets(root, starts)
+    head, result = bytearray(whole[:base]), io.BytesIO()
+    result.seek(base)
+    for index, (segment, start, end) in enumerate(zip(segments, starts, ends, strict=True)):
+        size = segment.integer(_SIZE, "<Q")
+        content, padding = whole[base + start : base + start + size], whole[base + start + size : base + end]
+        offset = None
+        if index in named:
+            content = set_aside.take(content)
+            earlier = [each for each in constant_offsets if each + len(content) <= start]
+            offset = _among_the_constants(program, base, earlier, content)
+        if offset is None:
+            offset = result.tell() - base
+            result.writelines([content, padding])  # which keeps the next one aligned
+        for field, number in (_OFFSET, offset), (_SIZE, len(content)):
+            if position := segment.position(field):  # a zero is not stored, and stays one
+                struct.pack_into("<Q", head, position, number)
+    struct.pack_into("<Q", head, _HEADER.size - 8, result.tell() - base)
     _sort_segments(head)
-    return b"".join([head, *kept])
+    result.seek(0)
+    result.write(head)
+    return result.getvalue()
+
+
+def _constant_offsets(root: Table, starts: list[int]) -> list[int]:
+    """Of the constants that are aligned as a delegate needs them."""
+    if not root.position(_CONSTANT_SEGMENT):
+        return []
+    constants = root.table(_CONSTANT_SEGMENT)
+    offsets = [starts[constants.integer(0)] + offset for offset in constants.integers(1, "<Q")]
+    return [offset for offset in offsets if not offset % _DELEGATE_ALIGNMENT]
+
+
+def _among_the_constants(program: bytes, base: int, offsets: list[int], content: memoryview) -> int | None:
+    if len(content) < _WORTH_SHARING:
+        return None
+    return next((offset for offset in reversed(offsets) if program.startswith(content, base + offset)), None)
 
 
 def _sort_segments(head: bytearray) -> None:
     """List the segments by their offsets, as the schema asks, and renumber all that refers to them."""
     root = Table.root(bytes(head))
     segments = root.tables(_SEGMENTS)
-    order = sorted(range(len(segments)), key=lambda index: segments[index].integer(0, "<Q"))
+    order = sorted(range(len(segments)), key=lambda index: segments[index].integer(_OFFSET, "<Q"))
+    if order == sorted(order):
+        return
     for slot, index in zip(root.items(_SEGMENTS, 4), order, strict=True):
         struct.pack_into("<I", head, slot, segments[index].start - slot)
     blobs = [delegate.table(1) for plan in root.tables(_PLANS) for delegate in plan.tables(_DELEGATES)]

@@ -14,7 +14,7 @@ from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, FakeQu
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import runs_static
 from xnnquant.config.grids import SMALLEST_SCALE
-from xnnquant.graph import marks, origins
+from xnnquant.graph import marks, origins, scratch
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import LINEAR
@@ -78,7 +78,7 @@ class Emitter:
     def integers(self, emit: Builder, weight: Node, fake_quant: WeightFakeQuant, *, packed: bool = False) -> Node:
         scale = self.scales.weights[emit.origin]
         data = fake_quant.integers(evaluate(self.module, weight), scale)
-        data = pack_nibbles(data) if packed else data.contiguous()
+        data = scratch.stored(pack_nibbles(data) if packed else data.contiguous())
         # Lowering reshapes a conv's weight in place, so only the other layers can share theirs. They then all get
         # the first one's scales.
         key = (

@@ -17,7 +17,7 @@ from xnnquant.annotation.planning.planner import fused_chain, runs_static
 from xnnquant.annotation.rewrites.activations import visible_range
 from xnnquant.engine.calibration.half_noise import HalfKernels
 from xnnquant.graph import marks
-from xnnquant.graph.attributes import runnable_copies
+from xnnquant.graph.attributes import last_stores, runnable_copies
 from xnnquant.graph.closeness import powers, sqnr
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, is_float32, operand, sole_user
@@ -81,11 +81,20 @@ def measure_layers(
 ) -> dict[tuple[str, str], LayerError]:
     """By method and layer. The calls run in order, so that each finds the state that the others left."""
     float_graphs, graphs = runnable_copies(float_graphs), runnable_copies(graphs)
+    if len(calls) == 1:  # no call reads the new state, which would take twice a cache's memory
+        for graph in (*float_graphs.values(), *graphs.values()):
+            _drop_last_stores(graph)
     comparisons = {name: _Comparison(float_graphs[name], graph) for name, graph in graphs.items()}
     for method, inputs in calls:
         with contextlib.suppress(RuntimeError, IndexError):  # the model's own code may have reset a full cache here
             comparisons[method].add(inputs)
     return {(method, name): error for method, each in comparisons.items() for name, error in each.errors().items()}
+
+
+def _drop_last_stores(copy: GraphModule) -> None:
+    for store in last_stores(copy.graph):
+        if operand(store).op == "get_attr":
+            copy.graph.erase_node(store)
 
 
 class _Comparison:

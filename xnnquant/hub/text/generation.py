@@ -1,5 +1,6 @@
 """Generating text with a program on the runtime, in the calls that ExecuTorch's `TextLLMRunner` makes."""
 
+import functools
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -12,6 +13,7 @@ from torch import Tensor
 from xnnquant.errors import ConfigError, FileFormatError
 from xnnquant.files import PathLike
 from xnnquant.hub.folder import PROGRAM_FILE, TOKENIZER_FILE, reading
+from xnnquant.hub.memory import give_back_memory
 from xnnquant.hub.task import Files
 from xnnquant.hub.text import chat
 from xnnquant.hub.text.graphs import Limits, inputs_at
@@ -51,8 +53,16 @@ class Stepper:
 
     def __init__(self, program: bytes) -> None:
         self.program = program
-        self._loaded = LoadedMethod(program, self.METHODS[0])
         (self.chunk,), (self.context,) = map(self._loaded.constant, ("get_max_seq_len", "get_max_context_len"))
+
+    @functools.cached_property
+    def _loaded(self) -> LoadedMethod:
+        return LoadedMethod(self.program, self.METHODS[0])
+
+    def unload(self) -> None:
+        """Give up the cache and the packed weights, until the next step."""
+        vars(self).pop("_loaded", None)
+        give_back_memory()
 
     def _step(self, tokens: Tensor, position: int) -> Tensor:
         return self._loaded(inputs_at(tokens, position))[0]

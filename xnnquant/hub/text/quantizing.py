@@ -150,6 +150,7 @@ def _text_task(
         preparation.plan(captured.graph, settings, max_bytes)
     give_back_memory()
     parts = text_parts(loaded, tokenizer, documents, min(context, graphs.LONGEST_CHUNK), device)
+    give_back_memory()
     dataset = decoder_dataset(_samples(parts.fitted), _samples(parts.judging), device)
     with progress.stage("Asking the model"):
         task = Task(

@@ -60,7 +60,7 @@ def fill_blanks(
 def batches_for(model: Any, count: int, length: int) -> int:
     """How many it takes for the caches of one to stay small beside the weights."""
     cached = CachedModel(model, length, chunk=1, goes_back=False)
-    room = sum(each.nbytes for each in model.parameters()) // 4
+    room = sum(each.nbytes for each in model.parameters()) // 5
     cached(torch.zeros(1, 1, dtype=torch.int64), torch.tensor([0]))
     needed = count * sum(each.nbytes for each in cached.kv_cache.buffers())
     return min(math.ceil(needed / max(room, _LEAST_ROOM)), count)

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from xnnquant.graph.scratch import trim_heap
 from xnnquant.runtime.loading import phone_options
 from xnnquant.runtime.summary import needs_llm_kernels, needs_shared_arenas
 from xnnquant.runtime.targets import target
@@ -145,9 +146,14 @@ class Host:
 
     def _ask(self, job: str, program: bytes, arguments: tuple[Any, ...], expected_seconds: float) -> Any:
         libraries = [_LLM_KERNELS] if needs_llm_kernels(program) else []
-        request = job, program, {} if self._folder else phone_options(), libraries, arguments
-        with self._lock:
+        # From a file, as in an app, the runtime holds no weight once it has packed it.
+        # Windows cannot delete a program that a failed job still has open.
+        with self._lock, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            path = Path(folder, "model.pte")
+            path.write_bytes(program)
+            request = job, path, {} if self._folder else phone_options(), libraries, arguments
             worker = self.start()
+            trim_heap()  # the worker may need that memory
             reply = worker.ask(request, target.LEAST_PATIENCE + _SLOWDOWN * expected_seconds)
             if isinstance(reply, str):
                 worker.log.seek(0)

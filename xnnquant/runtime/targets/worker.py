@@ -7,7 +7,6 @@ import pickle
 import platform
 import runpy
 import sys
-import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -22,30 +21,23 @@ _DIRTY_BYTE = 165
 
 
 def call_methods(
-    content: bytes, folder: Path, data: bytes | None, shares_arenas: bool, calls: list[tuple[str, list[Any]]]
+    path: Path, data: bytes | None, shares_arenas: bool, calls: list[tuple[str, list[Any]]]
 ) -> Iterator[Any]:
-    data_path = _write_data(folder / "model.ptd", data)
-    program = _PRIVATE["LoadedProgram"](content, data_path, shares_arenas=shares_arenas)
+    file = _ProgramFile.beside(path, data, shares_arenas)
+    program = _PRIVATE["LoadedProgram"](file.path, file.data_path, shares_arenas=shares_arenas)
     yield _LOADED
     for name, inputs in calls:
         yield program.run_method(name, inputs)
 
 
-def _write_data(path: Path, data: bytes | None) -> str | None:
-    if data is None:
-        return None
-    path.write_bytes(data)
-    return str(path)
-
-
-def chat(content: bytes, folder: Path, tokenizer_json: str, chats: list[list[tuple[Any, int]]]) -> Iterator[Any]:
+def chat(path: Path, tokenizer_json: str, chats: list[list[tuple[Any, int]]]) -> Iterator[Any]:
     from executorch.extension.llm import runner as llm
 
-    (folder / "model.pte").write_bytes(content)
-    (folder / "tokenizer.json").write_text(tokenizer_json, encoding="utf-8")
+    tokenizer_path = path.with_name("tokenizer.json")
+    tokenizer_path.write_text(tokenizer_json, encoding="utf-8")
     takes_parts = any(isinstance(prompt, list) for turns in chats for prompt, _ in turns)
     kind = llm.MultimodalRunner if takes_parts else llm.TextLLMRunner
-    runner = kind(str(folder / "model.pte"), str(folder / "tokenizer.json"))
+    runner = kind(str(path), str(tokenizer_path))
 
     def reply(prompt: Any, count: int) -> tuple[str, int]:
         config, pieces, counts = llm.GenerationConfig(echo=False, max_new_tokens=count, temperature=0), list[str](), [0]
@@ -71,9 +63,13 @@ class _ProgramFile(NamedTuple):
     shares_arenas: bool
 
     @staticmethod
-    def written(path: Path, content: bytes, data: bytes | None, shares_arenas: bool) -> "_ProgramFile":
-        path.write_bytes(content)
-        return _ProgramFile(str(path), _write_data(path.with_suffix(".ptd"), data), shares_arenas)
+    def beside(path: Path, data: bytes | None, shares_arenas: bool) -> "_ProgramFile":
+        """Writes the program's external constants next to it."""
+        if data is None:
+            return _ProgramFile(str(path), None, shares_arenas)
+        data_path = path.with_suffix(".ptd")
+        data_path.write_bytes(data)
+        return _ProgramFile(str(path), str(data_path), shares_arenas)
 
     def load_methods(self) -> Any:
         from executorch.runtime import Verification
@@ -87,13 +83,14 @@ class _ProgramFile(NamedTuple):
 
 
 def time_programs(
-    content: bytes, folder: Path, data: bytes | None, shares_arenas: bool, calls: list[Any], others: list[bytes]
+    path: Path, data: bytes | None, shares_arenas: bool, calls: list[Any], others: list[bytes]
 ) -> Iterator[Any]:
     """For each program, the seconds of its loads and of its first calls. They take turns, so noise hits all alike."""
-    files = [
-        _ProgramFile.written(folder / f"{index}.pte", each, None if index else data, shares_arenas)
-        for index, each in enumerate([content, *others])
-    ]
+    files = [_ProgramFile.beside(path, data, shares_arenas)]
+    for index, content in enumerate(others):
+        other_path = path.with_stem(str(index))
+        other_path.write_bytes(content)
+        files.append(_ProgramFile(str(other_path), None, shares_arenas))
     with _PRIVATE["one_thread"]():
         loads = [[_seconds_to_load(file) for file in files] for _ in range(_LOADS)]
         yield _LOADED
@@ -124,10 +121,10 @@ def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
 
 
 def peak_memory(
-    content: bytes, folder: Path, data: bytes | None, shares_arenas: bool, calls: list[tuple[str, list[Any]]]
+    path: Path, data: bytes | None, shares_arenas: bool, calls: list[tuple[str, list[Any]]]
 ) -> Iterator[Any]:
     """What loading the file and making the calls adds to this process, at most."""
-    file = _ProgramFile.written(folder / "model.pte", content, data, shares_arenas)
+    file = _ProgramFile.beside(path, data, shares_arenas)
     _give_back_memory()
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again
     before, call = _peak_bytes(), file.caller()
@@ -159,7 +156,7 @@ _JOBS: dict[str, Callable[..., Iterator[Any]]] = {
 
 
 def answer(
-    job: str, content: bytes, backend_options: dict[str, Any], libraries: list[str], arguments: tuple[Any, ...]
+    job: str, path: Path, backend_options: dict[str, Any], libraries: list[str], arguments: tuple[Any, ...]
 ) -> list[Any] | str:
     """The program is gone when this returns, so the next one finds the weight cache empty."""
     from executorch.runtime import Runtime
@@ -171,10 +168,8 @@ def answer(
         for backend, options in backend_options.items():
             Runtime.get().backend_registry.set_option(backend, options)
         _dirty_new_memory(_JOBS[job] in (call_methods, chat))
-        # Windows cannot delete a program that a failed job still has open.
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            for result in _JOBS[job](content, Path(folder), *arguments):
-                results.append(result)  # their number says which step failed
+        for result in _JOBS[job](path, *arguments):
+            results.append(result)  # their number says which step failed
     except Exception as error:
         return f"{f'call {len(results)}' if results else 'loading'} failed. {type(error).__name__}: {error}"
     return results[1:]
@@ -199,6 +194,7 @@ def main() -> None:
     while requests.peek(1):
         pickle.dump(answer(*pickle.load(requests)), replies)
         replies.flush()
+        _give_back_memory()  # the caller may need it while this process waits
 
 
 if __name__ == "__main__":
