@@ -5,6 +5,7 @@ operators, and pass the result on through `super().call_operator`. So a class th
 of all in one trace. Importing this module imports ExecuTorch.
 """
 
+import inspect
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -48,7 +49,7 @@ def _in_edge_operators(program: ExportedProgram) -> ExportedProgram:
 def _joined(passes: list[Any]) -> list[Any]:
     """The same work, with one pass for each run of those that change single operators."""
     joined = []
-    for is_by_operator, run in itertools.groupby(passes, _changes_single_operators):
+    for is_by_operator, run in itertools.groupby(map(inspect.unwrap, passes), _changes_single_operators):
         if is_by_operator:
             joined.append(type("JoinedPasses", tuple(map(type, run)), {})())
         else:

@@ -152,6 +152,19 @@ def run_xnnpack_passes(program: Any, is_needed: Callable[[str], bool]) -> Any:
     return XNNPACKPassManager(program, passes).transform() if passes else program
 
 
+def traced_again(program: Any) -> Any:
+    from executorch.exir.pass_base import ExportPass
+    from executorch.exir.program._program import _transform
+
+    return _transform(program, ExportPass())
+
+
+def new_data_store() -> Any:
+    from executorch.exir._serialize._named_data_store import NamedDataStore
+
+    return NamedDataStore()
+
+
 def copy_layout(source: Any, node: Any) -> None:
     """Tell the serializer that a new node's tensor is channels-last, if that of `source` is."""
     from executorch.backends.xnnpack._passes.channels_last_tagged_reshape_pass import ChannelsLastTaggedReshapePass
@@ -164,13 +177,17 @@ def rename_backend(delegate: Any, name: str) -> None:
     delegate._backend_id = name
 
 
+def replace_partition(delegate: Any, partition: Any) -> None:
+    delegate._original_exported_program = partition
+
+
 def replace_delegate_bytes(delegate: Any, content: bytes) -> None:
     delegate._processed_bytes = content
 
 
 def rename_data(edge: Any, names: Mapping[str, Iterable[str]]) -> None:
     """Store each of an `EdgeProgramManager`'s named data under its new names, if it has any."""
-    old, new = edge._named_data_store, type(edge._named_data_store)()
+    old, new = edge._named_data_store, new_data_store()
     for file, entries in [(None, old.pte_data), *old.external_data.items()]:
         for key, entry in entries.items():
             for name in names.get(key, [key]):

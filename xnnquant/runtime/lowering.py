@@ -22,6 +22,7 @@ from xnnquant.runtime.bodies import close_bodies
 from xnnquant.runtime.cache_writes import write_in_place
 from xnnquant.runtime.casts import use_plain_casts
 from xnnquant.runtime.delta_rule import use_the_kernel
+from xnnquant.runtime.known_results import use_known_results
 from xnnquant.runtime.lookups import scale_rows_in_the_delegate
 from xnnquant.runtime.operators import load_kernels
 from xnnquant.runtime.segments import finished_program
@@ -82,6 +83,9 @@ def lower(
             config = dataclasses.replace(config, remove_view_copy=False)
         for program in programs.values():
             close_bodies(program.graph_module, executorch_private.edge_operators().aten.clone.default)
+        if not (backend_config or etrecord):  # their passes and records may want all of a partition
+            for delegate in (each for program in programs.values() for each in _delegates(program)):
+                use_known_results(delegate)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Mutation on a buffer")  # it loses no first value that matters
             manager = edge.to_executorch(config)

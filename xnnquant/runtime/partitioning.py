@@ -12,9 +12,9 @@ from graphlib import TopologicalSorter
 from typing import Any
 
 import torch
+from executorch.backends.transforms.addmm_mm_to_linear import apply_addmm_mm_to_linear_transform
 from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-from executorch.backends.xnnpack.xnnpack_preprocess import XnnpackBackend
 from executorch.exir.backend.backend_details import BackendDetails
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec
@@ -31,7 +31,7 @@ from xnnquant.runtime.bodies import bodies_of_nodes
 from xnnquant.runtime.half_casts import CastConfig, name_casts
 from xnnquant.runtime.half_regions import write_half_regions
 from xnnquant.runtime.pixel_pairs import pair_pixels
-from xnnquant.runtime.stand_ins import stand_in_for
+from xnnquant.runtime.serializing import serialize
 from xnnquant.runtime.variable_slices import VariableSliceConfig, name_variable_slices
 
 _NHWC = ("convolution", "upsample", "mean", "pool", ".max.", "prelu", "_to_", "batch_norm")
@@ -57,7 +57,7 @@ _NEEDED_FOR = {
     "RemoveRedundantCopyPass": (*_NHWC, "strided"),
 }
 _LONGEST_CAT = 5  # tensors that the delegate joins at once
-_ONLY_THE_LINEAR_PASS = CompileSpec("dqlinear_partitioner", b"")
+_LEAVE_OLD_VALUES = "XNNPACKRemoveCloneOpsTransform", "InsertPadQDQPass"  # the other passes end with a trace
 
 
 class LeanXnnpackBackend(BackendDetails):
@@ -81,20 +81,16 @@ class LeanXnnpackBackend(BackendDetails):
         write_half_regions(transformed)
         pair_pixels(transformed)
         name_variable_slices(transformed)
-        result = XnnpackBackend.preprocess(transformed, [_ONLY_THE_LINEAR_PASS])
-        _set_data_aside(result.data_store_output)
-        return result
+        count = len(transformed.graph.nodes)
+        apply_addmm_mm_to_linear_transform(transformed.graph)  # which also drops dead code, and views around a linear
+        if len(transformed.graph.nodes) != count or any(map(is_needed, _LEAVE_OLD_VALUES)):
+            transformed = executorch_private.traced_again(transformed)
+        return serialize(transformed)
 
 
 def _alias(weight: Tensor) -> Tensor:
     """Another tensor with the same memory."""
     return nn.Parameter(weight.detach(), weight.requires_grad) if isinstance(weight, nn.Parameter) else weight.detach()
-
-
-def _set_data_aside(data: Any) -> None:
-    """Not what goes into a file of external constants."""
-    if not data.external_data:
-        data.buffers[:] = map(stand_in_for, data.buffers)
 
 
 def _describe(node: Node) -> str:
