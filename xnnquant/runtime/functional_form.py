@@ -5,6 +5,7 @@ its fake tensors show what each has returned. Those are respelled where they sta
 """
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -36,12 +37,22 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     edits = [_edit_for(node) for node in program.graph.nodes if node not in stores and not _may_stay(node)]
     if not all(edits):
         return program.run_decompositions({})
+    _note_origins(program)
     for edit in filter(None, edits):
         edit()
     _return_new_state(program, stores)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
     return program
+
+
+def _note_origins(program: ExportedProgram) -> None:
+    """As a trace would. The nodes of one origin get one debug handle, which is among the program's bytes."""
+    for node in program.graph.nodes:
+        if node.target is operator.getitem:
+            history.hand_over(operand(node), node)
+        elif not node.meta.get(history.KEY):
+            node.meta[history.KEY] = [NodeSource(node)]
 
 
 def _may_stay(node: Node) -> bool:
@@ -77,7 +88,6 @@ def _view(node: Node, sizes: Any) -> None:
         options = {"memory_format": torch.contiguous_format}
         with node.graph.inserting_before(node):
             copy = node.graph.call_function(aten.clone.default, (operand(node),), options)
-        node.meta.setdefault(history.KEY, [NodeSource(node)])  # which gives both one debug handle
         fake = call_on_fakes(fake_mode(node), aten.clone.default, [value(operand(node))], options)
         copy.meta = {**node.meta, "val": fake}
         node.update_arg(0, copy)
