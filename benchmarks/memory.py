@@ -2,7 +2,9 @@
 
     python -m benchmarks.memory [NAME ...]
 
-The weights are random. Each case runs in a process of its own.
+Each case runs in a process of its own. A peak is of its resident pages, with those that are mapped from files. The
+second one adds the worker that runs the program. The weights are random, but for those of "1.7b", which takes long
+and so runs only by name.
 """
 
 import argparse
@@ -11,8 +13,10 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -22,7 +26,9 @@ from torch import nn
 import xnnquant
 from benchmarks.families.kit import fit_batch_norm
 from xnnquant import get_symmetric_quantization_config as config
+from xnnquant.runtime.targets import HOST
 
+_LARGE_MODEL, _WATCH_SECONDS = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 0.02
 Case = tuple[nn.Module, Callable[[], object]]
 
 
@@ -67,7 +73,23 @@ def language_model() -> Case:
     model.save_pretrained(folder.name)
     tokenizer.save_pretrained(folder.name)
     text = [Path(argparse.__file__).read_text(encoding="utf-8")[:5000]]
-    return model.to("meta"), lambda: xnnquant.quantize_language_model(folder.name, calibration=text).to_pte()
+    return model.to("meta"), lambda: as_the_command(folder.name, calibration=text)
+
+
+def large_language_model() -> Case:
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(_LARGE_MODEL))
+    return model, lambda: as_the_command(_LARGE_MODEL)
+
+
+def as_the_command(model: str, calibration: list[str] | None = None) -> str:
+    """All the stages of `xnnquant llm`."""
+    result = xnnquant.quantize_language_model(model, calibration=calibration)
+    with tempfile.TemporaryDirectory() as folder:
+        result.save(folder)
+    return str(result.report)
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -79,37 +101,66 @@ CASES: dict[str, Callable[[], Case]] = {
     "segmentation": segmentation,
     "language": language_model,
 }
+BY_NAME_ONLY: dict[str, Callable[[], Case]] = {"1.7b": large_language_model}
 
 
 def peak_megabytes() -> float:
     """This process's own peak. `ru_maxrss` would start at the peak of the process that started it."""
-    (kibibytes,) = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
-    return int(kibibytes) * 1024 / 1e6
+    return megabytes("self", "VmHWM")
+
+
+def megabytes(process: str, field: str) -> float:
+    """Nothing for a process that has ended."""
+    try:
+        found = re.findall(rf"{field}:\s+(\d+)", Path("/proc", process, "status").read_text())
+    except OSError:
+        return 0
+    return sum(map(int, found)) * 1024 / 1e6
+
+
+def peak_with_the_worker(job: Callable[[], object]) -> float:
+    """The most that this process and the worker hold at one time."""
+    done = threading.Event()
+
+    def watch() -> float:
+        most = 0.0
+        while not done.wait(_WATCH_SECONDS):
+            worker = HOST._worker
+            beside = megabytes(str(worker.process.pid), "VmRSS") if worker else 0
+            most = max(most, megabytes("self", "VmRSS") + beside)
+        return most
+
+    with ThreadPoolExecutor() as pool:
+        peak = pool.submit(watch)
+        try:
+            job()
+        finally:
+            done.set()
+    return max(peak.result(), peak_megabytes())
 
 
 def row(name: str) -> str:
-    model, build = CASES[name]()
+    model, build = (CASES | BY_NAME_ONLY)[name]()
     xnnquant.quantize  # noqa: B018  (its imports are no part of the work)
     weights, loaded, start = (
         sum(each.nbytes for each in model.parameters()) / 1e6,
         peak_megabytes(),
         time.perf_counter(),
     )
-    build()
-    cells = weights, loaded, peak_megabytes(), peak_megabytes() - loaded, time.perf_counter() - start
+    together = peak_with_the_worker(build)
+    cells = weights, loaded, peak_megabytes(), peak_megabytes() - loaded, together, time.perf_counter() - start
     return " | ".join(["", name, *(f"{cell:,.0f}" for cell in cells), ""]).strip()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("names", nargs="*", metavar="NAME", default=list(CASES), help=", ".join(CASES))
+    parser.add_argument("names", nargs="*", metavar="NAME", default=list(CASES), help=", ".join(CASES | BY_NAME_ONLY))
     names = parser.parse_args().names
     if len(names) == 1:
         print(row(*names))
         return
-    print(
-        "| Case | Weights, MB | Loaded, MB | Peak, MB | Above loaded | Seconds |\n|---|---|---|---|---|---|", flush=True
-    )
+    print("| Case | Weights, MB | Loaded, MB | Peak, MB | Above loaded | With the worker | Seconds |")
+    print("|---|---|---|---|---|---|---|", flush=True)
     for name in names:
         subprocess.run([sys.executable, "-m", "benchmarks.memory", name], check=True)
 

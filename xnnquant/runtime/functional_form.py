@@ -17,7 +17,7 @@ from torch.fx.traceback import NodeSource
 
 from xnnquant.graph import attributes, history
 from xnnquant.graph.editing import bypass, fake_mode
-from xnnquant.graph.nodes import arguments, aten, has_fixed_sizes, is_tensor, operand, same_sizes, shape, value
+from xnnquant.graph.nodes import arguments, aten, has_fixed_sizes, is_tensor, operand, rank, same_sizes, shape, value
 from xnnquant.graph.torch_private import (
     HigherOrderOperator,
     OpOverload,
@@ -94,16 +94,20 @@ def _view(node: Node, sizes: Any) -> None:
     _retarget(node, aten.view.default, sizes)
 
 
-def _reshape(node: Node) -> Edit:
-    return lambda: _view(node, arguments(node)["shape"])
+def _reshape(node: Node) -> Edit | None:
+    """After a copy, torch writes a size of -1 out."""
+    sizes = arguments(node)["shape"]
+    if _is_view(node) or -1 not in sizes:
+        return functools.partial(_view, node, sizes)
+    return _reshape_to_fixed_sizes(node)
+
+
+def _reshape_to_fixed_sizes(node: Node) -> Edit | None:
+    return functools.partial(_view, node, list(shape(node))) if has_fixed_sizes(node) else None
 
 
 def _flatten(node: Node) -> Edit | None:
-    if not has_fixed_sizes(node):
-        return None
-    if shape(node) == shape(operand(node)):
-        return _removal(node)
-    return functools.partial(_view, node, list(shape(node)))
+    return _removal(node) if rank(node) == rank(operand(node)) else _reshape_to_fixed_sizes(node)
 
 
 def _contiguous(node: Node) -> Edit | None:

@@ -65,7 +65,7 @@ class LeanXnnpackBackend(BackendDetails):
 
     @classmethod
     def copy_exported_program_for_preprocess(cls, edge_program: ExportedProgram, compile_specs: Any) -> ExportedProgram:
-        """All partitions are copied before the first is serialized. The passes replace a weight, and write into none."""
+        """All partitions are copied before the first is serialized. A pass may replace a weight, but writes to none."""
         weights = [*edge_program.state_dict.values(), *edge_program.constants.values()]
         return copy.deepcopy(edge_program, {id(each): _alias(each) for each in weights if isinstance(each, Tensor)})
 
