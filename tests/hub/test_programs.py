@@ -80,7 +80,7 @@ def test_the_command_writes_a_program_that_generates(built, capsys, tmp_path):
     summary = summarize(program)
     assert summary.operators_outside["aten::index_put_"] == 2
     assert not {"aten::bmm", "aten::_softmax", "aten::mean", "aten::copy_"} & summary.operators_outside.keys()
-    assert summary.delegates <= 4
+    assert summary.delegates <= 3
     assert len(program) < 0.55 * (64 * 64 * 3 + 64 * 128 * 3) + 264 * 64 + 40_000
     assert sum("Batch Matrix" in name for name, _ in profile(program, inputs_at(torch.tensor([1]), 5), runs=1)) == 2
 

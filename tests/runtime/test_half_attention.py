@@ -11,7 +11,7 @@ from torch.export import Dim
 import xnnquant
 from tests.kit import TARGETS, Net, OneInputNet, draws, everywhere, least_sqnr, sqnr
 from xnnquant.annotation.conversion.heads import split_large_attention
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.graph import marks
 from xnnquant.graph.attention import attentions
 from xnnquant.graph.nodes import aten, calls_to, operator_name

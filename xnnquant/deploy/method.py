@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Signature
 from xnnquant.errors import ProgramError, summary

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.conversion.heads import split_large_attention
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.capture.reference import Outputs, copied
 from xnnquant.engine.calibration.half_noise import HalfKernels
 from xnnquant.engine.calibration.runner import elements

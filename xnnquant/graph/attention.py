@@ -5,7 +5,8 @@ from typing import NamedTuple
 from torch.fx import GraphModule, Node
 
 from xnnquant.graph import marks
-from xnnquant.graph.nodes import aten, calls, calls_to, is_float32, is_size, operand, rank, same_sizes, shape, value
+from xnnquant.graph.constants import is_constant_number
+from xnnquant.graph.nodes import aten, calls, calls_to, is_float32, is_size, operand, rank, same_sizes, shape
 
 SOFTMAXES = (aten.softmax.int, aten._softmax.default)
 _ELEMENTWISE = (
@@ -58,7 +59,7 @@ def factor_of(step: Node) -> Node | None:
     """The one constant number that this step multiplies by."""
     if not calls(step, aten.mul.Tensor):
         return None
-    numbers = [each for each in step.all_input_nodes if marks.is_constant(each) and value(each).numel() == 1]
+    numbers = [each for each in step.all_input_nodes if is_constant_number(each)]
     return numbers[0] if numbers else None
 
 

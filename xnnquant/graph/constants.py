@@ -1,6 +1,6 @@
 """Computing the parts of a graph that do not depend on its inputs."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.graph import attributes, marks, scratch
 from xnnquant.graph.editing import Builder, bypass, is_editable
-from xnnquant.graph.nodes import is_tensor, symbolic_count, value
+from xnnquant.graph.nodes import is_float32, is_tensor, symbolic_count, value
 from xnnquant.graph.origins import parameter_path
 from xnnquant.graph.quantized import lean
 
@@ -34,6 +34,11 @@ def evaluate(module: GraphModule, node: Node, known: dict[Node, Any] | None = No
             args, kwargs = map_arg((current.args, current.kwargs), values.__getitem__)
             values[current] = lean(current.target)(*args, **kwargs)
     return values[node]
+
+
+def is_constant_number(argument: object) -> TypeGuard[Node]:
+    """Whether this is a constant float32 tensor of one element."""
+    return is_float32(argument) and marks.is_constant(argument) and value(argument).numel() == 1
 
 
 def set_argument(module: GraphModule, node: Node, index: int, tensor: Tensor, path: str = "_constant") -> None:

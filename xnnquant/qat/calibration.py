@@ -11,8 +11,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.annotation import modes, pipeline
 from xnnquant.annotation.conversion.weights import weight_at
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
-from xnnquant.annotation.planning.decisions import decision_of, scheme_of
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import decision_of, runs_half, scheme_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.rewrites import normalize
 from xnnquant.annotation.rewrites.movement import unify_movement

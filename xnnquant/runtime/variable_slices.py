@@ -27,10 +27,8 @@ _slice.register_fake(aten.slice_copy.Tensor)
 
 
 class VariableSliceConfig(SliceCopyConfig):
-    """A model with state mostly takes one token at a time, whose slices are quicker outside."""
-
     def check_constraints(self, node: Node, ep: ExportedProgram) -> bool:
-        if not _cuts_a_fixed_axis(node) or ep.graph_signature.buffers_to_mutate:
+        if not _cuts_a_fixed_axis(node):
             return super().check_constraints(node, ep)
         hidden = {each: value(each) for each in (node, operand(node))}
         try:

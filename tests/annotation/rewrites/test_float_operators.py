@@ -195,3 +195,34 @@ def test_a_linear_whose_weight_is_a_vector_runs(flow):
 
     model = Net(forward, bins=nn.Linear(8, 8), centres=torch.arange(8.0))
     assert deploy(flow, model, (torch.randn(6, 8),)).sqnr > 30
+
+
+def rotated(x, cos, sin, turn=lambda a, b: [-b, a]):
+    return x * cos + torch.cat(turn(x[..., :4], x[..., 4:]), -1) * sin
+
+
+def test_rotations_share_their_tables_and_take_up_a_factor():
+    def forward(_, x, cos, sin):
+        heads = x.view(1, -1, 3, 8).transpose(1, 2)
+        return rotated(heads, cos, sin) * 0.3, rotated(heads + 1, cos, sin), rotated(heads - 1, cos, sin)
+
+    counts = converted(forward, torch.randn(1, 5, 24), torch.randn(1, 1, 5, 8), torch.randn(1, 1, 5, 8))
+    assert not counts["cat"] + counts["neg"]
+    assert counts["mul"] == 3 * 2 + 2 * 4  # for each rotation, and for each factor's tables
+
+
+@pytest.mark.parametrize("turn", [lambda a, b: [-a, b], lambda a, b: [b, -a]], ids=["not swapped", "the other way"])
+def test_what_only_looks_like_a_rotation_is_left_alone(turn):
+    assert converted(lambda _, *inputs: rotated(*inputs, turn), *torch.randn(3, 5, 8))["cat"] == 1
+
+
+@pytest.mark.parametrize(
+    ("sizes", "reshapes"),
+    [((3, 5, 8), 1), ((1, 3, 5, 2, 4, 1), 1), ((3, 1, 5, 8), 1), ((15, 8), 2), ((3, 8, 5), 2)],
+    ids=["squeezed", "split", "another one", "joined", "mixed"],
+)
+def test_a_reshape_that_only_splits_axes_goes_before_a_permute(sizes, reshapes):
+    def forward(_, x):
+        return x.sin().view(1, 5, 3, 8).transpose(1, 2).reshape(sizes).cos()
+
+    assert converted(forward, torch.randn(5, 24))["reshape"] == reshapes

@@ -59,6 +59,7 @@ NORMS = {
     "group, of a volume": (lambda: groups(8), (1, 32, 8, 9, 8)),
     "instance": (lambda: nn.InstanceNorm2d(32), (1, 32, 24, 24)),
     "by hand": (lambda: Net(lambda _, x: (x - x.mean(-1, True)) / (x.std(-1, keepdim=True) + 0.1)), (80, 64)),
+    "RMS, by hand": (lambda: Net(lambda _, x: x * (x.square().mean(-1, True) + 0.1).rsqrt()), (80, 64)),
     "by hand, biased": (lambda: Net(lambda _, x: x * (x.var(-1, False, True) + 0.1).rsqrt()), (80, 64)),
 }
 

@@ -11,8 +11,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import kernels
 from xnnquant.annotation.planning.cost_table import PRICES
-from xnnquant.annotation.planning.decisions import scheme_of
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import runs_half, scheme_of
 from xnnquant.annotation.planning.kernels import Amounts
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE, Precision, Processor, activation_dtype

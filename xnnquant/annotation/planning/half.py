@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import conditions
 from xnnquant.annotation.planning.attention import attention_obstacle
-from xnnquant.annotation.planning.decisions import decision_of
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.planning.operators import ROWS, Kind, is_layer
 from xnnquant.annotation.rewrites.activations import FUSABLE, clamp_bounds
 from xnnquant.config.selectors import choice_of
@@ -33,12 +33,6 @@ from xnnquant.graph.nodes import (
 
 LARGEST = torch.finfo(torch.float16).max
 SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
-
-
-def runs_half(node: Node) -> bool:
-    """Whether this operator reads and writes float16."""
-    decision = decision_of(node)
-    return decision is not None and decision.is_half
 
 
 def has_half(module: GraphModule) -> bool:

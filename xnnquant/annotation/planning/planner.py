@@ -6,9 +6,9 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import conditions, fallbacks
-from xnnquant.annotation.planning.decisions import Decision, decided_nodes, decision_of, scheme_of
+from xnnquant.annotation.planning.decisions import Decision, decided_nodes, decision_of, runs_half, scheme_of
 from xnnquant.annotation.planning.fragile import find_fragile
-from xnnquant.annotation.planning.half import half_obstacle, runs_half, updates_of_state
+from xnnquant.annotation.planning.half import half_obstacle, updates_of_state
 from xnnquant.annotation.planning.operators import Kind, Row, is_layer, kind_of, row_of
 from xnnquant.annotation.planning.rows import is_selected_by_its_name, layer_name, row_names
 from xnnquant.annotation.planning.unbounded import unbounded_operators

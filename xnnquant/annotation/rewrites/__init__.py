@@ -42,8 +42,10 @@ from xnnquant.annotation.rewrites import (
     reductions,
     refused_pools,
     regions,
+    reshapes,
     resizing,
     roi_align,
+    rotary,
     selections,
     short_axes,
     shuffles,
@@ -194,7 +196,8 @@ def rewrite_float_operators(module: GraphModule) -> None:
     shuffles.shuffle_whole_pixels(module)
     variable_resizes.resize_by_rows(module)
     refused_pools.rewrite_refused_pools(module)
-    module.graph.eliminate_dead_code()
+    rotary.shorten_rotations(module)
+    reshapes.merge_reshapes(module)
     for node in module.graph.nodes:  # an operator's result has kept its name, and now keeps its row in the report
         if node.name in decisions:
             node.meta.setdefault(marks.DECISION, decisions[node.name])

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from xnnquant.annotation.rewrites.movement import PERMUTES, RESHAPES
 from xnnquant.graph import marks
 from xnnquant.graph.attention import attentions
-from xnnquant.graph.constants import evaluate
+from xnnquant.graph.constants import evaluate, is_constant_number
 from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.nodes import (
     arguments,
@@ -122,8 +122,7 @@ class _Masks:
     def _number(self, given: Node | float) -> float | None:
         if not isinstance(given, Node):
             return given
-        is_one_number = marks.is_constant(given) and is_float32(given) and value(given).numel() == 1
-        return float(evaluate(self._module, given)) if is_one_number else None
+        return float(evaluate(self._module, given)) if is_constant_number(given) else None
 
     def _as_floats(self, mask: Node) -> Node:
         if mask not in self._floats:

@@ -17,10 +17,11 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.rewrites.linear_maps import apply_matrix
 from xnnquant.graph import marks
-from xnnquant.graph.constants import evaluate
-from xnnquant.graph.editing import Builder, editable_calls
+from xnnquant.graph.constants import evaluate, is_constant_number, set_argument
+from xnnquant.graph.editing import Builder, bypass, editable_calls
 from xnnquant.graph.layouts import maybe_nhwc
 from xnnquant.graph.nodes import (
     arguments,
@@ -32,6 +33,7 @@ from xnnquant.graph.nodes import (
     operand,
     rank,
     shape,
+    sole_user,
     symbolic_count,
     value,
 )
@@ -58,7 +60,7 @@ def keep_norms_in_the_delegate(module: GraphModule) -> None:
             continue
         source = operand(node)
         if node.target == aten.mean.dim:
-            emit.replace(_row_means(emit, source))
+            emit.replace(_mean_of_a_norm(emit, node))
             continue
         others = emit.sizes(source)[: -len(arguments(node)["normalized_shape"])]
         if source in feature_maps or len(others) < rank(source) - 1:  # a reshape also ends the channels-last layout
@@ -143,13 +145,25 @@ def _spell_out_variance(emit: Builder, node: Node) -> None:
     emit.replace(emit(aten.sqrt.default, variance) if node.target in _DEVIATIONS else variance)
 
 
-def _row_means(emit: Builder, source: Node) -> Node:
+def _row_means(emit: Builder, source: Node, eps: float | None = None) -> Node:
+    """As the bias of the product, `eps` takes no operator."""
     width = shape(source)[-1]
-    return apply_matrix(emit, source, torch.full([1, width], 1 / width, dtype=torch.float64), -1, "a mean")
+    means = apply_matrix(emit, source, torch.full([1, width], 1 / width, dtype=torch.float64), -1, "a mean")
+    if eps is not None:
+        set_argument(emit.module, means, 2, torch.tensor([eps]))
+    return means
 
 
-def _inverse_root(emit: Builder, variance: Node, eps: float) -> Node:
-    return emit(aten.rsqrt.default, emit(aten.add.Tensor, variance, emit.scalar(eps, variance)))
+def _mean_of_a_norm(emit: Builder, mean: Node) -> Node:
+    """It takes the place of the sum too, where the model adds one constant number to it."""
+    total = sole_user(mean)
+    if not calls(total, aten.add.Tensor) or total.kwargs or runs_half(mean):  # float16 may lose that number
+        return _row_means(emit, operand(mean))
+    eps = total.args[1]
+    if not is_constant_number(eps) or rank(total) > rank(mean):
+        return _row_means(emit, operand(mean))
+    bypass(total, mean)
+    return _row_means(emit, operand(mean), float(evaluate(emit.module, eps)))
 
 
 def _stored(emit: Builder, name: str, neutral: float) -> Tensor | None:
@@ -165,8 +179,9 @@ def _row_norm(emit: Builder, node: Node, rows: Node) -> Node:
     eps = arguments(node)["eps"]
     if node.target == aten.layer_norm.default:
         rows = emit(aten.sub.Tensor, rows, _row_means(emit, rows))
-    variance = _row_means(emit, emit(aten.pow.Tensor_Scalar, rows, 2))
-    factor = _inverse_root(emit, variance, torch.finfo(torch.float32).eps if eps is None else eps)
+    squares = emit(aten.pow.Tensor_Scalar, rows, 2)
+    variance = _row_means(emit, squares, torch.finfo(torch.float32).eps if eps is None else eps)
+    factor = emit(aten.rsqrt.default, variance)
     result = emit(aten.mul.Tensor, rows, factor)
     for target, tensor in ((aten.mul.Tensor, _stored(emit, "weight", 1)), (aten.add.Tensor, _stored(emit, "bias", 0))):
         if tensor is not None:
@@ -192,7 +207,8 @@ def _group_norm(emit: Builder, node: Node) -> Node:
 
     centred = emit(aten.sub.Tensor, source, for_each_channel(_group_means(emit, source, groups), None))
     variance = _group_means(emit, emit(aten.pow.Tensor_Scalar, centred, 2), groups)
-    factor = for_each_channel(_inverse_root(emit, variance, given["eps"]), _stored(emit, "weight", 1))
+    variance = emit(aten.add.Tensor, variance, emit.scalar(given["eps"], variance))
+    factor = for_each_channel(emit(aten.rsqrt.default, variance), _stored(emit, "weight", 1))
     result = emit(aten.mul.Tensor, centred, factor)
     bias = _stored(emit, "bias", 0)
     if bias is not None:

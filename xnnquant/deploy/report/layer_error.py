@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from xnnquant.annotation.planning.decisions import Decision, decided_nodes
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import Decision, decided_nodes, runs_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import fused_chain, runs_static
 from xnnquant.annotation.rewrites.activations import visible_range

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, half_obstacle, runs_half
+from xnnquant.annotation.planning.decisions import runs_half
+from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, half_obstacle
 from xnnquant.annotation.planning.planner import plan_again
 from xnnquant.annotation.planning.unbounded import before_inversions, inverted_operand
 from xnnquant.engine.calibration import runner

@@ -18,7 +18,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.attention import chunk_count
-from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, runs_half
+from xnnquant.annotation.planning.decisions import runs_half
+from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.observers.fake_quant import WeightFakeQuant, fake_quant_at
-from xnnquant.annotation.planning.half import runs_half
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.engine.calibration.dataset import CPU, Sample
 from xnnquant.engine.measure.forms import before_observers
 from xnnquant.errors import CalibrationError, summary

@@ -7,8 +7,8 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import fallbacks
 from xnnquant.annotation.planning.automatic import dynamic_scheme
-from xnnquant.annotation.planning.decisions import scheme_of
-from xnnquant.annotation.planning.half import half_obstacle, runs_half
+from xnnquant.annotation.planning.decisions import runs_half, scheme_of
+from xnnquant.annotation.planning.half import half_obstacle
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import plan_again, runs_static
 from xnnquant.annotation.planning.unbounded import growing_with

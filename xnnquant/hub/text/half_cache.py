@@ -15,6 +15,7 @@ from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.layers import LINEAR
 from xnnquant.graph.nodes import aten, calls, calls_to, operand, sole_user
 from xnnquant.hub.text.kv_cache import KEYS
 
@@ -78,10 +79,22 @@ def store_in_half(module: GraphModule, paths: Collection[str]) -> None:
     graph = module.graph
     for path, write, read in [cache for cache in _caches(module) if cache.path in paths]:
         attributes.store(module, path, attributes.fetch(module, path).half())
+        _bound_what_is_written(write)
         with graph.inserting_before(write):
-            bounded = graph.call_function(aten.hardtanh.default, (write.args[2], -_LARGEST, _LARGEST))
-            write.update_arg(2, graph.call_function(aten.to.dtype, (bounded, torch.float16)))
+            write.update_arg(2, graph.call_function(aten.to.dtype, (write.args[2], torch.float16)))
         with graph.inserting_after(read):
             widened = graph.call_function(aten.to.dtype, (read, torch.float32))
         read.replace_all_uses_with(widened, lambda user, widened=widened: user is not widened)  # type: ignore[misc]
     module.recompile()
+
+
+def _bound_what_is_written(write: Node) -> None:
+    """So that no key or value is infinite. Straight after a linear, its kernel does that for free."""
+    reader, source = write, operand(write, 2)
+    while calls(source, aten.reshape.default, aten.permute_copy.default) and sole_user(source):
+        reader, source = source, operand(source)
+    if not calls(source, LINEAR) or not sole_user(source):
+        reader, source = write, operand(write, 2)
+    with write.graph.inserting_before(reader):
+        bounded = write.graph.call_function(aten.hardtanh.default, (source, -_LARGEST, _LARGEST))
+    reader.replace_input_with(source, bounded)
