@@ -5,7 +5,7 @@ version 1 is planned as it was trained, so that it deploys the same program: its
 constant scales and shifts are operators with ranges of their own. One of version 2 had steps and ranges that
 never moved. It deploys what it did, and they follow the weights from there on. Up to version 4, more pools were convs.
 Up to version 6, the keys have export's paths for the modules, and a detector's boxes were decoded in int8.
-Up to version 8, more operators stayed as they were exported: each rewrite that came later heeds `marks.FEWER_REWRITES`.
+Up to version 8, more operators stayed as they were exported: `marks.FEWER_REWRITES` switches the later rewrites off.
 A `state_dict` of the plugin flow is loaded below this layer, and gets its plan from `engine/plugin_forms.py`.
 
 A pickle, such as a whole prepared model from `torch.save`, names the modules and classes that its release had.

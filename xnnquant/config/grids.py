@@ -6,6 +6,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from xnnquant.graph.quantized import dynamic_grids
+
 Rounding = Literal["ceil", "nearest", "floor"]
 
 # The product of two scales is a bias scale, which must still be a normal float32.
@@ -96,12 +98,10 @@ class ActivationGrid:
 def simulate_dynamic(tensor: Tensor, span: tuple[int, ...] = (-1,)) -> Tensor:
     """Quantize as the runtime does for a dynamic layer. Each range covers the dimensions in `span`."""
     plain = tensor.detach()
-    low = plain.amin(span, keepdim=True).clamp_(max=0)
-    high = plain.amax(span, keepdim=True).clamp_(min=0)
+    scale, zero_point = dynamic_grids(plain, span, 0, 255, SMALLEST_SCALE)
     # In the converted graph's order of operations, since the rows of a 4-bit table are full of ties.
-    scale = ((high - low) / 255).clamp_(min=SMALLEST_SCALE)
-    least = (low / scale).round_()
-    return straight_through(tensor, (plain * (1 / scale)).round_().clamp_(least, least + 255).mul_(scale))
+    steps = (plain * (1 / scale)).round_().clamp_(-zero_point, 255 - zero_point)
+    return straight_through(tensor, steps.mul_(scale))
 
 
 @dataclass(frozen=True)

@@ -149,6 +149,9 @@ class Builder:
                 result = size if result == 1 else self(operator.mul, size, result)
         return result
 
+    def less_one(self, size: int | Node) -> int | Node:
+        return size - 1 if isinstance(size, int) else self(operator.sub, size, 1)
+
     def reshape(self, source: Node, sizes: Sequence[Any]) -> Node:
         """A single symbolic size is written as -1, the only form of it that the delegate takes."""
         if same_sizes(shape(source), tuple(value(size) if isinstance(size, Node) else size for size in sizes)):
@@ -166,6 +169,13 @@ class Builder:
         if start == 0 and length == shape(source)[dim]:
             return source
         return self(aten.slice.Tensor, source, dim % rank(source), start, start + length)
+
+    def pad(self, source: Node, dim: int, *, before: int | Node = 0, after: int | Node = 0) -> Node:
+        """With zeros along one axis."""
+        if before == after == 0:
+            return source
+        later_axes = rank(source) - 1 - dim % rank(source)
+        return self(aten.constant_pad_nd.default, source, [0, 0] * later_axes + [before, after], 0.0)
 
     def permute(self, source: Node, order: Sequence[int]) -> Node:
         return source if list(order) == sorted(order) else self(aten.permute.default, source, list(order))

@@ -95,6 +95,10 @@ def bound_of(size: Any) -> int | None:
     return size if isinstance(size, int) else size_range(size, size.node.expr)[1]
 
 
+def least_of(size: Any) -> int:
+    return size if isinstance(size, int) else size_range(size, size.node.expr)[0]
+
+
 def same_sizes(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
     """Compare by expression, since `==` on symbolic sizes would add a guard to the graph."""
     return list(map(str, first)) == list(map(str, second))

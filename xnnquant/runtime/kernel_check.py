@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 
 from xnnquant.errors import ModelError, ProgramError
 from xnnquant.graph import attributes, marks, origins
-from xnnquant.graph.nodes import aten, inputs_among, is_tensor, operator_name, value, written_inputs
+from xnnquant.graph.nodes import aten, inputs_among, is_tensor, least_of, operator_name, value, written_inputs
 from xnnquant.graph.torch_private import HigherOrderOperator, OpOverload, pytree, size_range
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.executorch_private import parse_program
@@ -163,7 +163,7 @@ def _example(size: Any) -> Any:
         return size
     if size.node.hint is not None:
         return size.node.hint
-    return max(size_range(size, size.node.expr)[0], 2)
+    return max(least_of(size), 2)
 
 
 def _made_up_inputs(node: Node) -> dict[Node, Any] | None:

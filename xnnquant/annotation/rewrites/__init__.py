@@ -65,6 +65,7 @@ from xnnquant.graph.control_flow import MAP, SCAN, replay_loop
 from xnnquant.graph.editing import Builder, editable_calls, tidy
 from xnnquant.graph.marks import mark_constants
 from xnnquant.graph.nodes import calls_to, operand
+from xnnquant.runtime.suppression import correct_counts
 
 
 def normalize(module: GraphModule, *, trainable: bool = False) -> None:
@@ -113,16 +114,19 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     A pass sees what those before it have written, so a new one goes above the passes that should tidy up after it.
     """
     exported = history.exported_shapes(module)
+    has_all_rewrites = not module.meta.get(marks.FEWER_REWRITES)  # earlier QAT checkpoints keep their plan
 
     # 1. A pure graph, with one spelling for each layer, and all that folds into a weight.
     sizes.compute_sizes_from_inputs(module)
     normalize(module, trainable=trainable)
-    selections.simplify_selections(module)
-    complex_numbers.split_complex_tensors(module, trainable=trainable)
-    bags.bags_to_lookups(module)
-    deformable.expand_deformable_convs(module)
-    padding.pads_to_cats(module)
-    volumes.volumes_to_planes(module, trainable=trainable)
+    correct_counts(module)
+    if has_all_rewrites:
+        selections.simplify_selections(module)
+        complex_numbers.split_complex_tensors(module, trainable=trainable)
+        bags.bags_to_lookups(module)
+        deformable.expand_deformable_convs(module)
+        padding.pads_to_cats(module)
+        volumes.volumes_to_planes(module, trainable=trainable)
     unshuffle.fix_channels(module)
     products.products_to_linears(module)
     adapters.merge_adapters(module)
@@ -139,15 +143,18 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     attention.use_batched_matmul(module)
     frames.read_frames_in_place(module)
     activations.unify_activations(module)
-    refused_pools.drop_idle_ceil_mode(module)
+    if has_all_rewrites:
+        refused_pools.drop_idle_ceil_mode(module)
     pooling.unify_pooling(module)
-    upsampling.lift_1d_upsampling(module)
-    decompositions.decompose_missing_operators(module)
-    empty_batches.keep_batches_filled(module)
+    if has_all_rewrites:
+        upsampling.lift_1d_upsampling(module)
+        decompositions.decompose_missing_operators(module)
+        empty_batches.keep_batches_filled(module)
     roi_align.expand_roi_align(module)
     upsampling.expand_nearest_upsampling(module)
-    resizing.resizes_to_matrices(module)
-    sorting.sorts_to_topk(module)
+    if has_all_rewrites:
+        resizing.resizes_to_matrices(module)
+        sorting.sorts_to_topk(module)
 
     # 3. One spelling for movement and for arithmetic, which then folds into the layers beside it.
     movement.unify_movement(module)
@@ -158,11 +165,12 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
         read_rows.compute_only_read_rows(module)
         fold_constants(module)
         no_ops.remove_identity_arithmetic(module)
-    if not trainable and not module.meta.get(marks.FEWER_REWRITES):
+    if has_all_rewrites and not trainable:
         copies.scatters_to_cats(module)
         short_axes.put_short_axes_first(module)
     activations.move_activations_before_cat(module)
-    bounds.pad_layers_to_bounds(module)
+    if has_all_rewrites:
+        bounds.pad_layers_to_bounds(module)
 
     # 4. Guards against the delegate's faults. They come last, so that no pass undoes them.
     activations.keep_clamps_apart(module)

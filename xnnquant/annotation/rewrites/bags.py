@@ -23,8 +23,6 @@ _LONGEST_UNBOUNDED = 1 << 24  # ids, where export was given no limit; each doubl
 
 
 def bags_to_lookups(module: GraphModule) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, *BAGS):
         if ignores_indices(node) and not marks.is_constant(node):
             replace_values(node, _reduced(module, node))

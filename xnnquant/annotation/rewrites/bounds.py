@@ -20,7 +20,7 @@ from xnnquant.graph.nodes import aten, bound_of, calls, rank, shape, sole_user, 
 
 def padding_positions(emit: Builder, length: Node) -> Node:
     """For `index_select`, to repeat the last element up to the bound. Unlike zeros, it is data that the model knows."""
-    last = emit(operator.sub, length, 1)
+    last = emit.less_one(length)
     return emit(aten.clamp.default, emit(aten.arange.default, bound_of(value(length))), None, last)
 
 
@@ -29,8 +29,7 @@ def pad_to_bound(emit: Builder, tensor: Node, dim: int, *, with_zeros: bool = Fa
     if not with_zeros:
         return emit(aten.index_select.default, tensor, dim, padding_positions(emit, length))
     missing = emit(operator.sub, bound_of(value(length)), length)
-    later_dims = rank(tensor) - 1 - dim
-    return emit(aten.constant_pad_nd.default, tensor, [0, 0] * later_dims + [0, missing])
+    return emit.pad(tensor, dim, after=missing)
 
 
 def crop(emit: Builder, tensor: Node, dim: int, length: Node) -> Node:
@@ -39,7 +38,7 @@ def crop(emit: Builder, tensor: Node, dim: int, length: Node) -> Node:
 
 
 def pad_layers_to_bounds(module: GraphModule) -> None:
-    if not module.meta.get(marks.USER_LOWERS) or module.meta.get(marks.FEWER_REWRITES):
+    if not module.meta.get(marks.USER_LOWERS):
         return
     for layer in layers(module):
         sizes = shape(layer.input)

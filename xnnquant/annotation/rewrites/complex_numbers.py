@@ -19,6 +19,7 @@ from xnnquant.annotation.rewrites.fourier import Transform
 from xnnquant.annotation.rewrites.movement import PERMUTES, RESHAPES
 from xnnquant.annotation.rewrites.no_ops import CASTS
 from xnnquant.annotation.rewrites.pairs import Pair, Part
+from xnnquant.annotation.rewrites.powers import is_second_power
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, is_editable
 from xnnquant.graph.nodes import (
@@ -61,7 +62,7 @@ _MOST_PRODUCTS = 4096  # without a kernel. The matrices for a prime size near th
 
 def split_complex_tensors(module: GraphModule, *, trainable: bool) -> None:
     nodes = [node for node in module.graph.nodes if _involves_complex(node)]
-    if not nodes or not all(map(is_editable, nodes)) or module.meta.get(marks.FEWER_REWRITES):
+    if not nodes or not all(map(is_editable, nodes)):
         return
     splitter = _Splitter(module, trainable)
     for node in nodes:
@@ -189,7 +190,7 @@ class _Splitter:
             return None
         pair = self._pair(emit, source)
         if name in ("abs", "absolute"):
-            for square in [reader for reader in node.users if _is_square(reader) and is_editable(reader)]:
+            for square in [reader for reader in node.users if is_second_power(reader) and is_editable(reader)]:
                 square.replace_all_uses_with(pairs.energy(emit, pair))  # type: ignore[arg-type]
             return pairs.magnitude(emit, pair, trainable=self.trainable)
         if name == "angle":
@@ -322,14 +323,10 @@ def _is_number(item: object) -> bool:
     return isinstance(item, int | float | complex)
 
 
-def _is_square(node: Node) -> bool:
-    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1:] == (2,))
-
-
 def _sum_of_squares(node: Node) -> Node | None:
     """The sum over the last axis that this square leads to."""
     total = sole_user(node)
-    if not _is_square(node) or not calls(total, aten.sum.dim_IntList) or not is_float32(total):
+    if not is_second_power(node) or not calls(total, aten.sum.dim_IntList) or not is_float32(total):
         return None
     given = arguments(total)
     return total if given["dim"] in ([-1], [rank(node) - 1]) and not given["keepdim"] else None

@@ -123,8 +123,6 @@ _FORMULAS: dict[Any, Callable[..., Any]] = {
 
 
 def decompose_missing_operators(module: GraphModule) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, *_FORMULAS):
         is_real = not any(value(source).is_complex() for source in tensor_inputs(node))
         if is_real and not marks.is_constant(node) and arguments(node).get("generator") is None:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, is_editable
 from xnnquant.graph.layers import is_deformable_conv
 from xnnquant.graph.nodes import arguments, aten, has_fixed_sizes, is_float32, operand, shape, value
@@ -18,8 +17,6 @@ _BILINEAR, _ZEROS_OUTSIDE = 0, 0
 
 
 def expand_deformable_convs(module: GraphModule) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in list(filter(is_deformable_conv, module.graph.nodes)):
         if not is_editable(node) or not is_float32(node) or not has_fixed_sizes(operand(node, 1)):
             continue

@@ -10,8 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 from xnnquant.annotation.rewrites.bounds import crop
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, is_editable
-from xnnquant.graph.nodes import aten, is_tensor, is_torchvisions, operand, operator_name, rank, shape
-from xnnquant.graph.torch_private import size_range
+from xnnquant.graph.nodes import aten, is_tensor, is_torchvisions, least_of, operand, operator_name, rank, shape
 
 _WINDOWED = {"conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "max_pool2d", "avg_pool2d"}
 _WINDOWED |= {"upsample_bilinear2d"}
@@ -20,19 +19,19 @@ _ACTIVATIONS = {"relu6", "hardswish", "hardtanh", "leaky_relu", "prelu", "batch_
 
 def keep_batches_filled(module: GraphModule) -> None:
     """In the plugin flow, `bounds.py` pads such layers to their bounds instead."""
-    if module.meta.get(marks.USER_LOWERS) or module.meta.get(marks.FEWER_REWRITES):
+    if module.meta.get(marks.USER_LOWERS):
         return
     longer: dict[Node, Node] = {}  # for a tensor, the same with one more row
     counts: dict[Node, Node] = {}
     for node in [node for node in module.graph.nodes if node.op == "call_function" and is_tensor(node)]:
-        if not _may_be_empty(node) or not is_editable(node):
+        if not _may_have_no_rows(node) or not is_editable(node):
             continue
         emit = Builder(module, node)
         if is_torchvisions(node, "roi_align") or operator_name(node.target) in _WINDOWED:
             sources = [operand(node, int(is_torchvisions(node, "roi_align")))]
             if sources[0] not in longer:
                 counts[sources[0]] = emit(aten.sym_size.int, sources[0], 0)
-                longer[sources[0]] = _with_a_row_of_zeros(emit, sources[0])
+                longer[sources[0]] = emit.pad(sources[0], 0, after=1)
         else:
             sources = [source for source in node.all_input_nodes if not marks.is_constant(source)]
             if not _is_elementwise(node) or not sources or not all(source in longer for source in sources):
@@ -48,14 +47,10 @@ def keep_batches_filled(module: GraphModule) -> None:
     module.graph.eliminate_dead_code()
 
 
-def _may_be_empty(node: Node) -> bool:
+def _may_have_no_rows(node: Node) -> bool:
     count = shape(node)[0] if rank(node) else 1
-    return not isinstance(count, int) and count.node.hint is None and size_range(count, count.node.expr)[0] == 0
+    return not isinstance(count, int) and count.node.hint is None and least_of(count) == 0
 
 
 def _is_elementwise(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ()) or operator_name(node.target) in _ACTIVATIONS
-
-
-def _with_a_row_of_zeros(emit: Builder, source: Node) -> Node:
-    return emit(aten.constant_pad_nd.default, source, [0, 0] * (rank(source) - 1) + [0, 1])

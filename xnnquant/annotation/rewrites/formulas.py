@@ -134,24 +134,30 @@ def histc(x: Tensor, bins: int, low: Any, high: Any) -> Tensor:
     return x.new_zeros(bins).scatter_add(0, places.long().clamp(0, bins - 1), is_inside.to(x.dtype))
 
 
+def adaptive_windows(length: int, count: int, device: torch.device | None = None) -> Tensor:
+    """The places that each of a pool's windows reads, as a row that is filled up with its last one."""
+    windows = torch.arange(count, device=device).unsqueeze(1)
+    starts = (windows * length) // count
+    lasts = ((windows + 1) * length - 1) // count
+    longest = length if count == 1 else length // count + 2
+    return torch.minimum(starts + torch.arange(longest, device=device), lasts)
+
+
 def adaptive_max_pool(x: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-    """One axis after the other. A window that is shorter than the longest repeats its last place."""
+    """One axis after the other."""
     indices = None
     stride = 1
     for dim, count in zip(range(x.dim() - 1, -1, -1), reversed(counts), strict=False):
         length = x.shape[dim]
-        windows = torch.arange(count, device=x.device).unsqueeze(1)
-        starts = (windows * length) // count
-        lasts = ((windows + 1) * length - 1) // count
-        longest = length if count == 1 else length // count + 2
-        places = torch.minimum(starts + torch.arange(longest, device=x.device), lasts).flatten()
+        windows = adaptive_windows(length, count, x.device)
+        places = windows.flatten()
         own = _positions(x, dim) * stride
         indices = own.expand(x.shape) if indices is None else indices + own
         stride *= length
 
-        taken = x.index_select(dim, places).unflatten(dim, (count, longest))
+        taken = x.index_select(dim, places).unflatten(dim, windows.shape)
         best = taken.argmax(dim + 1, keepdim=True)
-        indices = indices.index_select(dim, places).unflatten(dim, (count, longest)).gather(dim + 1, best)
+        indices = indices.index_select(dim, places).unflatten(dim, windows.shape).gather(dim + 1, best)
         indices = indices.squeeze(dim + 1)
         x = taken.amax(dim + 1)
     return x, indices  # type: ignore[return-value]

@@ -20,7 +20,7 @@ from xnnquant.annotation.rewrites import pairs
 from xnnquant.annotation.rewrites.linear_maps import apply_matrix
 from xnnquant.annotation.rewrites.pairs import Pair
 from xnnquant.graph.editing import Builder
-from xnnquant.graph.nodes import aten, rank, shape
+from xnnquant.graph.nodes import aten, shape
 
 _PURPOSE = "a Fourier transform"
 _TILE = 16  # columns of one step of a matrix kernel. Fewer cost as much.
@@ -167,8 +167,7 @@ def resized(emit: Builder, source: Node, dim: int, length: int) -> Node:
     missing = length - shape(source)[dim]
     if missing <= 0:
         return emit.slice(source, dim, 0, length)
-    later_axes = rank(source) - 1 - dim % rank(source)
-    return emit(aten.constant_pad_nd.default, source, [0, 0] * later_axes + [0, missing], 0.0)
+    return emit.pad(source, dim, after=missing)
 
 
 def _in_tiles(columns: int) -> int:

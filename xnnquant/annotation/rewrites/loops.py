@@ -8,7 +8,6 @@ unrolled up to its bound, on sequences that repeat their last step. The results 
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -193,7 +192,7 @@ def _unroll(emit: Builder, loop: Loop) -> list[Node]:
     stacked = [emit(aten.stack.default, list(results)) for results in zip(*history, strict=True)]
     if not isinstance(length, Node):
         return [*carries, *stacked[count:]]
-    last = emit(aten.full.default, [1], emit(operator.sub, length, 1), dtype=torch.int64)
+    last = emit(aten.full.default, [1], emit.less_one(length), dtype=torch.int64)
     carries = [emit(aten.squeeze.dim, emit(aten.index_select.default, each, 0, last), 0) for each in stacked[:count]]
     return [*carries, *(crop(emit, each, 0, length) for each in stacked[count:])]
 

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.rewrites.linear_maps import apply_matrix
+from xnnquant.annotation.rewrites.powers import squared
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, is_constant_number, set_argument
 from xnnquant.graph.editing import Builder, bypass, editable_calls
@@ -93,16 +94,6 @@ def _is_spelled_out(node: Node) -> bool:
     elements = math.prod(example_shape(source))
     # A mean's weight is as large as a row, so there must be several.
     return _SHORTEST_RUN <= width < elements and elements >= _FEWEST_ELEMENTS
-
-
-def squared(node: Node) -> Node | None:
-    """The tensor whose square this is."""
-    is_square = (
-        (calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2)
-        or (calls(node, aten.mul.Tensor) and node.args[0] is node.args[1])
-        or calls(node, aten.square.default)
-    )
-    return operand(node) if is_square else None
 
 
 def _is_mean_of_rows(mean: Node) -> bool:

@@ -19,8 +19,6 @@ _MOST_CAT_INPUTS = 5  # lowering joins more than these in steps, each of which c
 
 
 def pads_to_cats(module: GraphModule) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, aten.pad.default, *_MODES):
         given = arguments(node)
         mode = _MODES.get(node.target) or given["mode"]

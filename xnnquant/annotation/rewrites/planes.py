@@ -71,7 +71,7 @@ class Planes:
             return self
         length, batch, channels, rows, columns = emit.sizes(self._sequence(emit))
         lone = emit.reshape(self.node, [length, 1, batch, channels, rows, columns])
-        padded = emit(aten.constant_pad_nd.default, lone, [0] * 9 + [stride - 1])
+        padded = emit.pad(lone, 1, after=stride - 1)
         return self.holding(emit.reshape(padded, [emit.product([length, stride, batch]), channels, rows, columns]))
 
     def interleaved(self, emit: Builder, phases: list[Node], length: int) -> "Planes":
@@ -88,7 +88,7 @@ class Planes:
             return [self.node]
         if has_fixed_sizes(self.node):
             return self._fixed_taps(emit, window)
-        padded = _pad_first(emit, self._sequence(emit), max(window.before, 0), max(window.after, 0))
+        padded = emit.pad(self._sequence(emit), 0, before=max(window.before, 0), after=max(window.after, 0))
         taps = []
         for tap in range(window.size):
             start = max(-window.before, 0) + tap * window.dilation
@@ -108,8 +108,10 @@ class Planes:
         needed = (starts[-1] // window.stride + count) * window.stride
         before = max(window.before, 0)
         after = max(needed - before - length, 0)
-        pad = _join_zeros if choice_of(emit.origin).asks_for_static else _pad_first
-        padded = pad(emit, self.node, before * batch, after * batch)
+        if choice_of(emit.origin).asks_for_static:
+            padded = _join_zeros(emit, self.node, before * batch, after * batch)
+        else:
+            padded = emit.pad(self.node, 0, before=before * batch, after=after * batch)
         if window.stride == 1:
             return [emit.slice(padded, 0, start * batch, count * batch) for start in starts]
 
@@ -141,17 +143,10 @@ def _join_batch(emit: Builder, sequence: Node) -> Node:
     return emit.reshape(sequence, [emit.product([length, batch]), *rest])
 
 
-def _pad_first(emit: Builder, source: Node, before: int, after: int) -> Node:
-    if before == after == 0:
-        return source
-    others = [0, 0] * (len(shape(source)) - 1)
-    return emit(aten.constant_pad_nd.default, source, [*others, before, after])
-
-
 def _join_zeros(emit: Builder, source: Node, before: int, after: int) -> Node:
-    """The same, but mostly in int8. The delegate pads in float, so only one plane takes that way, to make the zeros."""
+    """Padding, but mostly in int8. The delegate pads in float, so only one plane takes that way, to make the zeros."""
     if before == after == 0:
         return source
-    zeros = _pad_first(emit, emit.slice(source, 0, 0, 1), max(before, after), 0)
+    zeros = emit.pad(emit.slice(source, 0, 0, 1), 0, before=max(before, after))
     ends = {count: [emit.slice(zeros, 0, 0, count)] if count else [] for count in dict.fromkeys((before, after))}
     return emit(aten.cat.default, [*ends[before], source, *ends[after]], 0)

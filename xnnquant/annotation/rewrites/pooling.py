@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.rewrites.activations import FUSABLE, static_layer_behind
+from xnnquant.annotation.rewrites.formulas import adaptive_windows
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, bypass, can_reshape_to, editable_calls
@@ -92,11 +93,12 @@ def _lay_out_windows(emit: Builder, node: Node, source: Node) -> None:
         return
     window = []
     for dim, size, count in zip((2, 3), sizes, wanted, strict=True):
-        spans = [range(index * size // count, math.ceil((index + 1) * size / count)) for index in range(count)]
-        window.append(max(map(len, spans)))
-        lines = [min(span.start + step, span[-1]) for span in spans for step in range(window[-1])]
-        if lines != list(range(size)):
-            source = emit(aten.index_select.default, source, dim, emit.constant(torch.tensor(lines)))
+        places = adaptive_windows(size, count)
+        longest = int((places[:, -1] - places[:, 0]).max()) + 1
+        window.append(longest)
+        lines = places[:, :longest].flatten()
+        if not lines.equal(torch.arange(size)):
+            source = emit(aten.index_select.default, source, dim, emit.constant(lines))
     emit.leave_module()
     replace_values(node, source if window == [1, 1] else emit(aten.max_pool2d.default, source, window, window))
 

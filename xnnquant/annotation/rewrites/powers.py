@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, computed_calls
-from xnnquant.graph.nodes import aten, is_float32, is_tensor, operand, rank, value
+from xnnquant.graph.nodes import aten, calls, is_float32, is_tensor, operand, rank, value
 
 # Each product adds a rounding. Up to here, they stay within a millionth of the result.
 _LARGEST_EXPONENT = 16
@@ -33,6 +33,16 @@ def spell_out_powers(module: GraphModule) -> None:
         if isinstance(base, int | float) and 0 < base < math.inf and base != 1 and is_float32(source) and rank(source):
             emit = Builder(module, node)
             emit.replace(emit(aten.exp.default, emit(aten.mul.Tensor, source, emit.scalar(math.log(base), source))))
+
+
+def is_second_power(node: Node) -> bool:
+    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2)
+
+
+def squared(node: Node) -> Node | None:
+    """The tensor whose square this is, as a power or as a product."""
+    is_own_product = calls(node, aten.mul.Tensor) and node.args[0] is node.args[1]
+    return operand(node) if is_own_product or is_second_power(node) else None
 
 
 def _exponent(module: GraphModule, node: Node) -> float | None:

@@ -5,7 +5,6 @@ steps is unrolled. A variable one is a loop, which runs for as many steps as eac
 the forward one on the reversed sequence, with its outputs reversed again.
 """
 
-import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -184,8 +183,7 @@ def _unrolled(
 
 def _reversed(emit: Builder, sequence: Node) -> Node:
     """This copies whole steps, where the kernel of `flip` would place each element."""
-    last = emit.sizes(sequence)[0]
-    last = last - 1 if isinstance(last, int) else emit(operator.sub, last, 1)
+    last = emit.less_one(emit.sizes(sequence)[0])
     return emit(aten.index_select.default, sequence, 0, emit(aten.arange.start_step, last, -1, -1))
 
 

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, computed_calls
 from xnnquant.graph.nodes import (
     arguments,
@@ -33,8 +32,6 @@ from xnnquant.graph.nodes import (
 
 def drop_idle_ceil_mode(module: GraphModule) -> None:
     """Where every allowed size ends with a whole window. This comes before planning, so the pool can be int8."""
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in _variable_ceil_pools(module):
         emit = Builder(module, node)
         pooled = _without_ceil_mode(emit, operand(node))

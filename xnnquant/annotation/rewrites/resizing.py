@@ -47,8 +47,6 @@ _CUBIC_REACH = 2
 
 
 def resizes_to_matrices(module: GraphModule) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, *_RESIZES):
         if not is_float32(node) or marks.is_constant(node) or rank(node) != 4 or not _needs_matrices(module, node):
             continue

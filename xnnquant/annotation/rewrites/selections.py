@@ -12,24 +12,20 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, editable_calls, fake_mode
-from xnnquant.graph.nodes import arguments, aten, is_tensor, operand, rank, shape, value
-from xnnquant.graph.torch_private import size_range
-from xnnquant.runtime.suppression import correct_counts, is_suppression, most_read
+from xnnquant.graph.nodes import arguments, aten, is_tensor, least_of, operand, rank, shape, value
+from xnnquant.runtime.suppression import is_suppression, most_read
 
 _NO_END = 1 << 62  # export writes an open end as the largest int64
 
 
 def simplify_selections(module: GraphModule) -> None:
-    correct_counts(module)
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     positions: dict[Node, Node] = {}  # of each mask, once, so that export still sees one count
     for node in filter(_masks_rows, editable_calls(module, aten.index.Tensor)):
         emit = Builder(module, node)
         (mask,) = arguments(node)["indices"]
         if mask not in positions:
             positions[mask] = _positions(emit, mask, shape(node)[0])
-        if _may_be_empty(shape(mask)[0]):  # which index_select refuses
+        if least_of(shape(mask)[0]) == 0:  # which index_select refuses
             node.update_arg(1, [positions[mask]])
         else:
             emit.replace(emit.untraced(value(node), aten.index_select.default, operand(node), 0, positions[mask]))
@@ -41,10 +37,6 @@ def _masks_rows(node: Node) -> bool:
     mask, *others = arguments(node)["indices"]
     is_mask = is_tensor(mask) and value(mask).dtype == torch.bool and rank(mask) == 1
     return is_mask and not others and not marks.is_constant(mask) and rank(node) < 4  # which may be channels-last
-
-
-def _may_be_empty(length: Any) -> bool:
-    return (length if isinstance(length, int) else size_range(length, length.node.expr)[0]) == 0
 
 
 def _positions(emit: Builder, mask: Node, count: Any) -> Node:
@@ -61,8 +53,7 @@ def _may_pass_an_end(node: Node) -> bool:
         return False
     if given["step"] != 1 or (is_suppression(given["self"]) and most_read(given["self"])):
         return False
-    least, _ = size_range(length, length.node.expr)
-    return any(least < abs(end) < _NO_END for end in ends)
+    return any(least_of(length) < abs(end) < _NO_END for end in ends)
 
 
 def _select_range(emit: Builder, node: Node) -> None:

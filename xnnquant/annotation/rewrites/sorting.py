@@ -27,8 +27,6 @@ _INFINITY = 1e39  # beyond float32, and still with room for steps
 
 
 def sorts_to_topk(module: GraphModule) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, *_SORTS, *_ARGSORTS, *_MEDIANS, aten.kthvalue.default):
         has_results = is_tensor(node) or all(calls(user, operator.getitem) for user in node.users)
         if not has_results or marks.is_constant(node) or not rank(operand(node)):
@@ -75,13 +73,9 @@ def _results(emit: Builder, node: Node) -> list[Node]:
     if node.target in _MEDIANS:
         picked = _medians(emit, values, indices, dim)
     else:
-        place = _less_one(emit, given["k"])
+        place = emit.less_one(given["k"])
         picked = [emit(aten.select.int, each, dim, place) for each in (values, indices)]
     return [emit(aten.unsqueeze.default, each, dim) for each in picked] if given.get("keepdim") else picked
-
-
-def _less_one(emit: Builder, number: int | Node) -> int | Node:
-    return number - 1 if isinstance(number, int) else emit(operator.sub, number, 1)
 
 
 def _rank_all(emit: Builder, source: Node, dim: int, is_descending: bool) -> list[Node]:
@@ -120,7 +114,7 @@ def _distinct_keys(emit: Builder, source: Node, dim: int, is_descending: bool) -
 
 def _medians(emit: Builder, values: Node, indices: Node, dim: int) -> list[Node]:
     """The lower of the two middle values. A NaN, which is sorted last, takes its place."""
-    last = _less_one(emit, emit.sizes(values)[dim])
+    last = emit.less_one(emit.sizes(values)[dim])
     middle = last // 2 if isinstance(last, int) else emit(operator.floordiv, last, 2)
     has_nan = emit(aten.isnan.default, emit(aten.select.int, values, dim, -1))
     return [

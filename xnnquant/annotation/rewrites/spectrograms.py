@@ -76,7 +76,7 @@ def _window(emit: Builder, given: dict[str, Any]) -> Node:
         device = value(given["self"]).device
         window = emit(aten.ones.default, [given["win_length"] or given["n_fft"]], device=device)
     missing = given["n_fft"] - shape(window)[0]
-    return emit(aten.constant_pad_nd.default, window, [missing // 2, missing - missing // 2]) if missing else window
+    return emit.pad(window, 0, before=missing // 2, after=missing - missing // 2)
 
 
 def _centred(emit: Builder, signal: Node, margin: int, mode: str) -> Node:
@@ -90,8 +90,7 @@ def _frames(emit: Builder, signal: Node, points: int, hop: int) -> Node:
         count = (length - points) // hop + overlaps
         blocks = emit.reshape(resized(emit, signal, -1, count * hop), [*emit.sizes(signal)[:-1], count, hop])
     else:  # only unfold drops the last, partial block without a guard on the length
-        spare = overlaps * hop - points
-        filled = emit(aten.constant_pad_nd.default, signal, [0, spare], 0.0) if spare else signal
+        filled = emit.pad(signal, -1, after=overlaps * hop - points)
         blocks = emit(aten.unfold.default, filled, -1, hop, hop)
     pieces = []
     for index in range(overlaps):
@@ -122,7 +121,7 @@ def _signal(emit: Builder, frames: Node, given: dict[str, Any]) -> Node:
     # Export has fixed which of the two is longer, as it is in the example.
     if (length if isinstance(length, int) else value(length).node.hint or 0) <= example_shape(signal)[-1]:
         return emit(aten.slice.Tensor, signal, rank(signal) - 1, 0, length)
-    return emit(aten.constant_pad_nd.default, signal, [0, emit(operator.sub, length, available)], 0.0)
+    return emit.pad(signal, -1, after=emit(operator.sub, length, available))
 
 
 def _overlapped(emit: Builder, frames: Node, hop: int) -> Node:

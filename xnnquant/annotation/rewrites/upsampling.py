@@ -24,8 +24,6 @@ _AS_2D = {
 
 def lift_1d_upsampling(module: GraphModule) -> None:
     """Lowering would make gathers of it. As a picture of width one, it can run in the delegate."""
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, *_AS_2D):
         if not is_float32(node) or marks.is_constant(node) or not _is_faster_as_a_picture(node):
             continue

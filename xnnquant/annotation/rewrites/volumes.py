@@ -65,8 +65,6 @@ _Step = Callable[[Node, list[int | None]], Node]
 
 
 def volumes_to_planes(module: GraphModule, *, trainable: bool) -> None:
-    if module.meta.get(marks.FEWER_REWRITES):
-        return
     for node in editable_calls(module, *_POOLS, *_TO_A_SIZE):
         if rank(operand(node)) == 4 and (is_tensor(node) or ignores_indices(node)):
             _give_a_batch(Builder(module, node), node)

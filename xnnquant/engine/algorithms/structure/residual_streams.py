@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.annotation import connected
-from xnnquant.annotation.rewrites.norms import squared
+from xnnquant.annotation.rewrites.powers import squared
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
