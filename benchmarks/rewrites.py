@@ -124,6 +124,15 @@ def scanned(model: Between, x: Tensor) -> Tensor:
     return scan(step, torch.zeros_like(x[0]), x)[1]
 
 
+def deformable_attention(_: Between, x: Tensor) -> Tensor:
+    """Two heads, with four points on each of two levels."""
+    heads = x.view(2, CHANNELS // 2, 28 * 28)
+    levels = heads.view(2, -1, 28, 28), heads[..., : 14 * 14].reshape(2, -1, 14, 14)
+    grids = heads[:, :16].mT.reshape(2, -1, 8, 2).chunk(2, 2)
+    samples = [F.grid_sample(*each, align_corners=False) for each in zip(levels, grids, strict=True)]
+    return (torch.cat(samples, -1) * heads[:, None, 16:24].mT.softmax(-1)).sum(-1).view(IMAGE)
+
+
 def cropped_by_data(model: Between, x: Tensor) -> Tensor:
     """To half of the bound."""
     width = (x[0, 0, 0, :14] > -9).sum().item()
@@ -261,6 +270,7 @@ CASES = {
     "Mask of an attention": Case(
         MASKS, lambda _, x: F.scaled_dot_product_attention(x, x, x, attn_mask=x[:, :1] > -9), TOKENS
     ),
+    "Deformable attention": Case("sampled_sums.sum_samples_by_products", deformable_attention),
     "Index by a matrix": Case(PICKS, lambda _, x: x[:, torch.arange(16).view(4, 4)], SEQUENCE),
     "Every other element": Case(PICKS, lambda _, x: torch.cat([x[..., 1::2], x[..., ::2]], -1), SEQUENCE),
     "Chunk at a variable length": Case(

@@ -4,10 +4,12 @@ import pickle
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-from tests.kit import OneInputNet, least_sqnr, sqnr
-from xnnquant import load_state
+from tests.kit import STATIC, OneInputNet, between_convs, everywhere, images, least_sqnr, sqnr
+from xnnquant import load_state, quantize
+from xnnquant.annotation import conversion
 
 STATE = Path(__file__).parent / "fixtures" / "state-v1-with-attention.safetensors"
 RESULT = Path(__file__).parent / "fixtures" / "result-v1.pickle"
@@ -37,6 +39,15 @@ def test_a_product_stays_right_as_it_grows_and_a_mean_keeps_its_rank():
     loaded = load_state(model, wave(1, 8, 16), STATE)
     calls = [(wave(1, length, 16),) for length in (4, 8, 64, 128)]
     assert least_sqnr(model, loaded.to_pte(), calls) > 25
+
+
+def test_an_activation_that_lowering_decomposes_gets_its_guard(tmp_path, monkeypatch):
+    model = between_convs(F.mish)
+    inputs = images(size=4)
+    monkeypatch.setattr(conversion, "decompose_in_float", lambda _: None)
+    quantize(model, inputs, [inputs], quantizer=everywhere(STATIC)).save_state(tmp_path / "state.safetensors")
+    loaded = load_state(model, inputs, tmp_path / "state.safetensors")
+    assert least_sqnr(model, loaded.to_pte(), [inputs]) > 30
 
 
 def test_a_result_that_was_pickled_with_all_its_fields_opens_and_is_stored_again(tmp_path):

@@ -17,6 +17,7 @@ import dataclasses
 import importlib
 import importlib.abc
 import importlib.machinery
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
@@ -26,6 +27,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.conversion.barriers import insert_after, keep_1d_results_in_float
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
+from xnnquant.annotation.conversion.layouts import decompose_in_float, enter_channels_last_in_float, separate_1d_weights
 from xnnquant.annotation.conversion.scales import LARGEST_BIAS
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.weights import input_grid, integer_bias, weight_at
@@ -45,6 +47,7 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand
 from xnnquant.graph.running import watch
+from xnnquant.graph.torch_private import FakeTensorMode, pytree
 
 # Each earlier module that a pickle may name, and where its classes are now. A package stands for all its modules.
 _MOVED_MODULES = {
@@ -205,8 +208,31 @@ def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:
     if signature.variables() or calls_to(graph, aten.item.default):
         keep_products_in_float(graph)
     keep_1d_results_in_float(graph)
+    with _shapes_of_the_example(graph, example):
+        separate_1d_weights(graph)
+        decompose_in_float(graph)
+        enter_channels_last_in_float(graph)
     separate_cache_keys(graph, {}, from_other_programs=False)
     graph.recompile()
+
+
+@contextlib.contextmanager
+def _shapes_of_the_example(graph: GraphModule, example: Flat) -> Iterator[None]:
+    """For the guards that read shapes, which a saved graph lacks. Other calls may have others, so they do not stay."""
+    mode = FakeTensorMode()
+    nodes = {node.name: node for node in graph.graph.nodes}
+
+    def fake(tensor: Tensor) -> Tensor:
+        with mode:
+            return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+
+    def visit(name: str, result: Any) -> None:
+        nodes[name].meta["val"] = pytree.tree_map_only(Tensor, fake, result)
+
+    watch(attributes.runnable_copy(graph), example, visit)
+    yield
+    for node in graph.graph.nodes:
+        node.meta.pop("val", None)
 
 
 def _redecide(node: Node, **changes: object) -> None:

@@ -21,7 +21,7 @@ from tests.hub.kit import (
 )
 from tests.kit import assert_same_state, precisions, sqnr
 from xnnquant.hub.search import TaskSearch
-from xnnquant.hub.text import experts
+from xnnquant.hub.text import cached, experts, preparation
 from xnnquant.hub.text import windows as text
 from xnnquant.runtime.targets import HOST
 
@@ -96,6 +96,17 @@ def test_a_vision_language_folder_gives_its_text_half(tmp_path):
     assert sqnr_in_pieces(program.float_graphs, model) > 80
     assert not [name for name in precisions(program.graphs["forward"]) if "vision" in name]
     assert any("'<turn>{text}<end>'" in note for note in program.notes)
+
+
+@torch.no_grad()
+def test_an_attention_that_asks_its_cache_for_the_position_gets_it():
+    """Llama 4's temperature rises every `floor_scale` tokens, in its layers without rotation."""
+    model = tiny_model("llama4_text", no_rope_layers=[0], floor_scale=10, attn_scale=1.0)
+    tokens = random_texts(1)
+    expected = logits_of_pieces(model, tokens)
+    stepping = cached.CachedModel(preparation.rewired(model)[0], context=24, chunk=9)
+    found = [stepping(tokens[:, start:end], torch.tensor([start]))[:, -1] for start, end in PIECES]
+    assert sqnr(expected, torch.cat(found)) > 80
 
 
 @torch.no_grad()

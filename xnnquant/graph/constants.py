@@ -41,6 +41,13 @@ def is_constant_number(argument: object) -> TypeGuard[Node]:
     return is_float32(argument) and marks.is_constant(argument) and value(argument).numel() == 1
 
 
+def folded(emit: Builder, node: Node) -> Node:
+    """A stored tensor in place of a constant, for a pass that no `fold_constants` follows. Any other node stays."""
+    if not marks.is_constant(node):
+        return node
+    return emit.constant(evaluate(emit.module, node).clone(memory_format=torch.contiguous_format))
+
+
 def set_argument(module: GraphModule, node: Node, index: int, tensor: Tensor, path: str = "_constant") -> None:
     """Give one call a new constant argument. Other readers of the old one keep it."""
     args = [*node.args, *[None] * (index + 1 - len(node.args))]

@@ -37,6 +37,7 @@ TIED_TABLE = "xnnquant.tied_table"  # identifies the table of a lookup, and the 
 SEPARATE_BIAS = "xnnquant.separate_bias"  # set on the add that applies the bias of the layer before it
 KEEPS_SCALE = "xnnquant.keeps_scale"  # set on what conversion adds between a dequantize and an equal quantize
 HELPER = "xnnquant.helper"  # set on a layer that a rewrite made up, whose weight is not the user's
+TAPS = "xnnquant.taps"  # on a product with a resize's matrix: how many lines a result reads, or None if unknown
 SHARED_MODULES = "xnnquant.shared_modules"  # on a whole graph: the groups of paths that are one module of its model
 UNCALLED_NAMES = "xnnquant.uncalled_names"  # on a whole graph: for a module's path, its others that nothing calls
 EXPORTED_NAMES = "xnnquant.exported_names"  # set on a whole graph whose rows go by export's paths, and count in order

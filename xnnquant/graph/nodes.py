@@ -117,6 +117,16 @@ def operator_name(target: Any) -> str:
     return str(getattr(target, "__name__", target)).split(".")[0].strip("_")
 
 
+def is_second_power(node: Node) -> bool:
+    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2)
+
+
+def squared(node: Node) -> Node | None:
+    """The tensor whose square this is, as a power or as a product."""
+    is_own_product = calls(node, aten.mul.Tensor) and node.args[0] is node.args[1]
+    return operand(node) if is_own_product or is_second_power(node) else None
+
+
 def written_inputs(node: Node) -> list[Node]:
     """The tensors that this call changes in place."""
     if node.op != "call_function" or schema(node.target) is None:

@@ -143,6 +143,24 @@ def test_a_mask_that_may_hide_a_nan_is_left_alone():
     assert converted(model, scores.masked_fill(~keep, math.nan), keep)["masked_fill"] == 1
 
 
+def test_so_is_one_that_hides_a_nan_of_the_keys_alone():
+    def forward(_, x, keep):
+        keys = x / x.norm(dim=-1, keepdim=True)
+        return (x @ keys.mT).masked_fill(~keep, -1e9).softmax(-1) @ x
+
+    x, keep = tokens_and_mask()
+    x[:, :, -1] = 0
+    keep[..., -1] = False
+    assert converted(Net(forward), x, keep)["masked_fill"] == 1
+
+
+def test_a_computed_bias_is_masked_by_its_limits():
+    def forward(_, x, keep):
+        return F.scaled_dot_product_attention(x, x, x, torch.where(keep, x.tanh() @ x.mT, LOWEST))
+
+    assert converted(Net(forward), *tokens_and_mask())["minimum"] == 1
+
+
 def test_masks_of_each_kind_run_in_the_delegate():
     def forward(m, x, keep, bias):
         x = m.linear(x)

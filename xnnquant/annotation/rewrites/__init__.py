@@ -12,6 +12,7 @@ from xnnquant.annotation.rewrites import (
     affine,
     attention,
     bags,
+    banded,
     batch_norm,
     bounds,
     branches,
@@ -46,6 +47,7 @@ from xnnquant.annotation.rewrites import (
     resizing,
     roi_align,
     rotary,
+    sampled_sums,
     selections,
     short_axes,
     shuffles,
@@ -192,8 +194,10 @@ def rewrite_float_operators(module: GraphModule) -> None:
     model has them, and QAT deploys them as post-training quantization does.
     """
     decisions = {node.name: node.meta[marks.DECISION] for node in module.graph.nodes if marks.DECISION in node.meta}
-    norms.keep_norms_in_the_delegate(module)
+    banded.keep_holes_in_place(module)
     masks.apply_masks_in_the_delegate(module)
+    norms.keep_norms_in_the_delegate(module)
+    sampled_sums.sum_samples_by_products(module)
     picks.pick_whole_rows(module)
     softmax.take_softmaxes_into_the_delegate(module)
     powers.spell_out_powers(module)

@@ -19,7 +19,6 @@ from xnnquant.annotation.rewrites.fourier import Transform
 from xnnquant.annotation.rewrites.movement import PERMUTES, RESHAPES
 from xnnquant.annotation.rewrites.no_ops import CASTS
 from xnnquant.annotation.rewrites.pairs import Pair, Part
-from xnnquant.annotation.rewrites.powers import is_second_power
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, is_editable
 from xnnquant.graph.nodes import (
@@ -28,6 +27,7 @@ from xnnquant.graph.nodes import (
     calls,
     inputs_among,
     is_float32,
+    is_second_power,
     is_tensor,
     operand,
     operator_name,

@@ -8,6 +8,7 @@ in factors.
 
 import math
 
+import torch
 from torch import Tensor
 from torch.fx import Node
 
@@ -38,19 +39,26 @@ def apply_matrix(emit: Builder, source: Node, matrix: Tensor, dim: int, purpose:
 def apply_banded_matrix(emit: Builder, source: Node, matrix: Tensor, dim: int, purpose: str) -> Node:
     """The same for a matrix that is zero away from its diagonal. Each block of its rows reads only what it needs."""
     outputs, inputs = matrix.shape
-    if inputs < 2 * _BLOCK_INPUTS:
-        return apply_matrix(emit, source, matrix, dim, purpose)
     dim %= rank(source)
     order = [other for other in range(rank(source)) if other != dim] + [dim]
     lines = emit.permute(source, order)
     pieces = []
-    count = min(inputs / _BLOCK_INPUTS, _MOST_BLOCKS)
+    has_blocks = inputs >= 2 * _BLOCK_INPUTS
+    count = min(inputs / _BLOCK_INPUTS, _MOST_BLOCKS) if has_blocks else 1
     for block in matrix.split(math.ceil(outputs / count / _TILE_OUTPUTS) * _TILE_OUTPUTS):
-        read = block.any(0).nonzero().flatten().tolist() or [0]
+        read = (block.any(0).nonzero().flatten().tolist() or [0]) if has_blocks else range(inputs)
         part = emit.slice(lines, -1, read[0], read[-1] + 1 - read[0])
         pieces.append(apply_matrix(emit, part, block[:, read[0] : read[-1] + 1], -1, purpose))
+        pieces[-1].meta[marks.TAPS] = None
     joined = pieces[0]
     if len(pieces) > 1:
         joined = emit(aten.cat.default, pieces, rank(source) - 1)
         joined.meta[marks.KEEP_FLOAT] = pieces[0].meta[marks.KEEP_FLOAT]
     return emit.permute(joined, [order.index(each) for each in range(len(order))])
+
+
+def weighted_rows(rows: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
+    """A formula for a sparse matrix. Each of the `weights`, [sums, 1, terms], goes with a row that `indices` picks."""
+    sums, _, terms = weights.shape
+    picked = rows.index_select(0, indices.reshape(math.prod(indices.shape)))
+    return torch.bmm(weights, picked.reshape(sums, terms, rows.shape[-1]))

@@ -12,9 +12,9 @@ Their portable kernels take 100 instructions an element, or more.
 
 import math
 
-import torch
 from torch.fx import GraphModule, Node
 
+from xnnquant.annotation.rewrites import non_finite
 from xnnquant.graph import attributes
 from xnnquant.graph.editing import Builder, computed_calls
 from xnnquant.graph.nodes import arguments, aten, example_shape, has_fixed_sizes, is_float32, operand
@@ -36,10 +36,9 @@ def spell_out_logarithms(module: GraphModule) -> None:
             continue
         emit = Builder(module, node)
         if node.target in _BASES:
-            logarithm = _times(emit, emit(aten.log.default, source), 1 / math.log(_BASES[node.target]))
-            emit.replace(_infinite_with(emit, logarithm, source))
+            emit.replace(_times(emit, non_finite.logarithm(emit, source), 1 / math.log(_BASES[node.target])))
         elif node.target == aten.log1p.default:
-            emit.replace(_infinite_with(emit, _log1p(emit, source), source))
+            emit.replace(emit(aten.add.Tensor, _log1p(emit, source), non_finite.infinities_of(emit, source)))
         elif node.target == aten.mish.default:
             emit.replace(_mish(emit, source))
         elif node.target == aten.log_sigmoid.default:
@@ -54,12 +53,6 @@ def _times(emit: Builder, source: Node, factor: float) -> Node:
 
 def _plus(emit: Builder, source: Node, number: float) -> Node:
     return emit(aten.add.Tensor, source, emit.scalar(number, source))
-
-
-def _infinite_with(emit: Builder, logarithm: Node, source: Node) -> Node:
-    """On Arm, the delegate's `log` of infinity is finite."""
-    beyond_all_numbers = emit(aten.clamp.default, _plus(emit, source, torch.finfo(torch.float32).min), 0.0)
-    return emit(aten.add.Tensor, logarithm, beyond_all_numbers)
 
 
 def _log1p(emit: Builder, source: Node) -> Node:

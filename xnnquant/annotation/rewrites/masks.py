@@ -5,8 +5,8 @@
     (m != -inf) = max(min(m, lowest) - lowest, -1) + 1          as 0 and 1
     where(keep, x, c) = max(min(x, high), min(-high, c))        with high = where(keep, inf, c), for c < 0
 
-The last holds for any x but NaN. So it is for a position bias, and for an attention's scores, where a NaN comes from a
-token whose values bring it into the result anyway. It pays since all heads and layers share the two limits.
+The last holds for any x but NaN. So it is for an x that has none, and for an attention's scores and their bias, where a
+NaN comes from a token whose values bring it into the result anyway. It pays since all heads share the two limits.
 """
 
 import math
@@ -15,10 +15,11 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from xnnquant.annotation.rewrites.movement import PERMUTES, RESHAPES
+from xnnquant.annotation.rewrites import non_finite
+from xnnquant.annotation.rewrites.movement import RESHAPES
 from xnnquant.graph import marks
-from xnnquant.graph.attention import attentions
-from xnnquant.graph.constants import evaluate, is_constant_number
+from xnnquant.graph.attention import Attention, attentions
+from xnnquant.graph.constants import evaluate, folded, is_constant_number
 from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.nodes import (
     arguments,
@@ -32,7 +33,6 @@ from xnnquant.graph.nodes import (
     shape,
     value,
 )
-from xnnquant.graph.quantized import is_quantization
 
 _FILLS = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 _CHOICES = (aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf)
@@ -42,12 +42,11 @@ _FEWEST_ELEMENTS = 512  # each saves 30 instructions or more on Arm, and the fur
 
 def apply_masks_in_the_delegate(module: GraphModule) -> None:
     masks = _Masks(module)
-    scores = {step for attention in attentions(module) for step in attention.before_softmax}
+    attention_at = {step: each for each in attentions(module) for step in _scores_and_biases(each)}
     for node in filter(_is_large, editable_calls(module, *_FILLS, *_CHOICES)):
-        if node in scores or any(map(_is_position_bias, _parts(node)[1:])):
-            masks.hide_scores(node)
-        else:
-            masks.build_bias(node)
+        masks.build_bias(node)
+    for node in filter(_is_large, editable_calls(module, *_FILLS, *_CHOICES)):
+        masks.hide_scores(node, attention_at.get(node))
     for node in editable_calls(module, aten.any.dim):
         if _is_large(operand(node)):
             masks.count_allowed_keys(node)
@@ -59,11 +58,22 @@ def _is_large(node: Node) -> bool:
     return rank(node) <= 4 and math.prod(example_shape(node)) >= _FEWEST_ELEMENTS
 
 
-def _is_position_bias(given: Node | float) -> bool:
-    """Quantized, as the rows of its table are, or zeros."""
-    while calls(given, *RESHAPES, *PERMUTES):
-        given = operand(given)
-    return calls(given, aten.zeros.default) or (isinstance(given, Node) and is_quantization(given.target))
+def _scores_and_biases(attention: Attention) -> list[Node]:
+    """The steps before its softmax, and the masks of what they add."""
+    found = list(attention.before_softmax)
+    sums = [step for step in found if calls(step, aten.add.Tensor)]
+    for term in (each for step in sums for each in step.all_input_nodes):
+        while calls(term, aten.clamp.default, *RESHAPES):
+            term = operand(term)
+        found.append(term)
+    return found
+
+
+def _may_hide_a_nan(scores: Node, attention: Attention | None) -> bool:
+    if attention is None:
+        return bool(non_finite.origins(scores))
+    of_values = non_finite.origins(operand(attention.result, 1), since_layers=True)
+    return not non_finite.origins(scores, since_layers=True) <= of_values
 
 
 def _parts(node: Node) -> tuple[Node, Node | float, Node | float]:
@@ -105,7 +115,7 @@ class _Masks:
             return
         emit.replace(emit(aten.gt.Scalar, emit(aten.sum.dim_IntList, allowed, [dim], keepdim), 0))
 
-    def hide_scores(self, node: Node) -> None:
+    def hide_scores(self, node: Node, attention: Attention | None) -> None:
         condition, where_true, where_false = _parts(node)
         hides_where_true = self._number(where_true) is not None
         scores = where_false if hides_where_true else where_true
@@ -113,6 +123,8 @@ class _Masks:
         if fill is None or not fill < 0 or not is_float32(scores) or not same_sizes(shape(scores), shape(node)):
             return
         if math.prod(example_shape(condition)) == math.prod(example_shape(node)):  # so nothing would be shared
+            return
+        if _may_hide_a_nan(scores, attention):
             return
         emit = Builder(self._module, node)
         high, low = self._limits_of(emit, condition, fill, hides_where_true=hides_where_true)
@@ -137,7 +149,5 @@ class _Masks:
             choices = (fill, math.inf) if hides_where_true else (math.inf, fill)
             high = emit(aten.where.self, condition, *(emit.scalar(each, condition) for each in choices))
             limits = [high, emit(aten.clamp.default, emit(aten.neg.default, high), None, fill)]
-            if marks.is_constant(high):
-                limits = [emit.constant(evaluate(self._module, each)) for each in limits]
-            self._limits[key] = limits
+            self._limits[key] = [folded(emit, each) for each in limits]
         return self._limits[key]

@@ -19,7 +19,6 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.rewrites.linear_maps import apply_matrix
-from xnnquant.annotation.rewrites.powers import squared
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, is_constant_number, set_argument
 from xnnquant.graph.editing import Builder, bypass, editable_calls
@@ -35,6 +34,7 @@ from xnnquant.graph.nodes import (
     rank,
     shape,
     sole_user,
+    squared,
     symbolic_count,
     value,
 )

@@ -150,9 +150,9 @@ def exponential(emit: Builder, pair: Pair) -> Pair:
 
 def magnitude(emit: Builder, pair: Pair, *, trainable: bool) -> Node:
     scale, direction = _scaled_to_one(emit, pair)
-    squared = energy(emit, direction)
-    if trainable:  # at zero, a root's gradient is infinite, and that of torch's abs is zero
-        squared = emit(aten.clamp.default, squared, _TINY)
+    least = _TINY if trainable else None  # at zero, a root's gradient is infinite, and that of torch's abs is zero
+    # Only an infinite part passes 2. The delegate's root of infinity is NaN, and the product overflows anyway.
+    squared = emit(aten.clamp.default, energy(emit, direction), least, 4.0)
     return emit(aten.mul.Tensor, emit(aten.sqrt.default, squared), scale)
 
 

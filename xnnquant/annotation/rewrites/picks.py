@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.annotation.rewrites.movement import can_slice
 from xnnquant.graph import marks
-from xnnquant.graph.constants import evaluate
+from xnnquant.graph.constants import folded
 from xnnquant.graph.editing import Builder, can_reshape_to, editable_calls
 from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import arguments, aten, example_shape, is_float32, operand, rank, shape, value
@@ -62,9 +62,7 @@ def _index_by_one_list(emit: Builder, node: Node) -> None:
     for index, size in zip(indices[1:], sizes[first + 1 :], strict=False):
         from_the_start = emit(aten.remainder.Scalar, index, size)
         positions = emit(aten.add.Tensor, emit(aten.mul.Tensor, positions, size), from_the_start)
-    listed = emit(aten.reshape.default, positions, [-1])
-    if marks.is_constant(listed):
-        listed = emit.constant(evaluate(emit.module, listed).clone())
+    listed = folded(emit, emit(aten.reshape.default, positions, [-1]))
     before, after = sizes[:first], sizes[last + 1 :]
     if len(indices) > 1:
         source = emit.reshape(source, [*before, emit.product(sizes[first : last + 1]), *after])

@@ -3,17 +3,17 @@
     x^(2 n) = (x x)^n        x^(n + 1) = x^n x        x^(n + 1/2) = x^n sqrt(x)        x^-p = 1 / x^p
 
 Any other exponent that is no whole number gives x^p = exp(p log x), and a constant base b^x = exp(x log b).
-Where the exact result is infinite or NaN, the delegate's `exp` and `log` may give another value.
 """
 
 import math
 
 from torch.fx import GraphModule, Node
 
+from xnnquant.annotation.rewrites import non_finite
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, computed_calls
-from xnnquant.graph.nodes import aten, calls, is_float32, is_tensor, operand, rank, value
+from xnnquant.graph.nodes import aten, is_float32, is_tensor, operand, rank, value
 
 # Each product adds a rounding. Up to here, they stay within a millionth of the result.
 _LARGEST_EXPONENT = 16
@@ -32,17 +32,8 @@ def spell_out_powers(module: GraphModule) -> None:
         base, source = node.args
         if isinstance(base, int | float) and 0 < base < math.inf and base != 1 and is_float32(source) and rank(source):
             emit = Builder(module, node)
-            emit.replace(emit(aten.exp.default, emit(aten.mul.Tensor, source, emit.scalar(math.log(base), source))))
-
-
-def is_second_power(node: Node) -> bool:
-    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1] == 2)
-
-
-def squared(node: Node) -> Node | None:
-    """The tensor whose square this is, as a power or as a product."""
-    is_own_product = calls(node, aten.mul.Tensor) and node.args[0] is node.args[1]
-    return operand(node) if is_own_product or is_second_power(node) else None
+            scaled = emit(aten.mul.Tensor, source, emit.scalar(math.log(base), source))
+            emit.replace(non_finite.exponential(emit, scaled))
 
 
 def _exponent(module: GraphModule, node: Node) -> float | None:
@@ -65,11 +56,13 @@ def _power(emit: Builder, base: Node, exponent: float) -> Node:
         return emit(aten.mul.Tensor, base, emit.scalar(1, base))
     if exponent % 1 == 0:
         return _whole_power(emit, base, int(exponent))
+    if exponent == 0.5:
+        return non_finite.root(emit, base)
+    base = non_finite.without_minus_infinity(emit, base)  # whose power is that of plus infinity
     if exponent % 1 == 0.5:
-        root = emit(aten.sqrt.default, base)
-        return emit(aten.mul.Tensor, _whole_power(emit, base, int(exponent)), root) if exponent > 1 else root
-    logarithm = emit(aten.log.default, base)
-    return emit(aten.exp.default, emit(aten.mul.Tensor, logarithm, emit.scalar(exponent, base)))
+        return emit(aten.mul.Tensor, _whole_power(emit, base, int(exponent)), non_finite.root(emit, base))
+    scaled = emit(aten.mul.Tensor, non_finite.logarithm(emit, base), emit.scalar(exponent, base))
+    return non_finite.exponential(emit, scaled)
 
 
 def _whole_power(emit: Builder, base: Node, exponent: int) -> Node:

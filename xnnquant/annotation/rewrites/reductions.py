@@ -16,6 +16,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from xnnquant.annotation.rewrites import non_finite
 from xnnquant.annotation.rewrites.pooling import ignores_indices, replace_values
 from xnnquant.graph.editing import Builder, computed_calls
 from xnnquant.graph.layouts import maybe_nhwc
@@ -58,11 +59,15 @@ def reduce_in_the_delegate(module: GraphModule) -> None:
             _pool_height(Builder(module, node), node)
 
 
-def maximum_of_rows(emit: Builder, rows: Node) -> Node:
+def maximum_of_rows(emit: Builder, rows: Node, *, keeps_nans: bool = False) -> Node:
     """From [rows, n] to [rows, 1]. A pool keeps its channels from call to call, so variable rows are its batch."""
     count, length = shape(rows)
     grid = [1, count, length, 1] if isinstance(count, int) else [count, 1, length, 1]
-    pooled = emit(aten.max_pool2d.default, emit.reshape(rows, grid), [length, 1], [length, 1])
+    columns = emit.reshape(rows, grid)
+    pooled = emit(aten.max_pool2d.default, columns, [length, 1], [length, 1])
+    if keeps_nans:  # without their signs, infinities cannot cancel
+        magnitudes = emit(aten.mean.dim, emit(aten.abs.default, columns), [2, 3], True)
+        pooled = non_finite.with_nans_of(emit, pooled, magnitudes)
     return emit.reshape(pooled, [count, 1])
 
 
@@ -105,10 +110,11 @@ def _pool_extremes(emit: Builder, node: Node) -> None:
     if not rank(node):  # the delegate has no tensors without dimensions
         return
     rows = _as_rows(emit, node)
+    keeps_nans = bool(non_finite.origins(operand(node)))
     if node.target == aten.amax.default:
-        extremes = maximum_of_rows(emit, rows)
+        extremes = maximum_of_rows(emit, rows, keeps_nans=keeps_nans)
     else:
-        extremes = emit(aten.neg.default, maximum_of_rows(emit, emit(aten.neg.default, rows)))
+        extremes = emit(aten.neg.default, maximum_of_rows(emit, emit(aten.neg.default, rows), keeps_nans=keeps_nans))
     emit.replace(emit.reshape(extremes, _result_sizes(emit, node)))
 
 
@@ -153,4 +159,4 @@ def _spell_out_length(emit: Builder, node: Node) -> None:
     given = arguments(node)
     if is_float32(given["self"]) and given["ord"] == 2 and given["dim"] and not given["dtype"]:
         squares = emit(aten.mul.Tensor, given["self"], given["self"])
-        emit.replace(emit(aten.sqrt.default, emit(aten.sum.dim_IntList, squares, given["dim"], given["keepdim"])))
+        emit.replace(non_finite.root(emit, emit(aten.sum.dim_IntList, squares, given["dim"], given["keepdim"])))

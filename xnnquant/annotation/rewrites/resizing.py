@@ -14,10 +14,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from xnnquant.annotation.rewrites import non_finite
 from xnnquant.annotation.rewrites.linear_maps import apply_banded_matrix
 from xnnquant.annotation.rewrites.padding import pad_axis
 from xnnquant.graph import marks
-from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, editable_calls
 from xnnquant.graph.layers import weight_of
 from xnnquant.graph.nodes import (
@@ -44,11 +44,12 @@ _RESIZES = {
 }
 _LONGEST_SIDE = 4096  # the identity and the matrix then take some 200 MB while they are computed
 _CUBIC_REACH = 2
+_TINY_WEIGHT = 2.0**-100
 
 
 def resizes_to_matrices(module: GraphModule) -> None:
     for node in editable_calls(module, *_RESIZES):
-        if not is_float32(node) or marks.is_constant(node) or rank(node) != 4 or not _needs_matrices(module, node):
+        if not is_float32(node) or marks.is_constant(node) or rank(node) != 4 or not _needs_matrices(node):
             continue
         source = operand(node)
         resized = source
@@ -58,7 +59,7 @@ def resizes_to_matrices(module: GraphModule) -> None:
             if not has_a_fixed_matrix(node, dim):
                 apply = _apply_computed_matrix if node.target in _CUBIC else _mix_neighbours
                 resized = apply(Builder(module, node), resized, dim)
-            elif not (matrix := _matrix(node, dim)).equal(torch.eye(shape(source)[dim])):
+            elif (matrix := _matrix(node, dim)) is not None:
                 resized = apply_banded_matrix(Builder(module, node), resized, matrix, dim, _RESIZES[node.target])
         if resized is not source:
             Builder(module, node).replace(resized)
@@ -79,49 +80,40 @@ def has_a_fixed_matrix(node: Node, dim: int) -> bool:
     return not symbolic_count(sides) and max(sides) <= _LONGEST_SIDE
 
 
-def _needs_matrices(module: GraphModule, node: Node) -> bool:
+def _needs_matrices(node: Node) -> bool:
     are_fixed = all(has_a_fixed_matrix(node, dim) for dim in (2, 3))
     if node.target == aten.upsample_bilinear2d.vec:
         return has_rounded_sizes(node)
     can_be_computed = node.target in _CUBIC and not has_free_unbacked_symbols(value(node))
     if not are_fixed and not (can_be_computed and max(example_shape(operand(node))[2:]) <= _LONGEST_SIDE):
         return False
-    # A product spreads an infinity along its line. And a pool gains too little to risk an input with holes of NaN.
-    steps = _steps_since_the_layers(operand(node))
+    # These keep their own kernels, since `banded.py` would have to take their products apart again.
+    steps = non_finite.steps_before(operand(node), lambda step: [] if weight_of(step) else tensor_inputs(step))
     reads_an_input = any(step.op == "placeholder" and is_float32(step) for step in steps)
     if node.target in _POOLS and reads_an_input:
         return False
-    return not any(_makes_infinities(module, step) for step in steps)
+    return not any(calls(step, aten.log.default) or non_finite.has_non_finite_constants(step) for step in steps)
 
 
-def _steps_since_the_layers(last: Node) -> set[Node]:
-    steps: set[Node] = set()
-    pending = [last]
-    while pending:
-        step = pending.pop()
-        if step not in steps and not weight_of(step):
-            steps.add(step)
-            pending += [] if marks.is_constant(step) else tensor_inputs(step)
-    return steps
+def _matrix(node: Node, dim: int) -> Tensor | None:
+    """None if it changes nothing. A line that is read with a weight of zero gets a tiny one, so that its NaN counts."""
+    identity = torch.eye(shape(operand(node))[dim])
+    matrix = _resized_lines(node, dim, identity)
+    if matrix.equal(identity):
+        return None
+    is_read = _resized_lines(node, dim, identity.fill_diagonal_(math.nan)).isnan()
+    return matrix.masked_fill(is_read & (matrix == 0), _TINY_WEIGHT)
 
 
-def _makes_infinities(module: GraphModule, step: Node) -> bool:
-    if marks.is_constant(step):
-        return is_float32(step) and not evaluate(module, step).isfinite().all()
-    return calls(step, aten.log.default) or any(
-        isinstance(each, float) and not math.isfinite(each) for each in step.args
-    )
-
-
-def _matrix(node: Node, dim: int) -> Tensor:
+def _resized_lines(node: Node, dim: int, lines: Tensor) -> Tensor:
     """In float32, as the model computes its positions. The probe's height changes, or PyTorch might only copy it."""
-    length = shape(operand(node))[dim]
+    length = len(lines)
     options: dict[str, Any] = dict(list(arguments(node).items())[1:])
     if options.get("scale_factors"):
         options["scale_factors"] = [2.0, options["scale_factors"][dim - 2]]
     else:
         options["output_size"] = [2, shape(node)[dim]]
-    resized = node.target(torch.eye(length).view(length, 1, 1, length), *options.values())  # type: ignore[operator]
+    resized = node.target(lines.view(length, 1, 1, length), *options.values())  # type: ignore[operator]
     return resized[:, 0, 0].T
 
 
@@ -169,6 +161,7 @@ def _apply_computed_matrix(emit: Builder, source: Node, dim: int) -> Node:
     lines = emit.permute(source, order)
     *others, length = emit.sizes(lines)
     product = emit(aten.bmm.default, emit.reshape(lines, [1, emit.product(others), length]), weights)
+    product.meta[marks.TAPS] = None if is_antialiased else 2 * _CUBIC_REACH
     return emit.permute(emit.reshape(product, [*others, outputs]), order)
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from xnnquant.annotation.rewrites.linear_maps import weighted_rows
 from xnnquant.graph.editing import Builder, is_editable
 from xnnquant.graph.inlining import emit_formula
 from xnnquant.graph.nodes import arguments, example_shape, is_float32, is_torchvisions
@@ -134,6 +135,5 @@ def _by_taps(x: Tensor, boxes: Tensor, *options: object) -> Tensor:
 
     pixels = x.permute(0, 2, 3, 1).reshape(pictures * height * width, channels)
     bins = count * rows * columns
-    read = pixels.index_select(0, indices.reshape(bins * taps * taps)).reshape(bins, taps * taps, channels)
-    result = torch.bmm(weights.reshape(bins, 1, taps * taps), read)
+    result = weighted_rows(pixels, indices, weights.reshape(bins, 1, taps * taps))
     return result.reshape(count, rows, columns, channels).permute(0, 3, 1, 2).contiguous()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from xnnquant.annotation.rewrites import non_finite
 from xnnquant.annotation.rewrites.reductions import is_worth_reducing, maximum_of_rows
 from xnnquant.graph.editing import Builder, computed_calls, editable_calls
 from xnnquant.graph.layouts import maybe_nhwc
@@ -72,7 +73,7 @@ def _by_planes(emit: Builder, source: Node, dim: int) -> Node:
         planes = [emit.slice(tensor, 1, index, 1) for index in range(shape(tensor)[1])]
         return functools.reduce(functools.partial(emit, target), planes)
 
-    powers = emit(aten.exp.default, emit(aten.sub.Tensor, stacked, combined(aten.maximum.default, stacked)))
+    powers = non_finite.exponential(emit, emit(aten.sub.Tensor, stacked, combined(aten.maximum.default, stacked)))
     return emit.reshape(emit(aten.div.Tensor, powers, combined(aten.add.Tensor, powers)), sizes)
 
 
@@ -83,5 +84,5 @@ def _softmax_of_rows(emit: Builder, rows: Node) -> Node:
 def _log_softmax_of_rows(emit: Builder, rows: Node) -> Node:
     shifted = emit(aten.sub.Tensor, rows, maximum_of_rows(emit, rows))
     ones = emit.constant(torch.ones(1, shape(rows)[1]))
-    sums = emit(aten.linear.default, emit(aten.exp.default, shifted), ones)
-    return emit(aten.sub.Tensor, shifted, emit(aten.log.default, sums))
+    sums = emit(aten.linear.default, non_finite.exponential(emit, shifted), ones)
+    return emit(aten.sub.Tensor, shifted, non_finite.logarithm(emit, sums))

@@ -14,8 +14,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from xnnquant.graph import marks
-from xnnquant.graph.constants import evaluate
+from xnnquant.graph.constants import folded
 from xnnquant.graph.editing import Builder, computed_calls
 from xnnquant.graph.nodes import (
     arguments,
@@ -84,7 +83,7 @@ def _resized(emit: Builder, tensor: Node, dim: int, axis: int) -> Node:
     if emit.origin.target == _NEAREST:
         return _lines(emit, tensor, dim, positions)
     last = emit(aten.sub.Tensor, emit(aten.full.default, [1], length, dtype=torch.float32), emit.scalar(1, positions))
-    positions = emit(aten.minimum.default, positions, _stored(emit, last))  # which a rounding may have passed
+    positions = emit(aten.minimum.default, positions, folded(emit, last))  # which a rounding may have passed
     before = emit(aten.floor.default, positions)
     after = emit(aten.ceil.default, positions)
     share_after = emit(aten.sub.Tensor, positions, before)
@@ -92,7 +91,7 @@ def _resized(emit: Builder, tensor: Node, dim: int, axis: int) -> Node:
     terms = []
     for places, shares in ((before, share_before), (after, share_after)):
         factors = emit(aten.reshape.default, shares, [-1 if each == dim else 1 for each in range(4)])
-        terms.append(emit(aten.mul.Tensor, _lines(emit, tensor, dim, places), _stored(emit, factors)))
+        terms.append(emit(aten.mul.Tensor, _lines(emit, tensor, dim, places), folded(emit, factors)))
     return emit(aten.add.Tensor, *terms)
 
 
@@ -104,14 +103,9 @@ def _positions(emit: Builder, length: int | Node, axis: int) -> Node:
     else:
         options["scale_factors"] = [1.0, options["scale_factors"][axis - 2]]
     steps = emit(aten.arange.default, length, dtype=torch.float32)
-    row = _stored(emit, emit(aten.reshape.default, steps, [1, 1, 1, -1]))
+    row = folded(emit, emit(aten.reshape.default, steps, [1, 1, 1, -1]))
     return emit(aten.reshape.default, emit(emit.origin.target, row, *options.values()), [-1])
 
 
 def _lines(emit: Builder, tensor: Node, dim: int, places: Node) -> Node:
-    return emit(aten.index_select.default, tensor, dim, _stored(emit, emit(aten.to.dtype, places, torch.int64)))
-
-
-def _stored(emit: Builder, node: Node) -> Node:
-    """What a side of fixed length needs is computed now."""
-    return emit.constant(evaluate(emit.module, node).clone()) if marks.is_constant(node) else node
+    return emit(aten.index_select.default, tensor, dim, folded(emit, emit(aten.to.dtype, places, torch.int64)))

@@ -76,6 +76,7 @@ def use_state(model: Any) -> None:
     """Switch the model over, for `CachedModel`."""
     kv_cache.register(import_transformers())
     model.set_attn_implementation(kv_cache.IMPLEMENTATION)
+    kv_cache.pass_positions(model)
     recurrence.replace_delta_rules(model)
 
 

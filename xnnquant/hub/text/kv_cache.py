@@ -9,6 +9,7 @@ query head. A layer that sees only a window reads only that. In a long context i
 the tokens that a chat can go back over.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,34 @@ def register(transformers: Any) -> None:
     """After this, `set_attn_implementation` takes `IMPLEMENTATION`."""
     transformers.AttentionInterface.register(IMPLEMENTATION, attend)
     transformers.AttentionMaskInterface.register(IMPLEMENTATION, make_mask)
+
+
+def pass_positions(model: nn.Module) -> None:
+    """Some attentions scale their queries by position, which they take from a cache and not from `position_ids`."""
+    for module in model.modules():
+        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+        if code is None or "ALL_ATTENTION_FUNCTIONS" not in code.co_names:
+            continue
+        if "get_seq_length" in code.co_names or "cache_position" in code.co_varnames:
+            module.register_forward_pre_hook(_with_the_position, with_kwargs=True)
+
+
+def _with_the_position(_: nn.Module, args: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    if not state.is_stepping():
+        return None
+    if options.get("cache_position") is not None:  # as early releases of transformers 5 pass it
+        return args, options | {"cache_position": state.current().positions}
+    return args, options | {name: _LengthOnly() for name in ("cache", "past_key_values") if name in options}
+
+
+class _LengthOnly:
+    """Stands for a cache of transformers'. It stores nothing, since `attend` does."""
+
+    def get_seq_length(self, *_: Any) -> Tensor:
+        return state.current().position
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        return keys, values
 
 
 def make_mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Tensor:

@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.annotation import connected
-from xnnquant.annotation.rewrites.powers import squared
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import arguments, aten, calls, calls_to, is_float32, is_size, operand, rank, shape
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, is_float32, is_size, operand, rank, shape, squared
 
 _NORMS = (aten.layer_norm.default, aten.rms_norm.default)
 _MOST_CROSSINGS = 4  # a rule of thumb; each is work at run time
