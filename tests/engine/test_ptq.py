@@ -110,13 +110,13 @@ def test_prepare_and_convert_give_the_program_of_quantize():
     assert streamed.to_pte() == quantize(model, samples, quantizer=everywhere(FOUR_BIT)).to_pte()
 
 
-@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")], ids=["inference", "autocast"])
 @pytest.mark.parametrize("flow", [xnnquant.quantize, functools.partial(xnnquant.tune, min_sqnr=25, max_trials=2)])
-def test_the_callers_mode_changes_nothing(mode, flow):
+def test_the_callers_mode_changes_nothing(flow):
     model, samples = chain(conv(), nn.ReLU(), conv()), draws(1, 4, 32, 32)
-    with mode():
-        program = flow(model, samples[0], samples).to_pte()
-    assert program == flow(model, samples[0], samples).to_pte()
+    usual = flow(model, samples[0], samples).to_pte()
+    for mode in (torch.inference_mode(), torch.autocast("cpu")):
+        with mode:
+            assert flow(model, samples[0], samples).to_pte() == usual
 
 
 def test_a_model_and_samples_that_were_made_in_inference_mode():

@@ -11,6 +11,8 @@ def test_a_weight_may_have_any_strides(weight):
     rows, weight = torch.randn(2, 64, 300), weight(torch.randn(600, 600))
     bias = torch.randn(2 * len(weight))[::2]
     torch.testing.assert_close(products.linear(rows, weight, bias), rows @ weight.T + bias, atol=1e-3, rtol=0)
+    products.linear(rows.requires_grad_(), weight, bias).mul_(2).sum().backward()
+    torch.testing.assert_close(rows.grad, 2 * weight.sum(0).expand_as(rows), atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("stacks", [1, 2])

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from xnnquant import progress
 from xnnquant.annotation.planning.decisions import decided_nodes, layers_off_plan
+from xnnquant.capture.reference import Outputs
 from xnnquant.capture.signature import Flat
 from xnnquant.config.settings import Settings
 from xnnquant.deploy import pickling
@@ -29,7 +30,7 @@ from xnnquant.graph.attributes import state_paths
 from xnnquant.graph.tracing import exclusively, stack_traces
 from xnnquant.runtime.loading import LoadedMethod
 from xnnquant.runtime.lowering import Lowered, lower
-from xnnquant.runtime.targets import HOST, Target, arm_targets
+from xnnquant.runtime.targets import HOST, Call, Target, arm_targets
 
 
 @dataclass
@@ -50,6 +51,8 @@ class Program:
     plain: Lowered | None = field(default=None, init=False)  # as lowered without options, once that has been done
     _verified_on: set[str] = field(default_factory=set, init=False)
     _plain_verifier: Verifier | None = field(default=None, init=False)
+    # Scored calls, and what the simulation of Arm has given for the first few of them.
+    _first_on_arm: tuple[Sequence[Call], Sequence[Outputs | None]] = field(default=((), ()), init=False)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         twin = object.__new__(Program)
@@ -103,6 +106,8 @@ class Program:
         truth = truth or self.truth
         yardstick = Yardstick(self.forms, self.float_graphs, *truth.scored)
         results = simulate_on_arm(self.graphs, truth.scored.calls[:most_calls])
+        if most_calls:
+            self._first_on_arm = truth.scored.calls, results
         return verdict_on(yardstick.errors(results, self.graphs), yardstick, truth)
 
     @exclusively
@@ -123,6 +128,9 @@ class Program:
         data = next(iter(lowered.data_files.values()), None)
         signatures = {name: method.signature for name, method in self.methods.items()}
         verifier = Verifier(lowered.program, data, self.truth, signatures, self.forms, self.float_graphs, self.graphs)
+        simulated_calls, first_results = self._first_on_arm
+        if simulated_calls is self.truth.scored.calls:
+            verifier.first_on_arm = first_results
         if lowered is self.plain:
             self._plain_verifier = verifier
         return verifier

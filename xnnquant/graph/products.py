@@ -1,6 +1,7 @@
 """Large float32 matrix products, which are most of calibration's time."""
 
 import platform
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,13 +19,29 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tensors = [input, weight] if bias is None else [input, weight, bias]
     is_plain = all(type(each) in _PLAIN and each.is_cpu and each.dtype == torch.float32 for each in tensors)
     is_large = is_plain and weight.dim() == 2 and input.dim() > 1 and input.numel() * len(weight) >= _LEAST_WORK
-    has_gradient = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
+    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in tensors[1:])
     fits = is_large and input.shape[-1] == weight.shape[1] and (bias is None or bias.shape == weight.shape[:1])
-    if fits and not has_gradient and HAS_ONEDNN:
-        # With gaps between a weight's rows or columns, it would take a kernel that is a hundred times slower.
-        dense = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
-        return torch_private.onednn_linear(input, dense, None if bias is None else bias.contiguous())
-    return torch.nn.functional.linear(input, weight, bias)
+    if not fits or is_trained or not HAS_ONEDNN:
+        return torch.nn.functional.linear(input, weight, bias)
+    if torch.is_grad_enabled() and input.requires_grad:
+        return _FrozenLinear.apply(input, weight, bias)
+    # With gaps between a weight's rows or columns, it would take a kernel that is a hundred times slower.
+    dense = weight.T.contiguous().T if weight.stride(0) == 1 else weight.contiguous()
+    return torch_private.onednn_linear(input, dense, None if bias is None else bias.contiguous())
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Only its input has a gradient, which is the same kind of product."""
+
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(weight)
+        return linear(input, weight, bias).detach()  # a view could never be written to
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (weight,) = context.saved_tensors
+        return linear(gradient, weight.T), None, None
 
 
 def bmm(left: Tensor, right: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.report.layer_error import measure_layers
 from xnnquant.deploy.verification.verdict import Verdict
+from xnnquant.engine.calibration.sample_counts import enough
 from xnnquant.errors import ProgramError, warn
 
 _FIRST_CALLS = 4
@@ -27,7 +28,7 @@ def simulated_ruin(program: Program) -> str | None:
     """Without lowering. A few calls settle it for plain values, and decisions need all."""
     if program.fault or not program.truth.scored.calls:
         return None
-    first = program.simulated_verdict(_FIRST_CALLS)
+    first = program.simulated_verdict(max(enough(graph, _FIRST_CALLS) for graph in program.float_graphs.values()))
     if not first.ruin and all(output.found is None for output in first.outputs):
         return None
     return program.simulated_verdict().ruin

@@ -42,6 +42,7 @@ class Verifier:
         converted: The graphs that the program was lowered from, if it is xnnquant's own.
         ask: The model's answers to further calls. By default the float graphs give them.
         has_state: Whether the model keeps any that its graphs do not show.
+        first_on_arm: What `simulate_on_arm` gives for the first scored calls, if that is known.
     """
 
     program: bytes
@@ -53,6 +54,7 @@ class Verifier:
     converted: Mapping[str, GraphModule] = field(default_factory=dict)
     ask: Callable[[Sequence[Call]], Answered] | None = None
     has_state: bool = False
+    first_on_arm: Sequence[Outputs | None] = ()
     _verdicts: dict[str, Verdict] = field(default_factory=dict, init=False)
 
     def check_calls(self, sequence: Sequence[Call], targets: Sequence[Target]) -> None:
@@ -128,7 +130,10 @@ class Verifier:
         self, measured: list[OutputError], yardstick: Yardstick, most_calls: int | None = None
     ) -> list[OutputError]:
         """This machine may add in float32 what Arm adds in float16. Where that shows, the modelled errors count."""
-        results = simulate_on_arm(self.converted, yardstick.calls[:most_calls])
+        sequence = yardstick.calls[:most_calls]
+        results = list(self.first_on_arm[: len(sequence)])
+        if len(results) < len(sequence):  # from the start, since a call may leave state to the next
+            results = simulate_on_arm(self.converted, sequence)
         modelled = {error.name: error for error in yardstick.errors(results, self.converted)}
         errors = []
         for error in measured:

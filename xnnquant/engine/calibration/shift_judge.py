@@ -88,11 +88,11 @@ class _Copies:
 
     def excess_loss(self, before: Scored, after: Scored, *, is_strict: bool) -> float:
         """By how many decibels `after` is worse on these copies than it may be."""
-        shifted_before = self._score(before.graphs[self._method])
         shifted_after = self._score(after.graphs[self._method])
-        if shifted_before is None or shifted_after is None:
+        if shifted_after is None or shifted_after.sqnr > before.score.sqnr + _AMPLE_DB:
             return -math.inf
-        if shifted_after.sqnr > before.score.sqnr + _AMPLE_DB:
+        shifted_before = self._score(before.graphs[self._method])
+        if shifted_before is None:
             return -math.inf
         tolerated = _TOLERATED_LOSS_DB
         had_little_to_lose = shifted_before.sqnr < RUINED_DB and not is_strict
