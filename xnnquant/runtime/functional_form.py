@@ -17,7 +17,18 @@ from torch.fx.traceback import NodeSource
 
 from xnnquant.graph import attributes, history
 from xnnquant.graph.editing import bypass, fake_mode
-from xnnquant.graph.nodes import arguments, aten, has_fixed_sizes, is_tensor, operand, rank, same_sizes, shape, value
+from xnnquant.graph.nodes import (
+    arguments,
+    aten,
+    calls_to,
+    has_fixed_sizes,
+    is_tensor,
+    operand,
+    rank,
+    same_sizes,
+    shape,
+    value,
+)
 from xnnquant.graph.torch_private import (
     HigherOrderOperator,
     OpOverload,
@@ -40,6 +51,7 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     _note_origins(program)
     for edit in filter(None, edits):
         edit()
+    _read_each_size_once(program)
     _return_new_state(program, stores)
     program.graph.eliminate_dead_code()
     program.graph_module.recompile()
@@ -53,6 +65,20 @@ def _note_origins(program: ExportedProgram) -> None:
             history.hand_over(operand(node), node)
         elif not node.meta.get(history.KEY):
             node.meta[history.KEY] = [NodeSource(node)]
+
+
+def _read_each_size_once(program: ExportedProgram) -> None:
+    """As export has, unless the graph was edited since."""
+    first_reads: dict[str, Node] = {}
+    for node in calls_to(program.graph_module, aten.sym_size.int):
+        first = first_reads.setdefault(str(value(node)), node)
+        if first is not node and not _is_returned(node):
+            bypass(node, first)
+
+
+def _is_returned(node: Node) -> bool:
+    """The signature then knows it by name."""
+    return any(user.op == "output" for user in node.users)
 
 
 def _may_stay(node: Node) -> bool:
@@ -78,9 +104,7 @@ def _retarget(node: Node, target: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _removal(node: Node) -> Edit | None:
-    if any(user.op == "output" for user in node.users):  # the signature knows it by name
-        return None
-    return lambda: bypass(node, operand(node))
+    return None if _is_returned(node) else lambda: bypass(node, operand(node))
 
 
 def _view(node: Node, sizes: Any) -> None:
