@@ -87,6 +87,8 @@ def _run(
             else:
                 changed = [inputs[position] for position in written[method]]
                 results.append(copied([*changed, *pytree.tree_leaves(outputs)]))  # an output may be the state itself
+    for graph in graphs.values():
+        attributes.forget_state(graph)
     return results
 
 

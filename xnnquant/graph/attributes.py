@@ -207,6 +207,12 @@ def runnable_copies(methods: Mapping[str, GraphModule]) -> dict[str, GraphModule
     return copies
 
 
+def forget_state(runnable: GraphModule) -> None:
+    """After a runnable copy's last call. A graph is full of cycles, so its caches would wait for the collector."""
+    for path in state_paths(runnable):
+        store(runnable, path, torch.empty(0))
+
+
 def device_of(module: nn.Module) -> torch.device:
     first = next(itertools.chain(module.parameters(), module.buffers()), None)
     return torch.device("cpu") if first is None else first.device
