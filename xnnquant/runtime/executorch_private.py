@@ -85,6 +85,7 @@ def edge_config() -> Any:
 
 def decompose_all_but(program: Any, kept: Iterable[Any]) -> Any:
     """A functional program in core operators. It is traced only if it has another."""
+    import torch
     from executorch.exir.program import _program
 
     table = _program._default_decomposition_table()
@@ -92,7 +93,7 @@ def decompose_all_but(program: Any, kept: Iterable[Any]) -> Any:
         table.pop(target, None)
     decomposed = table.keys()
     if hasattr(_program, "ReplaceEmptyLikePass"):  # from 1.6
-        decomposed -= {_program.torch.ops.aten.empty_like.default}
+        decomposed -= {torch.ops.aten.empty_like.default}
     if _program.contains_any_call_fn_target_op(program.graph_module, decomposed):
         return program.run_decompositions(table)
     return program

@@ -109,7 +109,7 @@ def _removal(node: Node) -> Edit | None:
 
 def _view(node: Node, sizes: Any) -> None:
     if not _is_view(node):
-        options = {"memory_format": torch.contiguous_format}
+        options: dict[str, Any] = {"memory_format": torch.contiguous_format}
         with node.graph.inserting_before(node):
             copy = node.graph.call_function(aten.clone.default, (operand(node),), options)
         fake = call_on_fakes(fake_mode(node), aten.clone.default, [value(operand(node))], options)
