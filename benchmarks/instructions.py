@@ -1,5 +1,6 @@
 """How many instructions a call takes on an emulated Arm processor. That is repeatable, and is no latency."""
 
+import dataclasses
 import hashlib
 import subprocess
 import tempfile
@@ -10,12 +11,17 @@ from typing import Any, NamedTuple
 
 import executorch.runtime
 
+from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.files import cache_entry, replacing
+from xnnquant.graph import marks
+from xnnquant.graph.attributes import copy_graph
+from xnnquant.hub.result import TaskResult
 from xnnquant.runtime.executorch_private import parse_program
 from xnnquant.runtime.targets import Call, arm_runner
 from xnnquant.runtime.targets.arm import EmulatedArm
 
 PROCESSOR = "cortex-a76"
+WITHOUT_FLOAT16 = "without_float16.pte"  # the file of `without_float16`, beside a task's program
 _PLANNING_VANISHES = 1000  # millions
 _BEFORE_THE_STEPS = 2**64 - 1  # the position that steps.cpp gives to the start of a call
 
@@ -43,13 +49,24 @@ def run(program: bytes, calls: Sequence[Call], *, with_llama: bool = False) -> C
         options = ["-plugin", f"{_library('count.c', 'cc')},log={log}"]
         options += ["-E", f"LD_PRELOAD={':'.join(map(str, preloaded))}"]
         outputs = EmulatedArm(PROCESSOR, options).run(program, calls, expected_seconds=1)
-        *marks, total = log.read_text().splitlines()[-1].split()
+        *step_counts, total = log.read_text().splitlines()[-1].split()
     steps = Counter[int]()
-    for mark in marks:
+    for mark in step_counts:
         position, count = mark.split(":")
         steps[int(position)] += int(count)
     del steps[_BEFORE_THE_STEPS]
     return Counted(int(total) / 1e6, outputs, steps)
+
+
+def without_float16(result: TaskResult) -> bytes:
+    """The same program, with each float16 operator in float32. Its caches are stored as they were."""
+    methods = {}
+    for name, method in result._program.methods.items():
+        graph = copy_graph(method.graph)
+        for node, decision in decided_nodes(graph):
+            node.meta[marks.DECISION] = dataclasses.replace(decision, is_half=False)
+        methods[name] = dataclasses.replace(method, graph=graph)
+    return dataclasses.replace(result._program, methods=methods).build(verify=False).program
 
 
 def outside_the_delegates(program: bytes, counted: Counted, method: str = "forward") -> dict[str, float]:

@@ -1,6 +1,7 @@
 """A vision-language model from `xnnquant llm --images`, on photos, beside transformers' `generate` in float.
 
-    python -m benchmarks.pictures DATA [--model HuggingFaceTB/SmolVLM-256M-Instruct] [--photos 50] [--work FOLDER]
+    python -m benchmarks.pictures DATA [--model HuggingFaceTB/SmolVLM-256M-Instruct] [--photos 50] [--arm]
+        [--work FOLDER]
 
 Programs and the float model's answers already in the work folder are reused.
 """
@@ -18,7 +19,7 @@ from PIL import Image
 from tabulate import tabulate
 
 import xnnquant
-from benchmarks import measure
+from benchmarks import instructions, measure
 from xnnquant.graph.closeness import divergences
 from xnnquant.hub.text.generation import Generator
 from xnnquant.hub.vision.encoder import ENCODER
@@ -81,6 +82,15 @@ def peak_bytes(program: bytes, generator: PictureGenerator, photo: Path) -> int 
     return HOST.peak_bytes(program, calls, 10)
 
 
+def counts(folder: Path, file_name: str, photo: Path, asked: list[int]) -> list[str]:
+    """Arm's millions of instructions for the encoder, and for all tokens of a prompt as one call of the decoder."""
+    generator = Generator.of_folder(folder, PictureGenerator)
+    program = (folder / file_name).read_bytes()
+    (rows,) = HOST.run(program, [Call(TABLE, [torch.tensor([asked])])], expected_seconds=10)
+    calls = Call(ENCODER, [generator.frame.around(read_picture(photo))]), Call(DECODER, [*rows, torch.tensor([0])])
+    return [f"{instructions.millions(program, [call]):,.0f}" for call in calls]
+
+
 def figures(folder: Path, questions: list[tuple[Path, str]], expected: dict) -> list[str]:
     generator, program = Generator.of_folder(folder, PictureGenerator), (folder / "model.pte").read_bytes()
     same_words, same_texts, waits, kls = [], [], [], []
@@ -103,6 +113,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="a SmolVLM on Hugging Face")
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:1])
     parser.add_argument("--photos", type=int, default=50, help="how many to score")
+    parser.add_argument("--arm", action="store_true", help="also count instructions on Arm, under qemu")
     parser.add_argument("--work", type=Path, default=Path("build/pictures"))
     arguments = parser.parse_args()
     (work := arguments.work / Path(arguments.model).name).mkdir(parents=True, exist_ok=True)
@@ -116,10 +127,21 @@ def main() -> None:
     for variant in arguments.variants:
         if not (folder := work / variant).exists():
             calibration = seen if variant == "with photos" else None
-            xnnquant.quantize_language_model(arguments.model, calibration=calibration, images=True).save(folder)
+            result = xnnquant.quantize_language_model(arguments.model, calibration=calibration, images=True)
+            result.save(folder)
+            (folder / instructions.WITHOUT_FLOAT16).write_bytes(instructions.without_float16(result))
         rows.append([variant, *figures(folder, questions, expected)])
     headers = "Program", "MB", "Of float", "Same first word", "Same answer", "KL", "First token, s", "Memory, MB"
-    print(tabulate(rows, headers, "github", disable_numparse=True))
+    print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
+    if arguments.arm:
+        photo, asked = questions[0][0], expected["answers"][0][0]
+        rows = []
+        for variant in arguments.variants:
+            rows.append([variant, *counts(work / variant, "model.pte", photo, asked)])
+            before = counts(work / variant, instructions.WITHOUT_FLOAT16, photo, asked)
+            rows.append([f"{variant} without float16", *before])
+        headers = "Program", "Encoder, M instructions", f"A prompt of {len(asked)} tokens"
+        print(tabulate(rows, headers, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

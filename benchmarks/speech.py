@@ -14,7 +14,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -66,7 +66,10 @@ class Ours:
             )
             calibration = recordings() if variant == "with recordings" else None
             with quietly():
-                xnnquant.quantize_speech_model(name, language="en", calibration=calibration, **options).save(folder)
+                result = xnnquant.quantize_speech_model(name, language="en", calibration=calibration, **options)
+                result.save(folder)
+                if variant != "float":
+                    (folder / instructions.WITHOUT_FLOAT16).write_bytes(instructions.without_float16(result))
         self.transcriber = Transcriber.of_folder(folder)
 
     def texts(self, clips: list[Path]) -> list[str]:
@@ -80,6 +83,14 @@ class Ours:
     def calls(self, clip: Path) -> tuple[Call, Call]:
         features, heard = self.transcriber.features(samples := samples_of(clip)), self.transcriber.encode(samples)
         return Call(ENCODER, [features]), Call(DECODER, [torch.tensor([[0]]), heard, torch.tensor([16])])
+
+    def counts(self, name: str, clip: Path) -> Iterator[list[str]]:
+        """On Arm, a row for the program and one for the same without float16."""
+        files = {name: self.file, f"{name} without float16": self.file.with_name(instructions.WITHOUT_FLOAT16)}
+        for label, file in files.items():
+            if file.exists():
+                millions = [instructions.of_one_call(file.read_bytes(), call) for call in self.calls(clip)]
+                yield [label, *(f"{each:.1f}" for each in millions)]
 
     def peak_bytes(self, clip: Path) -> int | None:
         encode, decode = self.calls(clip)
@@ -176,11 +187,7 @@ def main() -> None:
     headers = "Program", "MB", "Of float", "Word errors", "Change", "Against transformers", "ms a clip", "Memory, MB"
     print(tabulate(rows, headers, "github", disable_numparse=True), flush=True)
     if arguments.arm:
-        counted = {name: programs[name] for name in VARIANTS[:2] if name in programs}
-        rows = [
-            [name, *(f"{instructions.of_one_call(each.file.read_bytes(), call):.1f}" for call in each.calls(clips[0]))]
-            for name, each in counted.items()
-        ]
+        rows = [row for name in arguments.variants for row in programs[name].counts(name, clips[0])]
         print(tabulate(rows, ("Program", "Encoder, M instructions", "A token"), "github", disable_numparse=True))
 
 
