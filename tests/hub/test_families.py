@@ -42,7 +42,7 @@ def in_int8(monkeypatch):
     programs, best = [], TaskSearch.best
 
     def both(search, *limits):
-        programs.append(search.in_int8())
+        programs.append(search.in_int8({}))
         return best(search, *limits)
 
     monkeypatch.setattr(TaskSearch, "best", both)

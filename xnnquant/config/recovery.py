@@ -18,7 +18,7 @@ class Recovery:
         optimize_rounding: Search for clipping, and compensate rounding errors, as in GPTQ.
         check_ranges: Choose each static range by its effect on the output.
         rotate: Rotate a transformer's residual stream, and mix other inputs of linears with a Hadamard transform. Both
-            are tried for 4-bit weights per channel.
+            are tried for 4-bit weights per channel. Mixing is also tried for int8, in a model that takes pictures.
         mix_precisions: Search for the precisions that xnnquant chooses. Otherwise convs are static, linears dynamic.
     """
 

@@ -21,10 +21,12 @@ class Settings:
     quantizer: Quantizer | None = field(default=None, compare=False)
     target: Processor = PHONE
     user_lowers: bool = False  # with ExecuTorch's own partitioner, as in the plugin flow
+    mixes_int8_inputs: bool = False  # for a task whose accuracy is worth the time of Hadamard transforms at 8 bits too
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """An earlier release's pickle has other fields, and keeps the quantizer as `subclass`."""
-        state = {"quantizer": state.get("subclass"), "target": PHONE, "user_lowers": False, **state}
+        later_fields = {"target": PHONE, "user_lowers": False, "mixes_int8_inputs": False}
+        state = {"quantizer": state.get("subclass"), **later_fields, **state}
         vars(self).update({each.name: state[each.name] for each in dataclasses.fields(self)})
 
     def with_selectors(self, **changes: object) -> "Settings":

@@ -180,7 +180,7 @@ class _Engine:
             if smooth is not False:
                 requests += smoothquant.requests(graph)
             if rotate is not False:
-                requests += hadamard.requests(graph)
+                requests += hadamard.requests(graph, with_int8=self.settings.mixes_int8_inputs)
             count = _WINDOWS_FOR_STATISTICS if name in self.dataset.judged_by_kl else _SAMPLES_FOR_STATISTICS
             samples = affordable(graph, self.dataset.only(name).fitted, count)
             found[name] = channel_statistics(graph, samples, requests)
@@ -188,6 +188,8 @@ class _Engine:
         shared_weights.pool_statistics(self.graphs, found)
         mix_inputs = False if rotate is False else None  # it costs time in the app, so rotate=True does not force it
         self._try(mix_inputs, lambda name, graph: hadamard.apply(graph, found[name]), judged_above=RUINED_DB)
+        if self.settings.mixes_int8_inputs:
+            self._try(mix_inputs, lambda name, graph: hadamard.apply_to_int8(graph, found[name]))
         self._smooth(found)
         tied_tables.follow_output_layers(self.graphs.values())
         for name, graph in self.graphs.items():

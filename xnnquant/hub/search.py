@@ -132,12 +132,12 @@ class TaskSearch:
             raise sizes.too_small(max_bytes, size)
         return self.program()
 
-    def in_int8(self) -> Program:
-        """All methods are quantized in one run, and no layer is ranked."""
+    def in_int8(self, exceptions: Mapping[str, Precision]) -> Program:
+        """All methods are quantized in one run. `exceptions` are by the names of their units."""
         precisions: dict[str, Precision] = {}
         for name in self._probes:
             precisions |= weight_widths.all_in_int8(name, self.task.planned[name])
-        result = self._run(self.task.graphs, precisions)
+        result = self._run(self.task.graphs, {**precisions, **exceptions})
         return program_of(self.task, result._replace(gains=self._gains + result.gains), self._settings)
 
     def settled_graphs(self) -> dict[str, GraphModule]:

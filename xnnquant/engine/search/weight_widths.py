@@ -1,17 +1,18 @@
-"""The units of a large model's search: each dynamic linear and table, in int8 or in one of the 4-bit forms."""
+"""The units of a large model's search: each dynamic linear and table, in int8, in a 4-bit form, or in float."""
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
 from xnnquant import progress
 from xnnquant.annotation.planning.decisions import decided_nodes
-from xnnquant.config.precisions import Precision, Processor
+from xnnquant.config.precisions import FLOAT32, Precision, Processor
 from xnnquant.config.schemes import Scheme, read_config
 from xnnquant.config.selectors import AUTOMATIC, Choice
 from xnnquant.engine.algorithms.structure.tied_tables import mark_tied_tables
@@ -19,9 +20,9 @@ from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.sensitivity import Projection, as_kl
 from xnnquant.engine.search.choice import Budget, choose
 from xnnquant.engine.search.configs import DYNAMIC, FOUR_BIT, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, fitted, is_tunable
-from xnnquant.engine.search.measuring import Measurement
+from xnnquant.engine.search.measuring import Measurement, present_choice
 from xnnquant.engine.search.table import Chosen, Option, Table
-from xnnquant.engine.search.units import Unit
+from xnnquant.engine.search.units import Unit, present_precision
 from xnnquant.graph import marks
 from xnnquant.graph.layers import Layer, weight_of
 from xnnquant.graph.nodes import aten, calls
@@ -29,6 +30,9 @@ from xnnquant.graph.nodes import aten, calls
 BUDGET = "budget"  # the selector of a layer that a limit has decided, and that the default thus leaves alone
 _CONFIGS = DYNAMIC, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, FOUR_BIT
 _STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
+# A layer is worth float where it takes away this many times as much of the noise as it adds of the bytes.
+_WORTH_FLOAT = 2.0
+_MOST_GROWTH_BY_FLOAT = 0.08  # of the int8 layers' bytes
 
 
 class Probe(NamedTuple):
@@ -65,13 +69,13 @@ def _unit_name(method: str, node: Node) -> str:
     return f"{method} {node.name}"
 
 
-def start_from_four_bits(method: str, graph: GraphModule) -> None:
+def start_from(coarsest: QuantizationConfig, method: str, graph: GraphModule) -> None:
     """So that the channels are rescaled for the coarsest weights that a layer may get."""
     for node in open_layers(method, graph).values():
         if _is_router(node):
             node.meta[marks.CHOICE] = Choice(None, AUTOMATIC)
         else:
-            node.meta[marks.CHOICE] = Choice(read_config(FOUR_BIT if fitted(node, FOUR_BIT) else DYNAMIC), AUTOMATIC)
+            node.meta[marks.CHOICE] = Choice(read_config(coarsest if fitted(node, coarsest) else DYNAMIC), AUTOMATIC)
 
 
 def _is_router(layer: Node) -> bool:
@@ -85,13 +89,23 @@ def _is_router(layer: Node) -> bool:
     return False
 
 
-def measure(graphs: Mapping[str, GraphModule], probes: Mapping[str, Probe], target: Processor) -> Table:
+def _schemes_of(node: Node) -> list[Precision]:
+    """Int8 comes first."""
+    return list(dict.fromkeys(filter(None, (fitted(node, config) for config in _CONFIGS))))
+
+
+def measure(
+    graphs: Mapping[str, GraphModule],
+    probes: Mapping[str, Probe],
+    target: Processor,
+    precisions_of: Callable[[Node], list[Precision]] = _schemes_of,
+) -> Table:
     """Its noise is a KL. Every option reads and writes float32, so it needs no links."""
     options: dict[str, Sequence[Option]] = {}
     with progress.stage("Ranking the layers", sum(len(probe.samples) for probe in probes.values())) as bar:
         for method, probe in probes.items():
             layers = open_layers(method, graphs[method])
-            units = {name: Unit(node, [node], _schemes_of(node)) for name, node in layers.items()}
+            units = {name: Unit(node, [node], precisions_of(node)) for name, node in layers.items()}
             if not units:
                 continue
             measurement = Measurement(graphs[method], list(units.values()), target, ranges={})
@@ -101,9 +115,18 @@ def measure(graphs: Mapping[str, GraphModule], probes: Mapping[str, Probe], targ
     return Table(options)
 
 
-def _schemes_of(node: Node) -> list[Precision]:
-    """Int8 comes first."""
-    return list(dict.fromkeys(filter(None, (fitted(node, config) for config in _CONFIGS))))
+def worth_float(
+    graphs: Mapping[str, GraphModule], probes: Mapping[str, Probe], target: Processor
+) -> dict[str, Precision]:
+    """The few layers that cause most of the KL of int8, such as those that make a first token's huge values."""
+    table = measure(graphs, probes, target, lambda node: [present_precision(node), FLOAT32])
+    in_int8 = table.cost(present_choice(table))
+    if not in_int8.noise > 0:
+        return {}
+    worth_of_noise = in_int8.bytes / in_int8.noise / _WORTH_FLOAT
+    most_bytes = in_int8.bytes * (1 + _MOST_GROWTH_BY_FLOAT)
+    chosen = choose(table, Budget("bytes", bytes=most_bytes, least_worth_of_noise=worth_of_noise))
+    return {unit: FLOAT32 for unit, option in chosen.items() if option.precision is FLOAT32}
 
 
 def all_in_int8(method: str, graph: GraphModule) -> dict[str, Precision]:
@@ -125,5 +148,5 @@ def smallest_choice(table: Table) -> Chosen:
 def give_widths(method: str, graph: GraphModule, precisions: Mapping[str, Precision]) -> None:
     for node in graph.graph.nodes:
         precision = precisions.get(_unit_name(method, node))
-        if isinstance(precision, Scheme):
-            node.meta[marks.CHOICE] = Choice(precision, BUDGET)
+        if precision is not None:
+            node.meta[marks.CHOICE] = Choice(precision if isinstance(precision, Scheme) else None, BUDGET)

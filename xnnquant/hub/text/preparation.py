@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
+from torchao.quantization.pt2e.quantizer import QuantizationConfig
 
 from xnnquant.annotation import pipeline
 from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.config.settings import Settings
 from xnnquant.engine.calibration.dataset import Dataset, Sample
 from xnnquant.engine.search import sizes, weight_widths
+from xnnquant.engine.search.configs import FOUR_BIT
 from xnnquant.engine.search.weight_widths import Probe
 from xnnquant.hub import loading
 from xnnquant.hub.task import TaskGraph
@@ -37,10 +39,16 @@ def rewired(model: Any) -> tuple[Any, notes.Experts | None]:
     return copy, notes.Experts.of(experts)
 
 
-def plan(decoder: GraphModule, settings: Settings, max_bytes: int | None, beside: Sequence[GraphModule] = ()) -> None:
+def plan(
+    decoder: GraphModule,
+    settings: Settings,
+    max_bytes: int | None,
+    beside: Sequence[GraphModule] = (),
+    coarsest: QuantizationConfig = FOUR_BIT,
+) -> None:
     """Give the decoder its smallest precisions. Refuses it if it cannot run, or not fit with the graphs `beside`."""
     pipeline.plan(settings, [*beside, decoder])
-    weight_widths.start_from_four_bits(FORWARD, decoder)
+    weight_widths.start_from(coarsest, FORWARD, decoder)
     pipeline.decide(settings, decoder)
     if max_bytes is not None:
         sizes.require_room([*beside, decoder], max_bytes)

@@ -1,5 +1,6 @@
 """`quantize_language_model(images=True)`: from a vision-language model to a program for `MultimodalRunner`."""
 
+import dataclasses
 import functools
 import itertools
 from typing import Any
@@ -13,6 +14,10 @@ from xnnquant.config.settings import Settings
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.simulation import simulate
 from xnnquant.engine.calibration.dataset import Dataset, Sample
+from xnnquant.engine.calibration.sensitivity import as_kl, gradients
+from xnnquant.engine.search import weight_widths
+from xnnquant.engine.search.configs import DYNAMIC, FOUR_BIT
+from xnnquant.engine.search.weight_widths import Probe
 from xnnquant.graph import scratch
 from xnnquant.hub import loading
 from xnnquant.hub.memory import give_back_memory
@@ -34,6 +39,7 @@ from xnnquant.runtime.multimodal import require_a_release_for_pictures
 from xnnquant.runtime.targets import Call
 
 _TEXT_ONE_IN = 3  # of the fitted windows. Answers about a few pictures use few of the model's words.
+_FIRST_TOKENS = 4  # of an answer. They say what it is about, and the later ones mostly follow from them.
 _ON_DRAWN_PICTURES = "The KL is of drawn pictures, and that of photos is higher. Pass your own as calibration."
 
 
@@ -52,11 +58,13 @@ def quantize_with_pictures(
     """Without a limit the decoder is int8, and is not searched for the smallest one within a KL as for text.
 
     An answer about a picture turns on its first word, which 4 bits harm more than the later ones. And rounding that
-    was fitted to drawn pictures does worse on photos than its KL on other drawn ones says.
+    was fitted to drawn pictures does worse on photos than its KL on other drawn ones says. Even int8 changes that
+    word too often, so its inputs are mixed, and its noisiest layers are float.
     """
     require_a_release_for_pictures()
     has_a_limit = max_kl is not None or max_bytes is not None
     given = [] if calibration is None else examples.read_drawn(examples.examples_in(calibration))
+    settings = dataclasses.replace(settings, mixes_int8_inputs=True)
     with progress.every_stage(), scratch.in_use():
         task, choosing_scripts, layout = _picture_task(
             model, processor, given, context, max_kl, max_bytes, settings, device, takes_floats=takes_floats
@@ -65,8 +73,11 @@ def quantize_with_pictures(
         if has_a_limit:
             choosing = _seen_through(search.settled_graphs()[ENCODER], choosing_scripts, layout.token)
             program = search.best(max_kl, max_bytes, choosing)
+        elif settings.recovery.mix_precisions is False:
+            program = search.in_int8({})
         else:
-            program = search.in_int8()
+            probes = _probes_of_first_words(task)
+            program = search.in_int8(weight_widths.worth_float(task.planned, probes, settings.target))
     return task, program
 
 
@@ -107,7 +118,8 @@ def _picture_task(
     with progress.stage("Exporting"):
         seeing = encoder.capture(first)
         joined = decoder.capture_joined(rewired, limits, looks_ahead)
-        preparation.plan(joined.graph, settings, max_bytes, beside=[seeing.graph])
+        coarsest = FOUR_BIT if has_a_limit else DYNAMIC
+        preparation.plan(joined.graph, settings, max_bytes, beside=[seeing.graph], coarsest=coarsest)
     give_back_memory()
     count = preparation.window_count(loaded) if has_a_limit else preparation.FEWEST_WINDOWS
     dataset, choosing, reported = _data(loaded, tile, chosen, features, count, limits, looks_ahead, device)
@@ -138,6 +150,23 @@ def _picture_task(
             cut=functools.partial(methods.cut_methods, looks_ahead=looks_ahead),
         )
         return task, [script_of(each) for each in choosing], layout
+
+
+def _probes_of_first_words(task: Task) -> dict[str, Probe]:
+    """The encoder's noise counts as KL too, so it is weighed by the decoder's gradient in a chat about each picture."""
+    fitted = task.dataset.only(FORWARD).fitted
+    with_pictures = [each for each in fitted if decoder.Inputs(*each.inputs).is_picture.any()]
+    openings = [decoder.first_answers(each, _FIRST_TOKENS) for each in with_pictures]
+    pictures = task.dataset.only(ENCODER).fitted
+    graph = task.planned[FORWARD]
+    _, _, embeddings, _, _ = graph.graph.find_nodes(op="placeholder")
+    directions = []
+    for opening in openings[: len(pictures)]:
+        is_picture = decoder.Inputs(*opening.inputs).is_picture.flatten()
+        _, gradient = next(gradients(graph, [opening], [embeddings], as_kl))[embeddings]
+        directions.append(gradient[:, is_picture])
+    waiting = iter(directions)
+    return {ENCODER: Probe(pictures, _FIRST_TOKENS, lambda *_: next(waiting)), FORWARD: Probe(openings, _FIRST_TOKENS)}
 
 
 def _seen_through(encoder: GraphModule, scripts: list[Script], picture_token: int) -> Choosing:
