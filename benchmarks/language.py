@@ -11,9 +11,11 @@ import functools
 import inspect
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -34,6 +36,11 @@ WINDOWS, WINDOW = 6, 256
 CALLS = {"Prefill of 128": (128, 0), "Decoding at 140": (1, 140), "Decoding at 900": (1, 900)}  # tokens, position
 PEER, OURS, LLAMA_CPP = "ExecuTorch's exporter", "xnnquant", "llama.cpp"
 AS_LLAMA_CPP = "WikiText-2 as llama.cpp scores it"
+IQ4_XS_SIZE = "90.9MB"
+MATCHES = (OURS, PEER), (f"{OURS} --max-size {IQ4_XS_SIZE}", f"{LLAMA_CPP} IQ4_XS")
+RUNS = 5
+
+Runs = dict[str, dict[str, list[float]]]  # tokens a second, by call and by program
 
 
 def texts(data: Path, tokenizer: transformers.PreTrainedTokenizerBase) -> dict[str, tuple[Tensor, int]]:
@@ -88,8 +95,10 @@ def scores(name: str, model: str, program: bytes, data: Path) -> dict[str, float
     scored = texts(data, transformers.AutoTokenizer.from_pretrained(model))
     found = {f"KL, {text}": divergence(stepper, loaded, *each) for text, each in scored.items()}
     if name in (PEER, OURS):
-        call = Call("forward", inputs_at(torch.tensor([1]), CALLS["Decoding at 140"][1]))
-        found["Arm, M instructions a token"] = instructions.of_one_call(program, call, with_llama=name == PEER)
+        for label, (count, position) in CALLS.items():
+            call = Call("forward", inputs_at(torch.ones(count, dtype=torch.int64), position))
+            millions = instructions.of_one_call(program, call, with_llama=name == PEER)
+            found[f"{label}, Arm, M instructions a token"] = millions / count
     return found
 
 
@@ -118,6 +127,28 @@ def speeds(programs: dict[str, bytes], threads: int, seconds: float) -> dict[str
     return found
 
 
+def timed_runs(programs: dict[str, bytes], rival: LlamaCpp | None, threads: int, seconds: float) -> Runs:
+    """Each run loads the programs anew, since where their memory lies moves a speed by some percent."""
+    runs: Runs = {label: defaultdict(list) for label in CALLS}
+    for _ in range(RUNS if threads == 1 else 1):
+        for label, found in speeds(programs, threads, seconds).items():
+            for name in FORMATS if rival else ():
+                found[f"{LLAMA_CPP} {name}"] = rival.speed(name, *CALLS[label], threads)
+            for name, speed in found.items():
+                runs[label][name].append(speed)
+    return runs
+
+
+def ratio_table(runs: Runs) -> str:
+    """The lowest and the highest ratio of a run."""
+    rows = []
+    for ours, theirs in MATCHES:
+        if all(ours in each and theirs in each for each in runs.values()):
+            ratios = [torch.tensor(each[ours]) / torch.tensor(each[theirs]) for each in runs.values()]
+            rows.append([f"{ours} against {theirs}", *(f"{each.min():.2f} to {each.max():.2f}" for each in ratios)])
+    return tabulate(rows, ("One thread", *runs), "github")
+
+
 def plot(records: dict[str, dict], title: str, path: Path) -> None:
     from matplotlib import pyplot
 
@@ -138,7 +169,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of text; see docs/benchmark.md")
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--sizes", nargs="*", default=["86MB", "90.9MB", "105MB"], help="further programs")
+    parser.add_argument("--sizes", nargs="*", default=[IQ4_XS_SIZE], help="further programs")
     parser.add_argument("--no-exporter", action="store_true", help="leave ExecuTorch's exporter out")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="see benchmarks/llama_cpp.py")
     parser.add_argument("--plot", type=Path, help="where to draw KL against size")
@@ -161,10 +192,12 @@ def main() -> None:
     for name, (size, kl) in rival.sizes_and_kl().items() if rival else ():
         records[f"{LLAMA_CPP} {name}"] = {"MB": size / 1e6, f"KL, {AS_LLAMA_CPP}": kl}
     for threads in (1, 2) if arguments.seconds else ():
-        for label, found in speeds(programs, threads, arguments.seconds).items():
-            found |= {f"{LLAMA_CPP} {name}": rival.speed(name, *CALLS[label], threads) for name in FORMATS if rival}
-            for name, speed in found.items():
-                records[name][f"{label}, {threads} thread{'s' * (threads > 1)}, tokens/s"] = speed
+        runs = timed_runs(programs, rival, threads, arguments.seconds)
+        for label, found in runs.items():
+            for name, own in found.items():
+                records[name][f"{label}, {threads} thread{'s' * (threads > 1)}, tokens/s"] = statistics.median(own)
+        if threads == 1:
+            print(ratio_table(runs), end="\n\n")
     rows = [[key, *(f"{each[key]:.4g}" if key in each else "" for each in records.values())] for key in records[OURS]]
     print(tabulate(rows, ("", *records), "github", disable_numparse=True))
     if arguments.plot:
