@@ -195,6 +195,19 @@ def test_bias_correction_makes_up_for_what_a_residual_stream_lacks(layer):
     assert biases[1] - biases[0] == pytest.approx(0.0018, rel=0.2)
 
 
+def test_what_a_huge_token_lacks_in_a_residual_stream_bends_no_weight():
+    def forward(m, x):
+        stream = m.first(x)
+        return m.norm(stream + m.second(m.norm(stream)))[1:]
+
+    def draw():  # its first token is the same each time, as a text's is
+        return torch.cat([first_token, rows(32)])
+
+    first_token = 1000 * torch.randn(1, 32)
+    model = Net(forward, first=nn.Linear(32, 32), second=nn.Linear(32, 32), norm=nn.RMSNorm(32))
+    assert compare(model, draw, FOUR_BIT, optimize_rounding=True)[0] > 3  # it loses 17 dB, if that token counts in full
+
+
 @pytest.mark.parametrize("chosen", [FOUR_BIT, GROUPED])
 def test_rounding_compensates_and_lands_on_the_deployed_grid(chosen):
     mixing = torch.randn(16, 160)

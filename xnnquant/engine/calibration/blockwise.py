@@ -21,6 +21,7 @@ from xnnquant.engine.calibration.quantized_layers import QuantizedLayer, quantiz
 from xnnquant.engine.calibration.runner import Runner, peak_bytes
 from xnnquant.engine.calibration.sample_counts import affordable, enough
 from xnnquant.engine.calibration.simulation import rounding_of
+from xnnquant.engine.calibration.statistics import RowLimit
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
@@ -156,7 +157,7 @@ def _gather(
             of_input.add(patches, lack)
             patches = None
         for error in errors:
-            in_stream = error.stream_rows(_difference(exact, rounded, error.residual, factors), lack)
+            in_stream = error.stream_rows(exact, rounded, factors, lack)
             if is_held_out:
                 error.hold_out(held_out[-1], lack, in_stream, rows)
             elif lack is not None:
@@ -192,11 +193,22 @@ class _InheritedError:
         self.total, self.count = self.weight.new_zeros(layer.groups, self.weight.shape[2]), 0
         self.cross: ProductSum | None = None
         self.held_out: list[Tensor] = []
+        self._limit = RowLimit()
 
-    def stream_rows(self, difference: Tensor | None, of_input: Tensor | None) -> Tensor | None:
-        """What the stream lacks at the positions of the layer's patches. None if the sum broadcasts."""
-        if difference is None or of_input is None:
+    def stream_rows(
+        self, exact: Values, rounded: Values, factors: Tensor | float, of_input: Tensor | None
+    ) -> Tensor | None:
+        """What the stream lacks at the positions of the layer's patches. None if the sum broadcasts.
+
+        A token such as a text's first can be a hundred times as large as the others, and so is what it lacks. The next
+        norm undoes that. Counted in full, it would bend the weights for all other tokens.
+        """
+        difference = _difference(exact, rounded, self.residual, factors)
+        if difference is None or of_input is None or self.residual is None:
             return None
+        if not self.spatial:
+            own_factors = self._limit.factors(exact[self.residual])
+            difference = difference * own_factors.reshape(*difference.shape[:-1], 1)
         if self.spatial and difference.dim() == self.spatial + 2:
             difference = Window(1, ((1, 1, 0, 1),) * self.spatial).patches(difference)[0]
         return difference if difference.shape == (of_input.shape[1], self.weight.shape[2]) else None
