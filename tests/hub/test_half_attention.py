@@ -9,6 +9,7 @@ from tests.hub.kit import quantized, sqnr_in_pieces, tiny_model
 from tests.kit import TARGETS
 from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.graph.attention import attentions
+from xnnquant.graph.attributes import state_of
 from xnnquant.runtime.summary import summarize
 
 
@@ -38,6 +39,8 @@ def test_a_product_stays_float32_where_float16_would_harm_it():
     model.model.layers[1].self_attn.v_proj.bias.data += 5000
     result = quantized(model, recovery=xnnquant.Recovery(smooth=False))
     assert half_products(result) == [(False, True), (True, False)]
+    caches = state_of(result._program.graphs["forward"])
+    assert caches["kv_cache.keys_0"].shape == caches["kv_cache.keys_1"].mT.shape != caches["kv_cache.keys_1"].shape
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from xnnquant.engine.calibration.half_attention import (
 from xnnquant.graph import marks
 from xnnquant.graph.attention import Attention
 from xnnquant.graph.nodes import aten, calls, operand
-from xnnquant.hub.text.half_cache import HEADROOM, caches_by_product
+from xnnquant.hub.text.half_cache import HEADROOM, caches_by_product, transpose_keys
 
 # The variance of a score, or a share of the result's power at the context's end. The next layer's int8 adds as much to
 # a token whose largest value is 10 deviations.
@@ -54,7 +54,7 @@ def attend_in_half(
             chosen.append(attention.result)
 
     visit_attentions(in_float, samples, choose)
-    # XNNPACK folds the keys' transpose into the product, if no cast lies between them.
+    # For keys that stay as they are: XNNPACK folds their transpose into the product, if no cast lies between them.
     transposes = [operand(product, 1) for product in chosen if calls(operand(product, 1), aten.permute.default)]
     twins = {node.name: node for node in observed.graph.nodes}
     for node in [*chosen, *transposes]:
@@ -62,6 +62,8 @@ def attend_in_half(
         decision = dataclasses.replace(decision, is_half=True)
         node.meta[marks.DECISION] = decision
         twins[node.name].meta[marks.DECISION] = decision
+    transpose_keys(in_float)
+    transpose_keys(observed)
 
 
 def _has_safe_scores(seen: Seen, gain: float) -> bool:

@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.editing import Builder, bypass
 from xnnquant.graph.layers import LINEAR
-from xnnquant.graph.nodes import aten, calls, calls_to, operand, sole_user
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, shape, sole_user, value
 from xnnquant.hub.text.kv_cache import KEYS
 
 _LARGEST = torch.finfo(torch.float16).max
@@ -59,19 +61,40 @@ def harmless_in_half(graph: GraphModule, samples: Sequence[Sample]) -> set[str]:
     wanted = {node for product, cache in products.items() for node in (operand(product), cache.read)}
     values, harmless = dict[Node, Tensor](), {cache.path for cache in products.values()}
 
-    def visit(node: Node, value: Any) -> None:
+    def visit(node: Node, result: Any) -> None:
         if node in wanted:
-            values[node] = value
+            values[node] = result
         if cache := products.get(node):
             exact, rows = values.pop(cache.read), values.pop(operand(node))
             error = evaluate(graph, node, {cache.read: exact.half().float() - exact, operand(node): rows})
-            size = 1.0 if KEYS in cache.path else value.square().mean().sqrt()
+            size = 1.0 if KEYS in cache.path else result.square().mean().sqrt()
             if not (error.square().mean().sqrt() <= _MOST_ERROR * size and exact.abs().max() * HEADROOM < _LARGEST):
                 harmless.discard(cache.path)
 
     for sample in samples:
         runner.run(graph, [sample], visit)
     return harmless
+
+
+def transpose_keys(graph: GraphModule) -> None:
+    """Store the keys of each float16 product as [heads, width, slots], which Arm packs with a tenth of the work.
+
+    That halves such a product for one token. A window's keys stay, as they would be picked number by number.
+    """
+    for product, (path, write, read) in caches_by_product(graph).items():
+        transposed = operand(product, 1)
+        if not runs_half(product) or transposed is read or not calls(read, aten.narrow.default):
+            continue
+        attributes.store(graph, path, attributes.fetch(graph, path).mT.contiguous())
+        _, positions = arguments(write)["indices"]
+        write.update_arg(1, [None, None, positions])
+        write.update_arg(2, Builder(graph, write).permute(operand(write, 2), [0, 2, 1]))
+        read.update_arg(1, 2)
+        bypass(transposed, read)
+        for node in {operand(write), write, *write.users}:  # the read, and the store that closes the graph
+            heads, slots, width = shape(node)
+            node.meta["val"] = value(node).new_empty([heads, width, slots])
+    graph.recompile()
 
 
 def store_in_half(module: GraphModule, paths: Collection[str]) -> None:
