@@ -127,7 +127,8 @@ class TaskSearch:
         corrects = self._settings.recovery.correct_bias is not False
         estimate = sum(sizes.program_bytes(graph, may_gain_biases=corrects) for graph in graphs)
         limit = Limit.on_bytes(max_bytes, beside=estimate - self._table.cost(smallest).bytes)
-        size = meet(limit, self._table, _BySize(self))
+        table = weight_widths.with_a_price_on_work(self._table, limit.most - limit.beside)
+        size = meet(limit, table, _BySize(self))
         if size > max_bytes:
             raise sizes.too_small(max_bytes, size)
         return self.program()

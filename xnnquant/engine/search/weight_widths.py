@@ -21,7 +21,7 @@ from xnnquant.engine.calibration.sensitivity import Projection, as_kl
 from xnnquant.engine.search.choice import Budget, choose
 from xnnquant.engine.search.configs import DYNAMIC, FOUR_BIT, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, fitted, is_tunable
 from xnnquant.engine.search.measuring import Measurement, present_choice
-from xnnquant.engine.search.table import Chosen, Option, Table
+from xnnquant.engine.search.table import Chosen, Cost, Option, Table
 from xnnquant.engine.search.units import Unit, present_precision
 from xnnquant.graph import marks
 from xnnquant.graph.layers import Layer, weight_of
@@ -29,6 +29,7 @@ from xnnquant.graph.nodes import aten, calls
 
 BUDGET = "budget"  # the selector of a layer that a limit has decided, and that the default thus leaves alone
 _CONFIGS = DYNAMIC, FOUR_BIT_GROUPS, FOUR_BIT_WIDE_GROUPS, FOUR_BIT
+_WORTH_OF_WORK = 0.5  # so 2% more work must take 1% off the KL. It is a rule of thumb.
 _STEPS_TO_A_CHOICE = 16  # operators between a router and its top-k, at most
 # A layer is worth float where it takes away this many times as much of the noise as it adds of the bytes.
 _WORTH_FLOAT = 2.0
@@ -139,6 +140,20 @@ def without_groups(table: Table) -> Table:
 
     units = {unit: [each for each in options if not has_groups(each)] for unit, options in table.units.items()}
     return dataclasses.replace(table, units=units)
+
+
+def with_a_price_on_work(table: Table, most_bytes: float) -> Table:
+    """For a limit on size. A token's time is that of reading the weights, and of their kernels where they have groups.
+
+    So each option's work counts as noise, and groups are chosen only where they are worth their time.
+    """
+    best = table.cost(choose(table, Budget("noise", bytes=most_bytes)))
+    price = _WORTH_OF_WORK * best.noise / best.work if best.work else 0.0
+
+    def priced(option: Option) -> Option:
+        return Option(option.precision, option.cost.plus(Cost(noise=price * option.cost.work)))
+
+    return dataclasses.replace(table, units={unit: list(map(priced, own)) for unit, own in table.units.items()})
 
 
 def smallest_choice(table: Table) -> Chosen:
