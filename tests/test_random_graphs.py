@@ -296,6 +296,11 @@ FOUND = {
         "also_returns": 2,
         "twist": "variable image",
     },
+    "a mask's count at a variable size, which has no bound": {
+        "shape": (2, 1, 1, 2),
+        "steps": [("positive rows", 0, None)],
+        "twist": "variable batch",
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

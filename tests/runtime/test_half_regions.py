@@ -210,3 +210,15 @@ def test_a_constant_in_the_delegate_of_a_1d_conv(chosen):
     model = Net(lambda m, x: m.conv(x).tanh() + m.table, conv=nn.Conv1d(4, 4, 3), table=torch.randn(4, 6))
     quantizer = everywhere(HALF).set_module_name("conv", chosen)
     assert deploy("own", model, (torch.randn(1, 4, 8),), quantizer).sqnr > 30
+
+
+def test_an_output_that_falls_back_to_float32_may_have_other_readers():
+    """x86 has no resize in float16, and older phones have nothing."""
+
+    def forward(m, x):
+        resized = F.interpolate(m.conv(x), (4, 6), mode="bilinear")
+        return resized, m.linear(resized.flatten(1)), resized.flatten(2).tanh(), m.exact(resized)
+
+    model = OneInputNet(forward, conv=conv(), linear=nn.Linear(96, 4), exact=conv())
+    quantizer = everywhere(HALF).set_module_name("exact", None)
+    assert deploy("own", model, images(batch=1, size=3), quantizer).sqnr > FINER_THAN_INT8_DB

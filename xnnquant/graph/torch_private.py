@@ -22,6 +22,8 @@ __all__ = ["TRAINING_FLAG", "FakeTensorMode", "HigherOrderOperator", "OpOverload
 # The submodule through which an exported module checks its inputs.
 GUARDS = "_guards_fn"
 
+_NO_BOUND = 1 << 48  # export limits a mask's count by the largest int64 if its size varies, and a stride divides that
+
 
 def schema(target: Any) -> Any:
     """An operator's schema, or None for a plain function."""
@@ -90,7 +92,9 @@ def copy_call_structure(source: torch.fx.Graph, target: torch.fx.Graph) -> None:
 def size_range(size: Any, expression: Any) -> tuple[int, int | None]:
     """The least and, if it has one, the greatest value of an expression in `size`'s symbols."""
     bounds = size.node.shape_env.bound_sympy(expression)
-    return int(bounds.lower) if bounds.lower.is_Integer else 0, int(bounds.upper) if bounds.upper.is_Integer else None
+    least = int(bounds.lower) if bounds.lower.is_Integer else 0
+    has_a_bound = bounds.upper.is_Integer and bounds.upper < _NO_BOUND
+    return least, int(bounds.upper) if has_a_bound else None
 
 
 def set_size_range(size: Any, most: int | None) -> None:

@@ -112,11 +112,23 @@ class _Writer:
         for source in reader.all_input_nodes:
             if not is_float32(source) or (source in self._halves) == wants_half:
                 continue
+            if reader.op == "output":
+                self._return_as_float32(reader, source)
+                continue
             if source not in self._converted:
                 self._converted[source] = self._as_half(source) if wants_half else self._cast(source, torch.float32)
             reader.replace_input_with(source, self._converted[source])
-            if reader.op == "output":
-                self._partition.graph_signature.replace_all_uses(source.name, self._converted[source].name)
+
+    def _return_as_float32(self, output: Node, source: Node) -> None:
+        """By a cast of its own, after all other readers.
+
+        Where XNNPACK computes `source` in float32, it drops this cast and lets them read the output. A reshape that
+        came later would still take that for float16.
+        """
+        cast = self._cast(source, torch.float32)
+        output.prepend(cast)
+        output.replace_input_with(source, cast)
+        self._partition.graph_signature.replace_all_uses(source.name, cast.name)
 
     def _convert_weights(self, layer: Node) -> None:
         for weight in _weights(layer):
