@@ -88,6 +88,7 @@ def test_convs_are_the_same_channels_last():
         conv(4, 8, 3, stride=(2, 1), padding=(0, 2), dilation=(1, 2)),
         nn.MaxPool2d(2),
         conv(8, 8, 3, groups=4, bias=False),
+        conv(8, 64, 3),  # its weight is far larger than its input
         nn.Flatten(),
     )
     example = torch.randn(2, 4, 17, 12)

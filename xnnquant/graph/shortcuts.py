@@ -33,6 +33,7 @@ from xnnquant.graph.nodes import (
 # These change the time, and not the result.
 _SCORES_AT_ONCE = 1 << 18  # a megabyte, which stays in a core's cache
 _LEAST_CONV_VALUES = 1 << 12  # of the result. For a smaller conv, setting oneDNN up costs more than it saves.
+_HEAVY_WEIGHT = 10  # times its input. Making so large a weight channels-last takes longer than the conv does.
 
 Function = Callable[..., Any]
 
@@ -139,6 +140,10 @@ class _Conv:
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None, *rest: Any, **options: Any) -> Tensor:
         if not input.numel():
             return aten.conv2d.default(input, weight, bias, *rest, **options)
+        is_run_once = not self._is_repeated and not torch.is_grad_enabled()
+        if is_run_once and weight.numel() > _HEAVY_WEIGHT * input.numel():
+            result = aten.mkldnn_convolution.default(input.contiguous(), weight, bias, *self._options)
+            return result.contiguous(memory_format=torch.channels_last)
         input = input.contiguous(memory_format=torch.channels_last)
         if torch.is_grad_enabled() or not self._is_repeated:
             return aten.mkldnn_convolution.default(input, weight, bias, *self._options)
