@@ -1,8 +1,10 @@
 """A program under other selectors, made from one that is built. It keeps that one's rescaling and its ranges."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import torch
+from torch.fx import GraphModule
 
 from xnnquant.capture.exporting import FORWARD
 from xnnquant.config.selectors import Config, direct_choice
@@ -14,6 +16,7 @@ from xnnquant.engine import ptq
 from xnnquant.engine.algorithms import smoothquant, weights
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.half_limits import keep_unsafe_operators_float32
+from xnnquant.engine.calibration.judge import Graphs
 from xnnquant.engine.search.configs import is_int8
 from xnnquant.engine.search.observing_again import observed_like
 from xnnquant.engine.search.selectable import give_selectors, selected_by
@@ -49,7 +52,8 @@ class Amendment:
     @torch.no_grad()
     def program(self, truth: Truth, *, rounds_again: bool) -> Program:
         """Without `rounds_again`, the layers that stay as they are keep their integers and biases."""
-        earlier, settings = self._earlier, self._settings
+        earlier = self._earlier
+        settings = self._settings
         source = earlier.methods[FORWARD].source.copy()
         graph = source.graph
         give_selectors(graph, self._changed, settings)
@@ -57,7 +61,8 @@ class Amendment:
             keep_unsafe_operators_float32(graph, self._dataset.fitted, is_strict=settings.strict)
         smoothquant.undo_idle_multiplies(graph)
         plain = {node.name for node in graph.graph.nodes} if rounds_again else ()
-        observed = {FORWARD: observed_like(graph, earlier.observed, self._dataset, settings, plain)}
+        known = cast(GraphModule, earlier.observed)  # as `is_possible` has found
+        observed: Graphs = {FORWARD: observed_like(graph, known, self._dataset, settings, plain)}
         gains = [
             gain
             for gain in earlier.gains
