@@ -76,13 +76,6 @@ def name_label(name: Name) -> str:
     return f"name {name!r}" if isinstance(name, str) else f"name regex {name.pattern!r}"
 
 
-def direct_choice(name: str, config: Config) -> Choice:
-    """What a selector by this exact name asks of its own layer or call."""
-    if isinstance(config, torch.dtype):
-        return Choice(None, name_label(name), is_direct=True, is_half=True)
-    return Choice(config and read_config(config), name_label(name), is_direct=True)
-
-
 def type_key(kind: Any) -> str:
     """Module types are compared by qualified name, which is all that a graph or a recipe holds."""
     return kind if isinstance(kind, str) else origins.type_name(kind)

@@ -27,25 +27,14 @@ def make_program(planned: Mapping[str, Captured], dataset: Dataset, truth: Truth
         if not dataset.only(name).fitted:  # otherwise the engine does so, on the data
             mark_gelus_that_suit_erf(method.graph, [Sample(name, method.example)])
     result = ptq.run({name: method.graph for name, method in planned.items()}, dataset, settings)
-    sources = {name: dataclasses.replace(method, graph=result.in_float[name]) for name, method in planned.items()}
-    program = program_from(sources, result.observed, result.gains, dataset, truth, settings)
+    observed = copy_observed(result.observed[FORWARD]) if planned.keys() == {FORWARD} and dataset.fitted else None
+    methods = {}
+    for name, method in planned.items():
+        converted, in_float = pipeline.convert(result.observed[name]), result.in_float[name]
+        methods[name] = Method(converted, dataclasses.replace(method, graph=in_float))
+    program = checked_program(truth, methods, settings, result.gains)
     program.notes += result.notes
-    return program
-
-
-def program_from(
-    sources: Mapping[str, Captured],
-    observed: Mapping[str, GraphModule],
-    gains: list[Gain],
-    dataset: Dataset,
-    truth: Truth,
-    settings: Settings,
-) -> Program:
-    """Convert the `observed` graphs, which are used up."""
-    kept = copy_observed(observed[FORWARD]) if sources.keys() == {FORWARD} and dataset.fitted else None
-    methods = {name: Method(pipeline.convert(observed[name]), source) for name, source in sources.items()}
-    program = checked_program(truth, methods, settings, gains)
-    program.observed = kept
+    program.observed = observed
     return program
 
 

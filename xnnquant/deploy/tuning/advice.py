@@ -7,21 +7,24 @@ import torch
 from torch.fx import GraphModule, Node
 
 from xnnquant import progress
+from xnnquant.annotation import pipeline
 from xnnquant.annotation.planning.costs import graph_work
 from xnnquant.annotation.planning.half import half_obstacle
 from xnnquant.capture.exporting import FORWARD, Captured
 from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE, Precision
 from xnnquant.config.schemes import Scheme
+from xnnquant.config.selectors import Choice, name_label
 from xnnquant.deploy.program import Program
 from xnnquant.deploy.tuning.budget import trial_program, worst_sqnr
 from xnnquant.deploy.verification.truth import Answered, Truth, answers_of
 from xnnquant.engine.calibration.half_limits import mark_unsafe_in_half
 from xnnquant.engine.search.configs import DYNAMIC, STATIC, fitted, is_int8, is_tunable
 from xnnquant.engine.search.observing_again import observed_like
-from xnnquant.engine.search.selectable import configs_of, give_selectors, layer_selectors, measure
+from xnnquant.engine.search.selectable import configs_of, layer_selectors, measure
 from xnnquant.engine.search.sizes import weight_bytes
 from xnnquant.engine.search.units import Unit, present_precision, units_of
 from xnnquant.errors import quietly
+from xnnquant.graph import marks
 from xnnquant.graph.attributes import state_paths
 from xnnquant.graph.closeness import decibels
 from xnnquant.graph.layers import Layer
@@ -117,8 +120,10 @@ def _better_precisions(node: Node, with_half: bool) -> list[Precision]:
 
 def _changed(program: Program, present: Captured, name: str, precision: Precision) -> Captured:
     changed = present.copy()
-    config = configs_of(_calls(changed.graph, name)[0])[precision]
-    give_selectors(changed.graph, {name: config}, program.settings)
+    scheme = precision if isinstance(precision, Scheme) else None
+    for node in _calls(changed.graph, name):
+        node.meta[marks.CHOICE] = Choice(scheme, name_label(name), is_direct=True, is_half=precision is FLOAT16)
+    pipeline.decide(program.settings, changed.graph)
     return changed
 
 

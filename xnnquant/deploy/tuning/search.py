@@ -1,8 +1,7 @@
 """The programs that `tune` builds for the one search.
 
-The first is made from the exported graph and selectors alone, as its recipe would make it. A later one amends the one
-before it, where that is possible. A score does not follow from a table, so quick trials first find how much noise it
-bears, and that is then the limit.
+Each is made from the exported graph and selectors alone, so that its recipe gives the same program. A score does not
+follow from a table, so quick trials first find how much noise it bears, and that is then the limit.
 """
 
 import dataclasses
@@ -17,7 +16,6 @@ from xnnquant.config.precisions import FLOAT16
 from xnnquant.config.settings import Settings
 from xnnquant.deploy.build import make_program
 from xnnquant.deploy.program import Program
-from xnnquant.deploy.tuning.amending import Amendment
 from xnnquant.deploy.tuning.budget import AccuracyBudget, Margin, size_of, trial_program
 from xnnquant.engine import ptq
 from xnnquant.engine.calibration.dataset import Dataset
@@ -38,7 +36,6 @@ _AFTER_A_MISS = 2.0  # of a score or of a decision, which does not say how far i
 @dataclass
 class Candidate:
     program: Program
-    has_old_integers: bool = False  # which were fitted to another choice
     noise: float | None = None  # in simulation
     margin: Margin | None = None  # on the runtime
 
@@ -72,29 +69,19 @@ class Tuner:
             self._choices = SelectableTable(rescaled[FORWARD], dataset, settings, for_speed=least == "work")
         self.table = self._choices.table
         self._built: dict[frozenset[object], Candidate] = {}
-        self._latest: Candidate | None = None
         self._quick_trials = 0
 
-    def candidate(self, chosen: Chosen, *, is_near: bool = False) -> Candidate:
-        """One that `is_near` the last may keep its integers."""
+    def candidate(self, chosen: Chosen) -> Candidate:
         selectors = self._choices.selectors(chosen)
         key: frozenset[object] = frozenset(selectors.items())
-        known = self._built.get(key)
-        if known is None or (known.has_old_integers and not is_near):
-            self._built[key] = self._made(self._settings.with_names(selectors), is_near=is_near)
-        self._latest = self._built[key]
-        return self._latest
-
-    @quietly()  # the first rescaling has given the warnings
-    def _made(self, settings: Settings, *, is_near: bool) -> Candidate:
-        truth = self.budget.reported
-        amendment = Amendment(self._latest.program, settings, self._dataset) if self._latest else None
-        if amendment and amendment.is_possible:
-            rounds_again = amendment.needs_rounding or not is_near
-            return Candidate(amendment.program(truth, rounds_again=rounds_again), has_old_integers=not rounds_again)
-        captured = self._exported.copy()
-        pipeline.plan(settings, [captured.graph], reviews=False)
-        return Candidate(make_program({FORWARD: captured}, self._dataset, truth, settings))
+        if key not in self._built:
+            settings = self._settings.with_names(selectors)
+            captured = self._exported.copy()
+            pipeline.plan(settings, [captured.graph], reviews=False)
+            with quietly():  # the first rescaling has given the warnings
+                program = make_program({FORWARD: captured}, self._dataset, self.budget.reported, settings)
+            self._built[key] = Candidate(program)
+        return self._built[key]
 
     def within_size(self, max_bytes: float) -> tuple[Program, Margin]:
         smallest = choose(self.table, Budget("bytes"))
@@ -192,13 +179,6 @@ class _ByAccuracy(Builder):
 
     def build(self, chosen: Chosen) -> float:
         self.last = self._tuner.candidate(chosen)
-        return self._noise(chosen)
-
-    def amend(self, chosen: Chosen) -> float:
-        self.last = self._tuner.candidate(chosen, is_near=True)
-        return self._noise(chosen)
-
-    def _noise(self, chosen: Chosen) -> float:
         if self.last.noise is None:
             self.last.noise = self._tuner.noise_of(self.last.program, chosen)
         return self.last.noise

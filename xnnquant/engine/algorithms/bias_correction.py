@@ -22,8 +22,6 @@ from xnnquant.graph.closeness import decibels
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, calls, sole_user
 
-BIAS_CORRECTION = "bias correction"
-
 _LEAST_GAIN_DB = 0.1  # a rule of thumb: about 2% of the noise
 # In power. Behind a norm the ratio is up to 1. The margin of two is a rule of thumb, as few samples make it uncertain.
 _MOST_MEAN_OVER_FAINT = 2.0
@@ -50,7 +48,7 @@ def apply(known: LayerInput, when_faint: InputMoments | None, *, is_forced: bool
     if not (is_forced or (is_real and moments.count >= 8 and gain > least)):
         return []
     add_to_bias(quantized.module, layer, -drift.to(quantized.weight.device))
-    return [Gain(BIAS_CORRECTION, quantized.name, gain)]
+    return [Gain("bias correction", quantized.name, gain)]
 
 
 def _may_outweigh_input(mean: Tensor, when_faint: InputMoments) -> bool:

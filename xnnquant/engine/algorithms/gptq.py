@@ -25,8 +25,6 @@ from xnnquant.engine.calibration.quantized_layers import QuantizedLayer
 from xnnquant.graph import products, scratch
 from xnnquant.graph.closeness import decibels
 
-COMPENSATING, CLIPPING = "error-compensating rounding", "clipping search"
-
 _BLOCK = 128  # columns, as in the authors' code; it changes the time, and not the result
 _MOST_AT_ONCE = 1 << 23  # weights; the work takes several times their memory
 _DAMPING = 0.01  # of the diagonal's median; the authors' code adds this share of its mean
@@ -123,7 +121,7 @@ def apply(group: Sequence[LayerInput], switch: bool | None, *, is_cautious: bool
         integers, scales, gain = _choose_integers(layer, moments, compensation, inherited, is_cautious=is_cautious)
         if gain > 0:
             layer.fake_quant.chosen = scratch.stored(integers), scales
-            gains.append(Gain(COMPENSATING if compensation else CLIPPING, layer.name, gain))
+            gains.append(Gain("error-compensating rounding" if compensation else "clipping search", layer.name, gain))
     return gains
 
 

@@ -28,8 +28,6 @@ from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
 from xnnquant.graph.attributes import copy_graph
 
-TECHNIQUES = gptq.COMPENSATING, gptq.CLIPPING, bias_correction.BIAS_CORRECTION  # as their gains name them
-
 
 class Candidate(NamedTuple):
     graphs: Graphs

@@ -114,7 +114,7 @@ class _Correction:
             self._chosen = safer
             self._found = self._builder.amend(safer)
             misses += 1
-            if misses % _QUICK_TRIES == 0 and self._found > self._aim:
+            if misses == _QUICK_TRIES and self._found > self._aim:
                 # The layers after an amended one still make up for errors that are gone, which can undo the gain.
                 self._found = self._builder.build(safer)
 

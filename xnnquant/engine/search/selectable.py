@@ -1,6 +1,6 @@
 """A table whose choices can be written as ordinary selectors, so that a recipe gives the same program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch.fx import GraphModule, Node
@@ -10,7 +10,7 @@ from xnnquant.annotation.planning.decisions import decided_nodes, decision_of
 from xnnquant.annotation.planning.planner import runs_static
 from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE, Precision, Processor, activation_dtype
 from xnnquant.config.schemes import Scheme
-from xnnquant.config.selectors import Config, direct_choice
+from xnnquant.config.selectors import Config
 from xnnquant.config.settings import Settings
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.half_limits import mark_unsafe_in_half
@@ -23,7 +23,7 @@ from xnnquant.engine.search.table import Chosen, Cost, Option, Table
 from xnnquant.engine.search.units import Unit, give_precisions, units_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.attributes import copy_graph
-from xnnquant.graph.layers import any_weight_of, own_weight_path
+from xnnquant.graph.layers import own_weight_path
 
 _CONFIGS = DYNAMIC, STATIC, FOUR_BIT_GROUPS, FOUR_BIT
 # These are rules of thumb, which bound the time. The builds correct what they leave uncertain.
@@ -159,27 +159,6 @@ def configs_of(layer: Node) -> dict[Precision, Config]:
         scheme = fitted(layer, config)
         if scheme:
             found.setdefault(scheme, config)
-    return found
-
-
-def give_selectors(graph: GraphModule, configs: Mapping[str, Config], settings: Settings) -> None:
-    """Decide a planned graph anew, with these configs for the layers and calls that they name."""
-    selected = selected_by(graph)
-    for name, config in configs.items():
-        for node in selected[name]:
-            node.meta[marks.CHOICE] = direct_choice(name, config)
-    pipeline.decide(settings, graph)
-
-
-def selected_by(graph: GraphModule) -> dict[str, list[Node]]:
-    """The nodes of a planned graph, by the name of their layer or else of their call."""
-    names = layer_selectors(graph)
-    found: dict[str, list[Node]] = {}
-    for node in graph.graph.nodes:
-        if node in names:
-            found.setdefault(names[node], []).append(node)
-        elif marks.CALL in node.meta and not any_weight_of(node):
-            found.setdefault(node.meta[marks.CALL], []).append(node)
     return found
 
 
