@@ -7,9 +7,9 @@ import pytest
 import xnnquant
 from tests.hub.kit import quantized, sqnr_in_pieces, tiny_model
 from tests.kit import TARGETS
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.graph.attention import attentions
 from xnnquant.graph.attributes import state_of
+from xnnquant.graph.marks import runs_half
 from xnnquant.runtime.summary import summarize
 
 

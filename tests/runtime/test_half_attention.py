@@ -11,9 +11,9 @@ from torch.export import Dim
 import xnnquant
 from tests.kit import TARGETS, Net, OneInputNet, draws, everywhere, least_sqnr, sqnr
 from xnnquant.annotation.conversion.heads import split_large_attention
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.graph import marks
 from xnnquant.graph.attention import attentions
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten, calls_to, operator_name
 from xnnquant.runtime.summary import summarize
 from xnnquant.runtime.targets import Call

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.signature import Signature
 from xnnquant.errors import ProgramError, summary
 from xnnquant.graph import attributes
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten
 from xnnquant.runtime import bodies
 from xnnquant.runtime.core_forms import spell_in_core_operators

@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.conversion.heads import split_large_attention
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.capture.reference import Outputs, copied
 from xnnquant.engine.calibration.half_noise import HalfKernels
 from xnnquant.engine.calibration.runner import elements
@@ -17,6 +16,7 @@ from xnnquant.engine.measure.bar import TIE_NOISE
 from xnnquant.engine.measure.forms import Flow, written_inputs_of
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import MASK_MAGNITUDE, is_inexact
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operator_name, written_inputs
 from xnnquant.graph.quantized import QUANTIZE, is_quantization
 from xnnquant.graph.running import Compute, call_operator, run_graph

@@ -67,6 +67,11 @@ def is_pure(node: Node) -> bool:
     )
 
 
+def runs_half(node: Node) -> bool:
+    """Whether the planner has decided that this operator reads and writes float16."""
+    return DECISION in node.meta and node.meta[DECISION].is_half
+
+
 def infer_constant(node: Node) -> None:
     has_constant_inputs = all(map(is_constant, node.all_input_nodes))
     node.meta[CONSTANT] = has_constant_inputs and is_pure(node) and not node.meta.get(KEEP_CALL)

@@ -118,7 +118,9 @@ def operator_name(target: Any) -> str:
 
 
 def is_second_power(node: Node) -> bool:
-    return calls(node, aten.square.default) or (calls(node, aten.pow.Tensor_Scalar) and node.args[1:] == (2,))
+    if calls(node, aten.pow.Tensor_Scalar):
+        return node.args[1] == 2
+    return calls(node, aten.square.default)
 
 
 def squared(node: Node) -> Node | None:

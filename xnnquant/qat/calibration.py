@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from xnnquant.annotation import modes, pipeline
 from xnnquant.annotation.conversion.weights import weight_at
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
-from xnnquant.annotation.planning.decisions import decision_of, runs_half, scheme_of
+from xnnquant.annotation.planning.decisions import decision_of, scheme_of
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.rewrites import normalize
 from xnnquant.annotation.rewrites.movement import unify_movement
@@ -30,6 +30,7 @@ from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate, fold_constants
 from xnnquant.graph.edits import edits_of
 from xnnquant.graph.layers import weight_of
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, calls, inputs_among, shape
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
 from xnnquant.graph.torch_private import pytree

@@ -21,7 +21,7 @@ from tests.kit import (
     program_of,
     sqnr,
 )
-from xnnquant.annotation.planning.decisions import runs_half
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import calls_to
 from xnnquant.runtime.summary import summarize
 

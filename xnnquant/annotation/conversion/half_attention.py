@@ -16,12 +16,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from xnnquant.annotation.planning.attention import chunk_count
-from xnnquant.annotation.planning.decisions import mark_as_step, runs_half
+from xnnquant.annotation.planning.decisions import mark_as_step
 from xnnquant.annotation.planning.half import LARGEST, has_half
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.graph import marks
 from xnnquant.graph.attention import Attention, attentions
 from xnnquant.graph.editing import Builder
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten, calls_to, operand, shape, value
 
 

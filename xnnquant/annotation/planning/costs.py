@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import kernels
 from xnnquant.annotation.planning.cost_table import PRICES
-from xnnquant.annotation.planning.decisions import runs_half, scheme_of
+from xnnquant.annotation.planning.decisions import scheme_of
 from xnnquant.annotation.planning.kernels import Amounts
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.config.precisions import FLOAT16, FLOAT32, PHONE, Precision, Processor, activation_dtype
@@ -19,6 +19,7 @@ from xnnquant.config.schemes import Scheme
 from xnnquant.graph import attributes, layers, marks
 from xnnquant.graph.control_flow import OPEN_FORMS, replay_loop
 from xnnquant.graph.layouts import is_channels_last
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten, calls, calls_to, example_shape, is_tensor, operand, operator_name, rank, value
 from xnnquant.graph.quantized import is_conversion, unconverted
 

@@ -54,12 +54,6 @@ def scheme_of(node: Node) -> Scheme | None:
     return decision.scheme if decision else None
 
 
-def runs_half(node: Node) -> bool:
-    """Whether this operator reads and writes float16."""
-    decision = decision_of(node)
-    return decision is not None and decision.is_half
-
-
 def mark_as_step(node: Node, planned: Node) -> Node:
     """Give a new node the precision of the planned one that it helps to compute. No table lists it."""
     decision = decision_of(planned)

@@ -12,13 +12,13 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import conditions
 from xnnquant.annotation.planning.attention import attention_obstacle
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.planning.operators import ROWS, Kind, is_layer
 from xnnquant.annotation.rewrites.activations import FUSABLE, clamp_bounds
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import (
     arguments,
     aten,

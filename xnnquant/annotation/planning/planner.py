@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import conditions, fallbacks
-from xnnquant.annotation.planning.decisions import Decision, decided_nodes, decision_of, runs_half, scheme_of
+from xnnquant.annotation.planning.decisions import Decision, decided_nodes, decision_of, scheme_of
 from xnnquant.annotation.planning.fragile import find_fragile
 from xnnquant.annotation.planning.half import half_obstacle, updates_of_state
 from xnnquant.annotation.planning.operators import Kind, Row, is_layer, kind_of, row_of
@@ -18,6 +18,7 @@ from xnnquant.config.selectors import AUTOMATIC, Choice, choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer, any_weight_of, own_weight_path, weight_of
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten, calls, is_float32, operand, operator_name, shape, sole_user, tensor_inputs
 
 _FOLLOWING = (Kind.CLAMP, Kind.MOVEMENT, Kind.TABLE)

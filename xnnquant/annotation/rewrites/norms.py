@@ -17,12 +17,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.rewrites.linear_maps import apply_matrix
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, is_constant_number, set_argument
 from xnnquant.graph.editing import Builder, bypass, editable_calls
 from xnnquant.graph.layouts import maybe_nhwc
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import (
     arguments,
     aten,

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.planning.decisions import mark_as_step, runs_half
 from xnnquant.annotation.rewrites.movement import permutation
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, can_reshape_to, computed_calls, is_editable
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten, calls, is_float32, operand, rank, same_sizes, shape, sole_user
 from xnnquant.graph.quantized import is_quantization
 
@@ -60,9 +60,10 @@ def _reshape_before_permute(emit: Builder, reshape: Node, permute: Node) -> None
     source, sizes = operand(operand(permute)), [shape(reshape)[axis] for axis in before]
     if same_sizes(shape(source), tuple(sizes)) or before == sorted(before):
         return
-    split = mark_as_step(emit.reshape(source, sizes), reshape)
-    permuted = emit.permute(split, [before.index(axis) for axis in range(len(before))])
-    emit.replace(mark_as_step(permuted, reshape))
+    split = emit.reshape(source, sizes)
+    if marks.DECISION in operand(permute).meta:  # it takes the first reshape's place, and the permute the second's
+        split.meta[marks.DECISION] = operand(permute).meta[marks.DECISION]
+    emit.replace(emit.permute(split, [before.index(axis) for axis in range(len(before))]))
 
 
 def _split_into(sizes: Sequence[Any], parts: Sequence[Any]) -> list[list[int]] | None:

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate, is_constant_number
 from xnnquant.graph.editing import Builder, can_reshape_to, computed_calls
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, operand, rank, same_sizes, shape, sole_user
 
 _MOST_AXES = 5  # the delegate takes six, and the halves need one

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node, map_arg
 
-from xnnquant.annotation.planning.decisions import Decision, decided_nodes, runs_half
+from xnnquant.annotation.planning.decisions import Decision, decided_nodes
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import fused_chain, runs_static
 from xnnquant.annotation.rewrites.activations import visible_range
@@ -19,6 +19,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.attributes import last_stores, runnable_copies
 from xnnquant.graph.closeness import powers, sqnr
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, is_float32, operand, sole_user
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
 from xnnquant.graph.running import watch

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL, half_obstacle
 from xnnquant.annotation.planning.planner import plan_again
 from xnnquant.annotation.planning.unbounded import before_inversions, inverted_operand
@@ -20,6 +19,7 @@ from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, is_float32, per_dimension
 from xnnquant.graph.running import call_operator
 from xnnquant.graph.torch_private import pytree

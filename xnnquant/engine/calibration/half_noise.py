@@ -18,12 +18,12 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning.attention import chunk_count
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.annotation.planning.half import LARGEST, SMALLEST_NORMAL
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import CONVOLUTIONS, LINEAR, Layer
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, inputs_among, is_tensor, operand, operator_name, per_dimension
 from xnnquant.graph.running import call_operator
 from xnnquant.graph.shortcuts import attention_functions

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.observers.fake_quant import WeightFakeQuant, fake_quant_at
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.engine.calibration.dataset import CPU, Sample
 from xnnquant.engine.measure.forms import before_observers
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.control_flow import IdleBranches
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import is_tensor, operand, value, written_inputs
 from xnnquant.graph.quantized import lean
 from xnnquant.graph.running import Compute, Values, last_reads, run_nodes

@@ -7,7 +7,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.planning import fallbacks
 from xnnquant.annotation.planning.automatic import dynamic_scheme
-from xnnquant.annotation.planning.decisions import runs_half, scheme_of
+from xnnquant.annotation.planning.decisions import scheme_of
 from xnnquant.annotation.planning.half import half_obstacle
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.annotation.planning.planner import plan_again, runs_static
@@ -19,6 +19,7 @@ from xnnquant.graph import marks
 from xnnquant.graph.attention import attentions
 from xnnquant.graph.editing import is_annotated
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import aten, calls, is_float32, operand, sole_user
 
 Schemes = Callable[[Node], Sequence[Scheme]]  # the integer precisions that are open to a layer or a table

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from xnnquant.annotation.planning.decisions import runs_half
 from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, bypass
 from xnnquant.graph.layers import LINEAR
+from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, shape, sole_user, value
 from xnnquant.hub.text.kv_cache import KEYS
 
