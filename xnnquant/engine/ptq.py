@@ -228,7 +228,9 @@ class _Engine:
             return []
         if not switch and self.dataset.judging and self.trial.score().sqnr > judged_above:
             trial = Trial(edited, self.judge)
-            if not trial.score().bears_out_a_gain(self.trial.score(), _LEAST_GAIN_DB):
+            # A decoder has no shifted copies, and its plain 4 bits are so noisy that they hide most of any gain.
+            least_gain = 0.0 if self.dataset.judged_by_kl >= self.graphs.keys() else _LEAST_GAIN_DB
+            if not trial.score().bears_out_a_gain(self.trial.score(), least_gain):
                 return []
             harmed = self.shift_judge.harmed_samples(self.graphs, _simulated(self.trial), _simulated(trial))
             if harmed:

@@ -174,11 +174,11 @@ class TaskSearch:
         self._result = self._run(self._probes, _precisions(chosen))
         return self._result
 
-    def widen(self, chosen: Chosen) -> ptq.Result:
-        """Int8 needs no careful rounding. So where layers only go to int8, the others keep their integers."""
+    def widen(self, chosen: Chosen) -> ptq.Result | None:
+        """Int8 needs no careful rounding, so the other layers keep their integers. None unless all go to int8."""
         changed = {unit: option.precision for unit, option in chosen.items() if option != self._chosen[unit]}
         if self._result is None or not all(map(is_int8, changed.values())):
-            return self.round(chosen)
+            return None
         self._program = None
         self._chosen = chosen
         observed = {}
@@ -231,8 +231,16 @@ class _ByKl(Builder):
     def build(self, chosen: Chosen) -> float:
         return self._measured(self._search.round(chosen))
 
-    def amend(self, chosen: Chosen) -> float:
-        return self._measured(self._search.widen(chosen))
+    def amend(self, chosen: Chosen, aim: float) -> float:
+        """The layers after a widened one still make up for errors that are gone, which can undo the gain.
+
+        Such a miss says nothing about the choice, so no more bytes are spent before it has been rounded afresh.
+        """
+        widened = self._search.widen(chosen)
+        if widened and self._measured(widened) <= aim:
+            return self._simulated
+        del widened  # there is room for one build
+        return self.build(chosen)
 
     def _measured(self, result: ptq.Result) -> float:
         self._simulated = self._choosing.simulated_kl(result.observed[FORWARD], self._search.task.dataset.device)

@@ -18,7 +18,6 @@ NEAR_NOISE = 0.75, 1.35  # within these, building once more would gain a few hun
 _NEAR_BYTES = 0.98, 1.0
 _LARGEST_CORRECTION = 100.0  # of the noise. A ruined build says little about how far off the estimates are.
 _DOUBT = 4.0  # how much too high an estimate of noise may be, since later layers make up for a part of an error
-_QUICK_TRIES = 2  # at amending a build, before it is made afresh
 
 
 class Limit(NamedTuple):
@@ -47,8 +46,8 @@ class Builder(abc.ABC):
     def build(self, chosen: Chosen) -> float:
         """Noise is measured in simulation."""
 
-    def amend(self, chosen: Chosen) -> float:
-        """For a choice that differs from the last in a few units, where there is a quicker way than to build."""
+    def amend(self, chosen: Chosen, aim: float) -> float:
+        """For a choice that differs from the last in a few units, where a quicker way than to build may reach `aim`."""
         return self.build(chosen)
 
     @abc.abstractmethod
@@ -112,11 +111,8 @@ class _Correction:
                 return self._builder.confirm()
             self._builds_left -= 1
             self._chosen = safer
-            self._found = self._builder.amend(safer)
+            self._found = self._builder.amend(safer, self._aim)
             misses += 1
-            if misses == _QUICK_TRIES and self._found > self._aim:
-                # The layers after an amended one still make up for errors that are gone, which can undo the gain.
-                self._found = self._builder.build(safer)
 
     def _build(self, chosen: Chosen) -> None:
         self._builds_left -= 1
