@@ -56,7 +56,10 @@ def test_estimates_that_are_far_off_are_corrected(error, by_default, monkeypatch
 
 
 @pytest.mark.slow
-def test_a_near_miss_is_mended_without_rounding_again(monkeypatch):
+@pytest.mark.parametrize("widening_helps", [True, False])
+def test_a_near_miss_is_rounded_again_only_where_widening_does_not_mend_it(widening_helps, monkeypatch):
+    if not widening_helps:
+        monkeypatch.setattr(TaskSearch, "widen", lambda search, _: search._result)
     rounded, exact, round_all = [], WeightNoises.of, TaskSearch.round
 
     def counted(search, chosen):
@@ -67,7 +70,8 @@ def test_a_near_miss_is_mended_without_rounding_again(monkeypatch):
     monkeypatch.setattr(WeightNoises, "of", lambda *arguments: 0.5 * exact(*arguments))
     monkeypatch.setattr(correcting, "NEAR_NOISE", (0.75, math.inf))  # the estimates stay as they are
     result = quantized(confident(), calibration=None)
-    assert 0 < four_bit_layers(result) < rounded[0] and len(rounded) == 1
+    assert 0 < four_bit_layers(result) < rounded[0]
+    assert rounded[1:] == ([] if widening_helps else [four_bit_layers(result)])
     assert chosen_kl(result) <= 0.05
 
 

@@ -28,7 +28,7 @@ class Recorder(Builder):
         self.chosen = chosen
         return self.simulated(chosen)
 
-    def amend(self, chosen):
+    def amend(self, chosen, aim):
         self.steps.append("amend")
         self.chosen = chosen
         return self.simulated(chosen)
@@ -59,12 +59,6 @@ def test_the_runtime_has_the_last_word():
     builder = Recorder(noise, lambda chosen: 1.2 * noise(chosen))
     assert 180 <= meet(Limit("noise", 200, "bytes"), TABLE, builder) <= 200
     assert builder.steps == ["build", "confirm", "amend", "confirm"]
-
-
-def test_where_amending_gains_too_little_it_builds_afresh():
-    builder = Recorder(lambda chosen: noise(chosen) if builder.steps.count("build") > 1 else 210)
-    assert meet(Limit("noise", 200, "bytes"), TABLE, builder) <= 200
-    assert builder.steps == ["build", "amend", "amend", "build", "confirm"]
 
 
 @pytest.mark.parametrize("most_builds", [2, 3, math.inf])
