@@ -38,7 +38,11 @@ from xnnquant.runtime.targets import HOST, Call
 
 CALIBRATION_CLIPS = 16
 TIMED_CLIPS = 4
-VARIANTS = "float", "xnnquant", "with recordings"
+VARIANTS = "float", "xnnquant", "for x86", "with recordings"
+OPTIONS = {
+    "float": {"quantizer": xnnquant.XNNPACKQuantizer(), "recovery": PLAIN_ROUNDING},
+    "for x86": {"target": "x86"},
+}
 
 
 def kept(path: Path, make: Callable[[], object]) -> list:
@@ -61,14 +65,12 @@ class Ours:
         """The float program has the same rewrites, so that the ratio shows what quantization alone gains."""
         self.file = folder / "model.pte"
         if not self.file.exists():
-            options = (
-                {"quantizer": xnnquant.XNNPACKQuantizer(), "recovery": PLAIN_ROUNDING} if variant == "float" else {}
-            )
+            options = OPTIONS.get(variant, {})
             calibration = recordings() if variant == "with recordings" else None
             with quietly():
                 result = xnnquant.quantize_speech_model(name, language="en", calibration=calibration, **options)
                 result.save(folder)
-                if variant != "float":
+                if variant not in OPTIONS:
                     (folder / instructions.WITHOUT_FLOAT16).write_bytes(instructions.without_float16(result))
         self.transcriber = Transcriber.of_folder(folder)
 
@@ -156,7 +158,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of text; see docs/benchmark.md")
     parser.add_argument("--model", default="openai/whisper-tiny", help="a multilingual Whisper on Hugging Face")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:2])
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS[:3])
     parser.add_argument("--clips", type=int, default=100, help="how many to score")
     parser.add_argument("--rounds", type=int, default=7, help="how often to time each program")
     parser.add_argument("--whisper-cpp", type=Path, metavar="FOLDER", help="its source, built into FOLDER/build")
