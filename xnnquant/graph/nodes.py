@@ -119,7 +119,7 @@ def operator_name(target: Any) -> str:
 
 def is_second_power(node: Node) -> bool:
     if calls(node, aten.pow.Tensor_Scalar):
-        return node.args[1] == 2
+        return bool(node.args[1] == 2)
     return calls(node, aten.square.default)
 
 
