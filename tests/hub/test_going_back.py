@@ -127,7 +127,8 @@ def test_a_prompt_that_overruns_the_context_can_be_dropped(family):
 
 @pytest.mark.parametrize("family", ["lfm2", *(pytest.param(each, marks=pytest.mark.slow) for each in FORGETFUL[1:])])
 def test_a_program_drops_a_reply_and_fails_where_it_cannot(family, tmp_path):
-    result = quantized(tiny_model(family), context=CONTEXT)
+    model = tiny_model(family)
+    result = quantized(model, context=CONTEXT)
     result.save(tmp_path)
     step = result._runner.logits
     text, reply, next_turn = torch.randint(256, [30]), torch.randint(256, [REACH]), [7, 8]
@@ -146,5 +147,6 @@ def test_a_program_drops_a_reply_and_fails_where_it_cannot(family, tmp_path):
     written = [each for each in state.values() if each.is_floating_point()]
     assert summarize(result.to_pte()).operators_outside["aten::index_put_"] == len(written)
     if family == "gemma3_text":
-        assert sorted(each.shape[1] for each in written) == [5 - 1 + REACH] * 2 + [CONTEXT] * 2
+        slots = [each[0].numel() // model.config.head_dim for each in written]  # some keys are stored transposed
+        assert sorted(slots) == [5 - 1 + REACH] * 2 + [CONTEXT] * 2
         assert {each.dtype for each in written} == {torch.float16}

@@ -58,20 +58,25 @@ def test_estimates_that_are_far_off_are_corrected(error, by_default, monkeypatch
 @pytest.mark.slow
 @pytest.mark.parametrize("widening_helps", [True, False])
 def test_a_near_miss_is_rounded_again_only_where_widening_does_not_mend_it(widening_helps, monkeypatch):
-    if not widening_helps:
-        monkeypatch.setattr(TaskSearch, "widen", lambda search, _: search._result)
-    rounded, exact, round_all = [], WeightNoises.of, TaskSearch.round
+    steps, exact = [], WeightNoises.of
 
-    def counted(search, chosen):
-        rounded.append(sum(not is_int8(option.precision) for option in chosen.values()))
-        return round_all(search, chosen)
+    def record(name, step):
+        def recorded(search, chosen):
+            steps.append((name, sum(not is_int8(option.precision) for option in chosen.values())))
+            return step(search, chosen)
 
-    monkeypatch.setattr(TaskSearch, "round", counted)
+        monkeypatch.setattr(TaskSearch, name, recorded)
+
+    record("round", TaskSearch.round)
+    record("widen", TaskSearch.widen if widening_helps else lambda search, _: search._result)
     monkeypatch.setattr(WeightNoises, "of", lambda *arguments: 0.5 * exact(*arguments))
     monkeypatch.setattr(correcting, "NEAR_NOISE", (0.75, math.inf))  # the estimates stay as they are
     result = quantized(confident(), calibration=None)
-    assert 0 < four_bit_layers(result) < rounded[0]
-    assert rounded[1:] == ([] if widening_helps else [four_bit_layers(result)])
+
+    # The layers in 4 bits are 7 at first. With 6 the KL is too high however they are rounded, and with 5 it is not.
+    misses = [("round", 7), ("widen", 6), ("round", 6)]
+    assert steps == [*misses, ("widen", 5), *([] if widening_helps else [("round", 5)])]
+    assert four_bit_layers(result) == 5
     assert chosen_kl(result) <= 0.05
 
 

@@ -77,7 +77,7 @@ def harmless_in_half(graph: GraphModule, samples: Sequence[Sample]) -> set[str]:
 
 
 def transpose_keys(graph: GraphModule) -> None:
-    """Store the keys of each float16 product as [heads, width, slots], which Arm packs with a tenth of the work.
+    """Store the keys of each float16 product as [heads, width, slots], which Arm packs with far less work.
 
     That halves such a product for one token. A window's keys stay, as they would be picked number by number.
     """
