@@ -244,6 +244,7 @@ def is_promised(flow, graph):
 
 
 FOUND = {
+    "state in a graph that all stays float": {"everything": "float", "steps": [("delay line", 0, None)]},
     "a float conv with uneven padding after int8": {"shape": (2, 1, 4, 4), "steps": [("same", 0, "float")]},
     "a float 1-D conv after int8": {
         "steps": [("conv1d", 0, "float"), ("linear", 0, None), ("transposed conv1d", 0, "float")]

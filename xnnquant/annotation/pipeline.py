@@ -19,6 +19,7 @@ from xnnquant.annotation.conversion import convert_fake_quants
 from xnnquant.annotation.conversion.constant_operands import store_quantized_constants
 from xnnquant.annotation.conversion.half_attention import steady_half_attention
 from xnnquant.annotation.conversion.layouts import separate_1d_weights
+from xnnquant.annotation.conversion.state import start_from_first_state_at_once
 from xnnquant.annotation.norm_factor import weight_edge
 from xnnquant.annotation.observers.distributed import StepReducer
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant, fake_quants_of
@@ -265,6 +266,7 @@ def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> 
         separate_1d_weights(graph)
         copy_permutes(graph)
         if graph.meta.get(marks.USER_LOWERS):
+            start_from_first_state_at_once(graph)
             use_loops(graph)
         graph.recompile()
         return

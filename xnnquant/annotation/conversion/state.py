@@ -33,3 +33,11 @@ def start_from_first_state(module: GraphModule) -> None:
             value = emit(aten.where.self, is_set, buffer, emit.constant(tensor.detach().clone(), f"{path}_first"))
             emit(aten.copy_.default, buffer, value)
             emit(aten.copy_.default, is_set, emit(aten.ones_like.default, is_set))
+
+
+def start_from_first_state_at_once(module: GraphModule) -> None:
+    """For a graph that all stays float, and so is never converted by us, unless a later quantizer changes that."""
+    was_set_aside = FIRST_STATE in module.meta
+    start_from_first_state(module)
+    if was_set_aside:
+        set_first_state_aside(module)
