@@ -227,13 +227,14 @@ def is_promised(flow, graph):
     if trains(graph) and flow == "own" and {"branches", "scan"}.intersection(names):
         return False  # QAT refuses a module in there
     model, inputs, shapes, _ = build(**graph)
-    if flow == "plugin":
+    if flow == "plugin" or not {"lstm", "gru"}.intersection(names):  # the own flow exports those in its own way
         try:
             exported(model, inputs, dynamic_shapes=shapes)
         except Exception:
             return False
     plain_steps = [("plain conv", 0, None) if step[0] in REWRITTEN else step for step in graph["steps"]]
-    model, inputs, shapes, _ = build(**graph | {"steps": plain_steps, "ending": None})
+    twist = None if graph.get("twist") == "channels last" else graph.get("twist")
+    model, inputs, shapes, _ = build(**graph | {"steps": plain_steps, "ending": None, "twist": twist})
     clear_state(model)
     try:
         program = lower(copy.deepcopy(model), inputs, dynamic_shapes=shapes)

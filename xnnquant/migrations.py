@@ -27,6 +27,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.conversion.barriers import insert_after, keep_1d_results_in_float
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
+from xnnquant.annotation.conversion.channels_last import leave_channels_last
 from xnnquant.annotation.conversion.layouts import decompose_in_float, enter_channels_last_in_float, separate_1d_weights
 from xnnquant.annotation.conversion.scales import LARGEST_BIAS
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
@@ -212,6 +213,7 @@ def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:
         separate_1d_weights(graph)
         decompose_in_float(graph)
         enter_channels_last_in_float(graph)
+        leave_channels_last(graph)
     separate_cache_keys(graph, {}, from_other_programs=False)
     graph.recompile()
 

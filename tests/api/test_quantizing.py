@@ -167,12 +167,6 @@ def test_channels_last_and_strided_inputs():
         assert torch.equal(result(image), result(image.contiguous()))
 
 
-def test_a_kernel_without_channels_last_is_named_as_the_cause():
-    image = images()[0].to(memory_format=torch.channels_last)
-    with pytest.raises(ProgramError, match=r"channels-last.*contiguous one"):
-        quantize(chain(conv(), nn.GroupNorm(2, 4)), image, [image]).to_pte()
-
-
 class Structured(nn.Module):
     def __init__(self):
         super().__init__()

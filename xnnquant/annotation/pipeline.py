@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.quantizer import Quantizer
 
 from xnnquant.annotation import modes
 from xnnquant.annotation.conversion import convert_fake_quants
+from xnnquant.annotation.conversion.channels_last import leave_channels_last
 from xnnquant.annotation.conversion.constant_operands import store_quantized_constants
 from xnnquant.annotation.conversion.half_attention import steady_half_attention
 from xnnquant.annotation.conversion.layouts import separate_1d_weights
@@ -96,6 +97,7 @@ def convert(observed: GraphModule) -> GraphModule:
     if not fake_quants_of(observed):  # so torchao will not call our conversion
         rewrite_float_operators(observed)
         copy_permutes(observed)
+        leave_channels_last(observed)
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     store_quantized_constants(converted)
@@ -266,6 +268,7 @@ def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> 
         separate_1d_weights(graph)
         copy_permutes(graph)
         if graph.meta.get(marks.USER_LOWERS):
+            leave_channels_last(graph)
             start_from_first_state_at_once(graph)
             use_loops(graph)
         graph.recompile()

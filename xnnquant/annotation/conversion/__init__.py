@@ -4,6 +4,7 @@ from torch.fx import GraphModule
 
 from xnnquant.annotation.conversion.barriers import insert_barriers, keep_1d_results_in_float, separate_layers_of_loops
 from xnnquant.annotation.conversion.batched_products import keep_products_in_float
+from xnnquant.annotation.conversion.channels_last import leave_channels_last
 from xnnquant.annotation.conversion.emission import Emitter
 from xnnquant.annotation.conversion.layouts import decompose_in_float, enter_channels_last_in_float, separate_1d_weights
 from xnnquant.annotation.conversion.range_check import return_to_float
@@ -48,6 +49,7 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
         keep_products_in_float(module)
     decompose_in_float(module)
     enter_channels_last_in_float(module)
+    leave_channels_last(module)
     if user_lowers:
         start_from_first_state(module)
         use_loops(module)

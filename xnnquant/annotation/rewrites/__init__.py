@@ -178,7 +178,6 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
     activations.keep_clamps_apart(module)
     operands.give_each_call_its_operands(module)
     softmax.guard_feature_map_softmax(module)
-    sorting.guard_channels_last_topk(module)
 
     if not trainable:
         fold_constants(module)

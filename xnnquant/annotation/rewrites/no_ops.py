@@ -47,7 +47,8 @@ def remove_no_ops(module: GraphModule, *, trainable: bool = False) -> None:
             like = {"dtype": value(node).dtype, "device": value(node).device}
             emit.replace(emit(aten.full.default, list(shape(node)), fill, **like))
         elif (source := _unchanged_input(node)) and not (trainable and calls(node, aten.detach.default)):
-            may_reset_layout = keeps_layouts and calls(node, *_COPIES) and is_channels_last(value(source))
+            is_copy = calls(node, *_COPIES) and not calls(node, aten.alias.default, aten.slice.Tensor)
+            may_reset_layout = keeps_layouts and is_copy and is_channels_last(value(source))
             if not may_reset_layout:
                 _bypass_if_safe(node, source, state)
 

@@ -13,7 +13,6 @@ from torch.fx import GraphModule, Node
 from xnnquant.annotation.rewrites.bodies import replace_items
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, editable_calls
-from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import arguments, aten, bound_of, calls, is_tensor, operand, rank, shape, value
 
 _SORTS = (aten.sort.default, aten.sort.stable, aten.msort.default)
@@ -39,15 +38,6 @@ def sorts_to_topk(module: GraphModule) -> None:
         else:
             replace_items(node, results)
     module.graph.eliminate_dead_code()
-
-
-def guard_channels_last_topk(module: GraphModule) -> None:
-    """The runtime's top-k cannot read that layout."""
-    for node in editable_calls(module, aten.topk.default):
-        if is_channels_last(value(operand(node))):
-            emit = Builder(module, node)
-            emit.keep_float("part of a top-k")
-            node.update_arg(0, emit(aten.clone.default, operand(node), memory_format=torch.contiguous_format))
 
 
 def _reads_indices(node: Node) -> bool:
