@@ -18,14 +18,15 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _TURN = threading.RLock()
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_FIRST_PROCESS = os.getpid()
 
 
 @functools.cache
 def _renew_thread_pool(process: int) -> None:
-    """A forked process has none. After tracing, autograd starts threads that would race to make it, and abort."""
-    if process != _FIRST_PROCESS:
-        torch.set_num_threads(torch.get_num_threads())
+    """A forked process has none. After tracing, autograd starts threads that would race to make it, and abort.
+
+    It is done once in every process, since the fork may have come before this module was imported.
+    """
+    torch.set_num_threads(torch.get_num_threads())
 
 
 @contextlib.contextmanager
