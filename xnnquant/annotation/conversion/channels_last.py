@@ -37,7 +37,7 @@ def leave_channels_last(module: GraphModule) -> None:
 
 
 def _asks_for_channels_last(node: Node) -> bool:
-    return node.kwargs.get("memory_format") == torch.channels_last
+    return node.kwargs.get("memory_format") is torch.channels_last
 
 
 def _needs_the_ordinary_layout(node: Node) -> bool:
