@@ -104,7 +104,7 @@ class Program:
     def simulated_verdict(self, most_calls: int | None = None, truth: Truth | None = None) -> Verdict:
         """On the converted graphs, for the first scored calls of its truth or of another."""
         truth = truth or self.truth
-        yardstick = Yardstick(self.forms, self.float_graphs, *truth.scored)
+        yardstick = Yardstick(self.forms, self.float_graphs, truth.scored.calls, truth.scored.outputs)
         results = simulate_on_arm(self.graphs, truth.scored.calls[:most_calls])
         if most_calls:
             self._first_on_arm = truth.scored.calls, results
@@ -185,7 +185,7 @@ class Program:
         if uncalled := self.methods.keys() - {call.method for each in self.truth.checked for call in each.calls}:
             raise ProgramError(f"{min(uncalled)!r} fails on the example inputs, so its program cannot be verified.")
         for sequence in self.truth.checked:
-            verifier.check_calls(sequence.calls, targets)
+            verifier.check_calls(sequence.calls, targets, sequence.erratic)
         try:
             verifier.check_calls(self.truth.below.calls, targets)
         except ProgramError as error:

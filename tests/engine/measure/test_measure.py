@@ -27,7 +27,7 @@ def verdict(head, decibels=40, other_head=None, count=16, batch=1):
     with torch.no_grad():
         noisy = [layer(x) + torch.randn(batch, WIDTH) * 10 ** (-decibels / 20) for (x,) in samples]
     results = [torch.utils._pytree.tree_leaves((other_head or head)(each)) for each in noisy]
-    yardstick = Yardstick(forms_by_method({"forward": method}), graphs, *truth.scored)
+    yardstick = Yardstick(forms_by_method({"forward": method}), graphs, truth.scored.calls, truth.scored.outputs)
     found = verdict_on(yardstick.errors(results), yardstick, truth)
     return found, truth.scored.outputs, results
 

@@ -48,7 +48,7 @@ class Fault:
 
 
 class Expectation:
-    """What a sequence of calls should give."""
+    """What a sequence of calls should give. `erratic` is as in `Answered`."""
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class Expectation:
         float_graphs: Mapping[str, GraphModule],
         sequence: Sequence[Call],
         forms: Forms,
+        erratic: Sequence[int] = (),
     ) -> None:
         start = time.perf_counter()
         self._expected: list[Any] = simulate(graphs, sequence)
@@ -67,6 +68,7 @@ class Expectation:
             )
         self._graphs, self._float_graphs = graphs, float_graphs
         self._forms = forms
+        self.erratic = erratic
         self._noisy: list[list[Outputs | None]] = []
 
     @functools.cached_property
@@ -150,6 +152,8 @@ class _ExpectedOutput:
         if (self._form.rows or self._form.is_random) and (got.shape == wanted.shape or self._form.has_free_size):
             return None  # rows are matched later, and the runtime's random numbers are its own
         if got.shape == wanted.shape:
+            if got.isfinite().all() and self._is_vouched_for(index, actual):
+                return None
             is_integral = not wanted.is_floating_point() and not wanted.is_complex()
             what = self._integer_fault(index, got, wanted) if is_integral else self._fault_of_floats(index, got, wanted)
             if what is None and not is_integral and self._has_faded(index, got, wanted, actual):
@@ -161,10 +165,26 @@ class _ExpectedOutput:
         noisy = (self._series(run)[index] for run in self.expectation.noisy_runs(opinions))
         return None if any(each is not None and each.shape != wanted.shape for each in noisy) else what
 
+    def _is_vouched_for(self, index: int, actual: Series) -> bool:
+        """Whether this call is erratic, and another such call shows that the runtime works there."""
+        erratic = [own for own, call in enumerate(self.calls) if call in self.expectation.erratic]
+        if index not in erratic:
+            return False
+        return any(_distance(actual[own], self.expected[own]) <= self._tolerance(own) for own in erratic)
+
+    def _floor(self, index: int) -> float:
+        wanted = self.expected[index]
+        count = 1 if wanted is None else max(wanted.numel(), 1)
+        return _SIGNAL_SHARE * self.sizes[index] + 1e-6 / math.sqrt(count)
+
+    def _tolerance(self, index: int) -> float:
+        from_float = self._distances(self._series(self.expectation._in_float))[index]
+        return self._floor(index) + min(_NOISE_FACTOR * from_float, (_CAP - _SIGNAL_SHARE) * self.sizes[index])
+
     def _fault_of_floats(self, index: int, got: Tensor, wanted: Tensor) -> str | None:
         error, size = _distance(got, wanted), self.sizes[index]
         lost = wanted.isfinite() & ~got.isfinite()
-        floor = _SIGNAL_SHARE * size + 1e-6 / math.sqrt(max(wanted.numel(), 1))
+        floor = self._floor(index)
         if error <= floor and not lost.any():
             return None
         others = self._others(_FLOAT_OPINIONS)
@@ -173,7 +193,7 @@ class _ExpectedOutput:
             lost &= exact.isfinite()
         if lost.any():
             return "has NaN or infinite values"
-        allowed = floor + min(_NOISE_FACTOR * self._distances(in_float)[index], (_CAP - _SIGNAL_SHARE) * size)
+        allowed = self._tolerance(index)
         if error <= allowed or any(error <= floor + _SPREAD_FACTOR * self._distances(run)[index] for run in others):
             return None
         return f"is off by {error:.3g}, against a size of {size:.3g} and a tolerance of {allowed:.3g}"

@@ -43,10 +43,16 @@ AT_SIZE_ONE = (
 
 
 class Answered(NamedTuple):
-    """Calls in a row, from the first state, and what the model returned."""
+    """Calls in a row, from the first state, and what the model returned.
+
+    Attributes:
+        erratic: The positions of the calls that read state which no real use leaves, such as a cache with a gap.
+            Rounding can take a trained model's answer anywhere there, so one of them that agrees stands for all.
+    """
 
     calls: Sequence[Call] = ()
     outputs: Sequence[Outputs] = ()
+    erratic: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -275,7 +281,7 @@ def _same_but_for_ties(
     """The outputs that follow a choice, and keep its firm decisions. A sum in another order settles a tie otherwise."""
     counts = {name: len(pytree.tree_leaves(graph.graph.output_node().args)) for name, graph in graphs.items()}
     forms = {name: forms_of(graph, [str(place) for place in range(counts[name])]) for name, graph in graphs.items()}
-    yardstick = Yardstick(forms, graphs, *sequence)
+    yardstick = Yardstick(forms, graphs, sequence.calls, sequence.outputs)
     outputs = {output.form.name: output for output in yardstick.measure.outputs}
     errors = [each for each in yardstick.measure.errors(results) if each.form.follows_a_choice]
     sound = [

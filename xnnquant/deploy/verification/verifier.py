@@ -57,11 +57,11 @@ class Verifier:
     first_on_arm: Sequence[Outputs | None] = ()
     _verdicts: dict[str, Verdict] = field(default_factory=dict, init=False)
 
-    def check_calls(self, sequence: Sequence[Call], targets: Sequence[Target]) -> None:
+    def check_calls(self, sequence: Sequence[Call], targets: Sequence[Target], erratic: Sequence[int] = ()) -> None:
         """Make these calls on one load, and raise unless the program answers as its converted graphs do."""
         if not sequence:
             return
-        expectation = Expectation(self.converted, self.float_graphs, sequence, self.forms)
+        expectation = Expectation(self.converted, self.float_graphs, sequence, self.forms, erratic)
         for target in targets:
             for results in self._run_as_apps_do(target, sequence, expectation.seconds):
                 if fault := expectation.fault_in(results):
@@ -151,7 +151,7 @@ class Verifier:
         return None
 
     def _yardstick(self, answered: Answered) -> Yardstick:
-        return Yardstick(self.forms, self.float_graphs, *answered)
+        return Yardstick(self.forms, self.float_graphs, answered.calls, answered.outputs)
 
     def _errors(self, answered: Answered, results: Sequence[Outputs]) -> list[OutputError]:
         return self._yardstick(answered).measure.errors(results)

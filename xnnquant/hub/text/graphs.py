@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +49,9 @@ def inputs_at(tokens: Tensor, position: int = 0) -> Flat:
 @torch.no_grad()
 def capture_cached(model: Any, limits: Limits) -> Captured:
     """With the logits of every token, which calibration and scoring need."""
-    cached, example = CachedModel(model, *limits), inputs_at(torch.arange(3))
+    cached = CachedModel(model, *limits)
+    # The example is verified too. A vocabulary starts with special tokens, which in a row make a model erratic.
+    example = inputs_at(torch.arange(3) + model.config.get_text_config().vocab_size // 2)
     make_buffers(cached, example)
     try:
         return capture(cached, tuple(example), ({1: Dim.DYNAMIC(max=limits.chunk)}, None), is_private=True)
@@ -62,7 +65,21 @@ def truth_of(model: Any, exported: Captured, text: Tensor, limits: Limits) -> Tr
     cached = CachedModel(model, *limits)
     reference = Reference(cached, lambda *_: lambda *inputs: cached(*inputs)[:, -1:], is_private=True)
     truth = ask_the_model(reference, {FORWARD: exported}, Dataset(opening=runner_calls(text, limits.context)))
-    return dataclasses.replace(truth, basis="example")  # the SQNR of logits says little, and the report has KL
+    checked = [each._replace(erratic=_after_a_gap(each.calls)) for each in truth.checked]
+    # The SQNR of logits says little, and the report has KL.
+    return dataclasses.replace(truth, checked=checked, basis="example")
+
+
+def _after_a_gap(sequence: Sequence[Call]) -> list[int]:
+    """The positions of the calls that attend to slots of the cache which no call has written."""
+    found = []
+    filled = 0
+    for index, (_, (tokens, position)) in enumerate(sequence):
+        if position > filled:
+            found.append(index)
+        else:
+            filled = int(position) + tokens.shape[1]
+    return found
 
 
 def keep_last_logits(module: GraphModule) -> None:

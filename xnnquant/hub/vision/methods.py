@@ -146,4 +146,6 @@ def truth_of(model: Any, chat: Chat, logits: Tensor, layout: PictureLayout, limi
     cached, late = CachedModel(model, *limits), runner_calls(chat.tokens[chat.tokens != layout.token], limits.context)
     at_the_end = [(text[0].tolist(), int(at), cached(text, at)[0, -1]) for _, (text, at) in late[len(late) // 2 :]]
     opening = answered(steps)
-    return Truth([opening, answered(at_the_end)], scored=opening)
+    ending = answered(at_the_end)
+    after_a_gap = [index for index, call in enumerate(ending.calls) if call.method == DECODER]
+    return Truth([opening, ending._replace(erratic=after_a_gap)], scored=opening)
