@@ -226,6 +226,8 @@ def is_promised(flow, graph):
     names = [name for name, _, _ in graph["steps"]]
     if trains(graph) and flow == "own" and {"branches", "scan"}.intersection(names):
         return False  # QAT refuses a module in there
+    if "fft" in names and graph.get("twist") == "variable image":
+        return False  # a transform becomes a matrix, so its length must be fixed
     model, inputs, shapes, _ = build(**graph)
     if flow == "plugin" or not {"lstm", "gru"}.intersection(names):  # the own flow exports those in its own way
         try:
