@@ -14,7 +14,6 @@ even without the operators that xnnquant rewrites for it, each must show that:
 """
 
 import copy
-import math
 import re
 
 import pytest
@@ -56,9 +55,7 @@ def own_flow(model, samples, shapes, quantizer, everything):
     else:
         quantizer = None if everything == "automatic" else quantizer
         result = xnnquant.quantize(model, samples[0], samples, quantizer=quantizer, dynamic_shapes=shapes)
-    # Drawn selectors may ask for what rounding ruins. `assert_close_to_float` says whether it is more than rounding.
-    program = result.to_pte(min_sqnr=None if everything == "automatic" else -math.inf)
-    return result._method.source.graph, result.module, program, result.report.layers
+    return result._method.source.graph, result.module, result.to_pte(), result.report.layers
 
 
 def plugin_flow(model, samples, shapes, quantizer, everything):

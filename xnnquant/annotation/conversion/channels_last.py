@@ -52,7 +52,7 @@ def _needs_the_ordinary_layout(node: Node) -> bool:
 
 
 def _ordinary_copy(emit: Builder, source: Node) -> Node:
-    """A permute that moves no axis runs in the delegate, which transposes many times as fast as a portable clone."""
+    """A permute that moves no axis runs in the delegate, and a clone that changes the layout does not."""
     emit.keep_float("a change of layout")
     if is_float32(source):
         return emit(aten.permute_copy.default, source, [0, 1, 2, 3])
