@@ -126,7 +126,7 @@ def noisy_outputs(model, samples, weight_levels):
     noisy = copy.deepcopy(model)
     noisy.ending = None
     for weight in noisy.parameters():
-        add_rounding_noise(weight, weight_levels)
+        add_rounding_noise(weight, weight_levels if weight.dim() > 1 else 255)
     found = []
     for (x,) in samples:
         with RoundingEverywhere():
@@ -144,6 +144,7 @@ def assert_close_to_float(model, samples, actual_calls, *, weight_levels):
     expected = readings_of(model, exact, exact)
     actual = readings_of(model, actual_calls, exact)
     bounds = []
+    torch.manual_seed(0)  # whatever has drawn numbers before
     for _ in range(16):  # a value near a threshold crosses it in only some of the draws
         noisy = readings_of(model, noisy_outputs(model, samples, weight_levels), exact)
         bounds.append([torch.dist(*pair) for pair in zip(noisy, expected, strict=True)])
@@ -304,6 +305,13 @@ FOUND = {
         "shape": (2, 1, 1, 2),
         "steps": [("positive rows", 0, None)],
         "twist": "variable batch",
+    },
+    "a scan in QAT, whose carry has a variable size": {"steps": [("scan", 0, "qat")], "twist": "variable batch"},
+    "attention of a variable width": {"flow": "own", "steps": [("attention", 0, None)], "twist": "variable image"},
+    "a feature map that is returned beside its copy": {
+        "everything": "dynamic",
+        "steps": [("relu", 0, None), ("identity", 0, None)],
+        "also_returns": 1,
     },
     "batch norms in one step of QAT": {
         "flow": "own",

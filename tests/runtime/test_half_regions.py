@@ -11,6 +11,7 @@ import xnnquant
 from tests.kit import (
     DYNAMIC,
     STATIC,
+    TARGETS,
     Net,
     OneInputNet,
     chain,
@@ -23,10 +24,12 @@ from tests.kit import (
     least_sqnr,
     mlp,
     precisions,
+    program_of,
     tokens,
 )
 from xnnquant.config.precisions import FLOAT16
 from xnnquant.engine.search.sizes import weight_bytes
+from xnnquant.runtime.targets import Call
 
 HALF = torch.float16
 FINER_THAN_INT8_DB = 50
@@ -222,3 +225,16 @@ def test_an_output_that_falls_back_to_float32_may_have_other_readers():
     model = OneInputNet(forward, conv=conv(), linear=nn.Linear(96, 4), exact=conv())
     quantizer = everywhere(HALF).set_module_name("exact", None)
     assert deploy("own", model, images(batch=1, size=3), quantizer).sqnr > FINER_THAN_INT8_DB
+
+
+@pytest.mark.parametrize("fill", [1.0, -torch.inf])
+def test_a_pad_keeps_its_value_where_xnnpack_falls_back_to_float32(fill):
+    def forward(m, x):
+        resized = F.interpolate(m.first(x), scale_factor=2, mode="bilinear")
+        return F.pad(m.last(resized).flatten(2), (1, 0), value=fill)
+
+    model, inputs = Net(forward, first=conv(), last=conv()), images(1, size=4)
+    program = program_of("own", model, [inputs], HALF)
+    for target in TARGETS:
+        ((padded,),) = target.run(program, [Call("forward", list(inputs))])
+        assert padded[..., 0].eq(fill).all()

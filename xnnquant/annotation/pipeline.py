@@ -15,12 +15,9 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 from torchao.quantization.pt2e.quantizer import Quantizer
 
 from xnnquant.annotation import modes
-from xnnquant.annotation.conversion import convert_fake_quants
-from xnnquant.annotation.conversion.channels_last import leave_channels_last
+from xnnquant.annotation.conversion import convert_fake_quants, convert_float_graph
 from xnnquant.annotation.conversion.constant_operands import store_quantized_constants
 from xnnquant.annotation.conversion.half_attention import steady_half_attention
-from xnnquant.annotation.conversion.layouts import separate_1d_weights
-from xnnquant.annotation.conversion.state import start_from_first_state_at_once
 from xnnquant.annotation.norm_factor import weight_edge
 from xnnquant.annotation.observers.distributed import StepReducer
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, WeightFakeQuant, fake_quants_of
@@ -30,9 +27,7 @@ from xnnquant.annotation.planning.automatic import choose_automatically, make_lo
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.prequantized import keep_given_grids
 from xnnquant.annotation.planning.rows import select_rows
-from xnnquant.annotation.rewrites import open_control_flow, rewrite, rewrite_float_operators
-from xnnquant.annotation.rewrites.branches import select_by_where
-from xnnquant.annotation.rewrites.movement import copy_permutes
+from xnnquant.annotation.rewrites import open_control_flow, rewrite
 from xnnquant.annotation.rewrites.regions import inline_regions
 from xnnquant.config.selectors import Resolver
 from xnnquant.config.settings import Settings
@@ -46,7 +41,6 @@ from xnnquant.graph.torch_private import release_graphs
 from xnnquant.graph.tracing import same_random_numbers
 from xnnquant.runtime.kernel_check import require_kernels
 from xnnquant.runtime.lowering import LAYER_TAG
-from xnnquant.runtime.suppression import use_loops
 
 # A key of `GraphModule.meta`. It marks the body of a loop or a branch, on which torchao calls the quantizer too.
 IS_BODY = "xnnquant.is_body"
@@ -95,9 +89,7 @@ def observe(settings: Settings, graph: GraphModule, placement: Placement | None 
 def convert(observed: GraphModule) -> GraphModule:
     """The graph with quantize and dequantize operators. `observed` is used up."""
     if not fake_quants_of(observed):  # so torchao will not call our conversion
-        rewrite_float_operators(observed)
-        copy_permutes(observed)
-        leave_channels_last(observed)
+        convert_float_graph(observed, user_lowers=False)
     with same_random_numbers():
         converted = _taken_back(convert_pt2e(observed, fold_quantize=False))
     store_quantized_constants(converted)
@@ -262,15 +254,9 @@ def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> 
     """Mark the graph so that torchao inserts the `placement`'s fake quantizers, and later calls the `converter`."""
     for node, decision in decided_nodes(graph):
         node.meta["custom"] = {**node.meta.get("custom", {}), LAYER_TAG: decision.name}
-    if not placement.fake_quants():  # so no conversion will follow
-        if graph.meta.get(marks.USER_LOWERS):
-            select_by_where(graph)
-        separate_1d_weights(graph)
-        copy_permutes(graph)
-        if graph.meta.get(marks.USER_LOWERS):
-            leave_channels_last(graph)
-            start_from_first_state_at_once(graph)
-            use_loops(graph)
+    if not placement.fake_quants():
+        if graph.meta.get(marks.USER_LOWERS):  # torchao will call no later hook
+            convert_float_graph(graph, user_lowers=True)
         graph.recompile()
         return
     _move_to_weight_edges(graph, placement)

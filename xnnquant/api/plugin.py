@@ -28,7 +28,8 @@ from xnnquant.quantizer import editable_copy
 def prepare_pt2e(model: GraphModule, quantizer: Quantizer) -> GraphModule:
     """torchao's function of this name, for any quantizer, with batch norm folded only where the result stays the same.
 
-    torchao's also folds a norm into a layer whose result has a second reader, or whose weight has a second use.
+    torchao's also folds a norm into a layer whose result has a second reader, or whose weight has a second use. Of two
+    norms in a row, it drops the second.
     """
     for graph in model.modules():
         if isinstance(graph, GraphModule):

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from xnnquant.graph import attributes
-from xnnquant.graph.control_flow import COND, SCAN, enter_branch, enters_of, join_branches, nodes_between, replay_loop
-from xnnquant.graph.nodes import calls_to, operand, value
+from xnnquant.graph.control_flow import COND, MAP, SCAN, enter_branch, enters_of, join_branches, nodes_between, replay_loop
+from xnnquant.graph.nodes import calls_to, is_tensor, operand, value
 
 _LIBRARY = torch.library.Library("xnnquant", "FRAGMENT")
 _LIBRARY.define("enter_body(Tensor[] operands, Tensor[] sequences) -> Tensor[]")
@@ -159,6 +159,24 @@ def close_bodies(module: GraphModule, clone: Any) -> None:
             _close_branches(module, leave, clone)
     if leaves:
         module.recompile()
+    copy_results_of_branches(module, clone)
+
+
+def copy_results_of_branches(module: GraphModule, copy: Any) -> None:
+    """A cond's results stay in its branch's memory, which ExecuTorch gives to every other body of that graph too.
+
+    `copy` is an operator that runs outside the delegate, which could put it off until after another body.
+    """
+    for owner in (module, *attributes.bodies(module)):
+        if len(calls_to(owner, COND, SCAN, MAP)) < 2:
+            continue
+        for cond in calls_to(owner, COND):
+            for result in filter(is_tensor, list(cond.users)):
+                readers = set(result.users)
+                cond.append(result)
+                with owner.graph.inserting_after(result):
+                    result.replace_all_uses_with(_copy(owner.graph, result, copy), readers.__contains__)
+        owner.recompile()
 
 
 def _copy(graph: Graph, tensor: Node, clone: Any) -> Node:

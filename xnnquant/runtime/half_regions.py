@@ -59,7 +59,12 @@ def _half_operators(partition: ExportedProgram) -> set[Node]:
     for node in reversed(movement):
         if halves.issuperset(node.users):
             halves.add(node)
-    return halves
+    return halves - {operand(node) for node in in_float if _pads_with_other_than_zero(node)}
+
+
+def _pads_with_other_than_zero(node: Node) -> bool:
+    """If it read a float16 result that XNNPACK computes in float32, the bits of its value would be read as float16."""
+    return calls(node, _edge.aten.constant_pad_nd.default) and any(node.args[2:])
 
 
 def _runs_in_float32(node: Node) -> bool:

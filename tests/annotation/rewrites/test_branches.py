@@ -80,6 +80,33 @@ def test_branches_nest(flow):
     assert least_sqnr(model, program, samples) > 25
 
 
+def twice(combine):
+    """Each cond is lopsided, so the plugin flow leaves it closed."""
+
+    def forward(m, x):
+        def step(layer):
+            return lambda y: torch.cond(x.mean() > 0, lambda t: layer(t).relu(), lambda t: t.flip(1), (y,))
+
+        return combine(step(m.a), step(m.b), m.stem(x))
+
+    return OneInputNet(forward, stem=conv(), a=conv(), b=conv())
+
+
+TWO_CONDS = {
+    "in a row": lambda first, second, x: (y := first(x), second(y)),
+    "side by side": lambda first, second, x: first(x) - second(x * 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("flow", "form", "chosen"),
+    [("own", "in a row", STATIC), ("plugin", "in a row", None), ("plugin", "side by side", STATIC)],
+)
+def test_a_second_cond_leaves_the_first_ones_result_alone(flow, form, chosen):
+    model, samples = twice(TWO_CONDS[form]), signed(1, -1, 1, -1)
+    assert least_sqnr(model, program_of(flow, model, samples, chosen), samples) > 25
+
+
 def test_selectors_reach_into_a_branch():
     model, samples = nested(), signed(1, -1, 3)
     quantizer = everywhere(STATIC).set_module_name("b", None).set_module_type(nn.Linear, None)

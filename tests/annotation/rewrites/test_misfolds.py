@@ -19,10 +19,14 @@ SHOWN = {
     "a weight with two norms": lambda m, x: m.p(m.a(x)) + m.q(m.a(x * 2)),
     "a weight with and without a norm": lambda m, x: m.a(x.flip(2)) + m.p(m.a(x)),
     "one block without a bias, twice": lambda m, x: m.p(m.bare(m.p(m.bare(x)).relu())),
+    "two norms in a row": lambda m, x: m.q(m.p(m.a(x))),
+    "two norms in a row, with a reader between": lambda m, x: (y := m.p(m.a(x))).relu() + m.q(y),
+    "two norms in a row, which are both returned": lambda m, x: (y := m.p(m.a(x)), m.q(y)),
     "a linear's weight": lambda m, x: m.flat(m.fc(x.mean((2, 3)))) + m.fc(x.amax((2, 3))),
 }
 UNSEEN = {
     "a reader beside the norm's": lambda m, x: m.p(y := m.a(x)) + y,
+    "two norms beside each other, after a third": lambda m, x: m.q(y := m.p(m.a(x))) * m.free(y),
     "no running statistics": lambda m, x: m.free(m.a(x)),
     "a linear's norm without weights": lambda m, x: m.plain(m.fc(x.mean((2, 3)))),
     "a grouped transposed conv": lambda m, x: m.p(m.up(x)),
@@ -32,6 +36,7 @@ RIGHT = {
     "a residual block": lambda m, x: (y := m.p(m.a(x))) + m.q(m.bare(y)) * y.sigmoid(),
     "an activation beside a shortcut": lambda m, x: m.q(m.bare((y := m.p(m.a(x))).relu())) + y,
     "a gate with a gain": lambda m, x: (y := m.p(m.a(x))) * m.gain + y.tanh(),
+    "two layers, and then their norms": lambda m, x: (y := m.a(x), z := m.bare(x), m.p(y) + m.q(z))[2],
     "one block, twice": lambda m, x: m.p(m.a(m.p(m.a(x)).relu())),
     "a shared layer between another and its norm": lambda m, x: (y := m.bare(x), z := m.a(x), m.p(y) + m.a(z))[2],
 }
@@ -67,7 +72,7 @@ def test_the_program_is_right():
 def test_torchaos_misfold_is_refused_where_the_graph_shows_it(name):
     model, inputs = build(SHOWN[name])
     assert accuracy(model, prepare_pt2e(exported(model, inputs), StockQuantizer()), inputs) < 25
-    with pytest.raises(xnnquant.ModelError, match=r"batch norm '(p|flat)'.*second.*xnnquant\.prepare_pt2e"):
+    with pytest.raises(xnnquant.ModelError, match=r"batch norm '(p|q|flat)'.*second.*xnnquant\.prepare_pt2e"):
         prepare_pt2e(exported(model, inputs), everywhere(STATIC))
 
 

@@ -9,18 +9,20 @@ from xnnquant.annotation.conversion.emission import Emitter
 from xnnquant.annotation.conversion.layouts import decompose_in_float, enter_channels_last_in_float, separate_1d_weights
 from xnnquant.annotation.conversion.range_check import return_to_float
 from xnnquant.annotation.conversion.scales import settle_scales
-from xnnquant.annotation.conversion.state import start_from_first_state
+from xnnquant.annotation.conversion.state import FIRST_STATE, set_first_state_aside, start_from_first_state
 from xnnquant.annotation.conversion.tanh_gelu import replace_tanh_gelus
 from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.wiring import take_apart
 from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.branches import select_by_where
 from xnnquant.annotation.rewrites.movement import copy_permutes
+from xnnquant.annotation.rewrites.no_ops import copy_twins_outside
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import is_tensor, operand, shape, symbolic_count
+from xnnquant.graph.nodes import aten, is_tensor, operand, shape, symbolic_count
 from xnnquant.graph.tracing import exclusively
+from xnnquant.runtime.bodies import copy_results_of_branches
 from xnnquant.runtime.suppression import use_loops
 
 
@@ -49,10 +51,34 @@ def convert_fake_quants(module: GraphModule, *, user_lowers: bool) -> None:
         keep_products_in_float(module)
     decompose_in_float(module)
     enter_channels_last_in_float(module)
+    _guard_the_runtime(module, user_lowers=user_lowers)
+    module.meta.pop(FIRST_STATE, None)
+    module.graph.eliminate_dead_code()
+    attributes.drop_unused(module)
+    attributes.pin_nested_bodies(module)
+
+
+def convert_float_graph(module: GraphModule, *, user_lowers: bool) -> None:
+    """The same for a graph without a fake quantizer of ours, for which torchao calls no hook at conversion.
+
+    If the user lowers it, another quantizer may yet annotate it. So its float operators keep their forms.
+    """
+    if user_lowers:
+        select_by_where(module)
+    separate_1d_weights(module)
+    if not user_lowers:
+        rewrite_float_operators(module)
+    copy_permutes(module)
+    _guard_the_runtime(module, user_lowers=user_lowers)
+    if FIRST_STATE in module.meta:  # calibration is still to come
+        set_first_state_aside(module)
+
+
+def _guard_the_runtime(module: GraphModule, *, user_lowers: bool) -> None:
+    """The last guards, which a graph needs whatever its precisions are."""
+    copy_twins_outside(module)
     leave_channels_last(module)
     if user_lowers:
         start_from_first_state(module)
         use_loops(module)
-    module.graph.eliminate_dead_code()
-    attributes.drop_unused(module)
-    attributes.pin_nested_bodies(module)
+        copy_results_of_branches(module, aten.alias_copy.default)

@@ -22,7 +22,7 @@ def set_first_state_aside(module: GraphModule) -> None:
 
 def start_from_first_state(module: GraphModule) -> None:
     """After QAT nothing was set aside, and the first values are those that training left."""
-    kept, state = module.meta.pop(FIRST_STATE, {}), attributes.state_of(module)
+    kept, state = module.meta.get(FIRST_STATE, {}), attributes.state_of(module)
     first = {path: kept.get(path, state[path]) for path in sorted(state)}
     attributes.load_state(module, first)
     emit = Builder(module, next(node for node in module.graph.nodes if node.op == "call_function"))
@@ -33,11 +33,3 @@ def start_from_first_state(module: GraphModule) -> None:
             value = emit(aten.where.self, is_set, buffer, emit.constant(tensor.detach().clone(), f"{path}_first"))
             emit(aten.copy_.default, buffer, value)
             emit(aten.copy_.default, is_set, emit(aten.ones_like.default, is_set))
-
-
-def start_from_first_state_at_once(module: GraphModule) -> None:
-    """For a graph that all stays float, and so is never converted by us, unless a later quantizer changes that."""
-    was_set_aside = FIRST_STATE in module.meta
-    start_from_first_state(module)
-    if was_set_aside:
-        set_first_state_aside(module)

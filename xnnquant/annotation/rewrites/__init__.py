@@ -140,6 +140,8 @@ def rewrite(module: GraphModule, *, trainable: bool) -> None:
 
     # 2. Operators that the delegate lacks or runs slowly, as others that it has. Most new passes belong here.
     recurrent.unroll_recurrent_layers(module, trainable=trainable)
+    if has_all_rewrites:
+        loops.fix_sizes_of_results(module)
     regions.guard_control_flow(module)
     attention.expand_attention(module)
     attention.use_batched_matmul(module)

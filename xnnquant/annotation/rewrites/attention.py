@@ -33,7 +33,7 @@ def expand_attention(module: GraphModule) -> None:
 
 def _has_regular_shapes(given: dict[str, Any]) -> bool:
     query, key, values = (shape(given[name]) for name in ("query", "key", "value"))
-    if not (len(query) == len(key) >= 3 and isinstance(query[-1], int) and same_sizes(key[:-2], values[:-2])):
+    if not (len(query) == len(key) >= 3 and same_sizes(key[:-2], values[:-2])):
         return False
     is_grouped = isinstance(query[-3], int) and isinstance(key[-3], int) and query[-3] % key[-3] == 0
     return same_sizes(query[:-3], key[:-3]) and (is_grouped or same_sizes(query[:-2], key[:-2]))
@@ -59,7 +59,7 @@ def _attend(emit: Builder, given: dict[str, Any], mask: _Mask | None) -> Node:
     # The queries that share a key head are stacked as more rows, so keys and values need no copies.
     sharing = heads // key_heads if isinstance(heads, int) and isinstance(key_heads, int) else 1
     stacks, rows = emit.product([*batch, key_heads]), emit.product([sharing, length])
-    scale = 1 / math.sqrt(shape(given["query"])[-1]) if given["scale"] is None else given["scale"]
+    scale = _inverse_root(emit, width) if given["scale"] is None else given["scale"]
     query = emit(aten.mul.Tensor, emit.reshape(given["query"], [stacks, rows, width]), scale)
     transposed = emit.reshape(emit(aten.transpose.int, given["key"], -2, -1), [stacks, width, keys])
     scores = emit(aten.bmm.default, query, transposed)
@@ -74,6 +74,13 @@ def _attend(emit: Builder, given: dict[str, Any], mask: _Mask | None) -> Node:
     result = emit(aten.bmm.default, weights, emit.reshape(given["value"], [stacks, keys, value_width]))
     result = emit.reshape(result, [*batch, heads, length, value_width])
     return emit(aten.mul.Tensor, result, mask[1]) if mask and mask[1] else result
+
+
+def _inverse_root(emit: Builder, size: int | Node) -> float | Node:
+    """ExecuTorch takes no root of a variable size, but it does of a tensor."""
+    if isinstance(size, int):
+        return 1 / math.sqrt(size)
+    return emit(aten.rsqrt.default, emit(aten.full.default, [1], size, dtype=torch.float32))
 
 
 def use_batched_matmul(module: GraphModule) -> None:

@@ -20,6 +20,7 @@ from xnnquant.annotation.rewrites.bodies import (
     BodyCopier,
     items_of,
     private_body,
+    replace_items,
     results_of,
     store_body,
 )
@@ -27,9 +28,9 @@ from xnnquant.annotation.rewrites.bounds import crop, pad_to_bound, padding_posi
 from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.control_flow import MAP, SCAN, record_loop, replay_loop
-from xnnquant.graph.editing import Builder, bypass, fake_mode
+from xnnquant.graph.editing import Builder, bypass, editable_calls, fake_mode
 from xnnquant.graph.layers import Layer, layers
-from xnnquant.graph.nodes import aten, bound_of, calls, calls_to, example_shape, is_tensor, operand, rank, shape, value
+from xnnquant.graph.nodes import aten, bound_of, calls, calls_to, example_shape, is_tensor, operand, rank, shape, symbolic_count, value
 from xnnquant.graph.torch_private import new_variable_size
 
 # Lowering takes about a minute for so many operators. They are some 128 steps of an LSTM.
@@ -173,6 +174,16 @@ def emit_loop(emit: Builder, loop: Loop) -> list[Node]:
 def emit_scan(emit: Builder, loop: Loop) -> list[Node]:
     """The same as a closed loop, whose layers stay float."""
     return _with_results_of_fixed_sizes(emit, loop, _scan)
+
+
+def fix_sizes_of_results(module: GraphModule) -> None:
+    """For the closed loops that were never opened: those without layers, and all in QAT."""
+    for node in editable_calls(module, SCAN, MAP):
+        body = attributes.fetch(module, operand(node).target)
+        sizes = [size for result in results_of(body) for size in shape(result)]
+        if symbolic_count(sizes):
+            emit = Builder(module, node)
+            replace_items(node, emit_scan(emit, Loop.of(emit, node))[-len(value(node)) :])
 
 
 def _unroll(emit: Builder, loop: Loop) -> list[Node]:

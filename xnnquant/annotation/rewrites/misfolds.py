@@ -1,8 +1,12 @@
 """torchao's `prepare_pt2e` folds each batch norm into the layer before it, before it calls any quantizer.
 
-That is wrong if anything else reads the layer's result or its weight. It cannot be undone, since the fold replaces the
-weight and forgets who read the norm. So it is prevented where we come first, and refused where the graph shows it.
+That is wrong if anything else reads the layer's result or its weight, and for a second norm in a row. It cannot be
+undone, since the fold replaces the weight and forgets who read the norm. So it is prevented where we come first, and
+refused where the graph shows it.
 """
+
+import operator
+from collections import Counter
 
 from torch.fx import GraphModule, Node
 
@@ -26,19 +30,29 @@ def prevent_misfolds(module: GraphModule) -> None:
             return False
         return sum(len(each.users) for each in module.graph.find_nodes(op="get_attr", target=tensor.target)) == 1
 
-    for norm in calls_to(module, *_NORMS):
-        if calls(layer := operand(norm), *_LAYERS):
-            has_own_tensors = all(map(is_private, [*filter(None, layer.args[1:3]), *norm.args[1:5]]))
-            is_grouped_transposed = Layer(layer).is_transposed and Layer(layer).groups > 1
-            has_same_channels = rank(layer) == rank(operand(layer, 1)) and not is_grouped_transposed
-            if not (has_own_tensors and has_same_channels and len(layer.users) == 1):
-                norm.update_arg(0, Builder(module, norm)(aten.alias.default, layer))
+    def is_at_risk(norm: Node) -> bool:
+        source = operand(norm)
+        if not calls(source, *_LAYERS):
+            return _is_a_norms_result(source)  # once that norm is folded, this one reads its layer
+        has_own_tensors = all(map(is_private, [*filter(None, source.args[1:3]), *norm.args[1:5]]))
+        is_grouped_transposed = Layer(source).is_transposed and Layer(source).groups > 1
+        has_same_channels = rank(source) == rank(operand(source, 1)) and not is_grouped_transposed
+        return not (has_own_tensors and has_same_channels and len(source.users) == 1)
+
+    for norm in filter(is_at_risk, calls_to(module, *_NORMS)):
+        norm.update_arg(0, Builder(module, norm)(aten.alias.default, operand(norm)))
     module.meta[_IS_GUARDED] = True
     module.recompile()
 
 
+def _is_a_norms_result(node: Node) -> bool:
+    return calls(operand(node) if calls(node, operator.getitem) else node, *_NORMS)
+
+
 def refuse_misfolds(module: GraphModule) -> None:
     """Raise if a norm is gone, and each layer that it can have followed was harmed by the fold."""
+    if module.meta.get(_IS_GUARDED):
+        return
     read = {node.target for node in module.graph.find_nodes(op="get_attr") if node.users}
     folded = {
         norm: before
@@ -48,9 +62,14 @@ def refuse_misfolds(module: GraphModule) -> None:
     }
     norm_after = {before: origins.module_path(norm) for norm, before in folded.items()}
     layers = calls_to(module, *_LAYERS)
-    for norm, before in () if module.meta.get(_IS_GUARDED) else folded.items():
+    norm_counts: Counter[tuple[Node, ...]] = Counter()
+    for norm, before in folded.items():
         spanning = [each for each in layers if each <= before < max(each.users, default=each)]
-        harms = [_harm(each, before, norm_after) for each in spanning if _has_the_shape_of(each, norm)]
+        candidates = tuple(each for each in spanning if _has_the_shape_of(each, norm))
+        harms = [_harm(each, before, norm_after) for each in candidates]
+        norm_counts[candidates] += 1
+        if norm_counts[candidates] > len(candidates) > 0:  # torchao drops a layer's second norm
+            harms = ["for which it is the second"]
         if harms and all(harms):
             raise ModelError(
                 f"torchao's prepare_pt2e has folded the batch norm {origins.module_path(norm) or norm.name!r} into a "

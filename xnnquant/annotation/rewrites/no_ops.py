@@ -88,6 +88,16 @@ def _bypass_if_safe(node: Node, source: Node, state: set[Node]) -> None:
     bypass(node, source)
 
 
+def copy_twins_outside(module: GraphModule) -> None:
+    """Where a tensor and its copy are both returned, the delegate's passes would make one result of them, and fail."""
+    returned = module.graph.output_node().all_input_nodes
+    for node in filter(is_editable, returned):
+        source = _unchanged_input(node)
+        if source in returned and source.op == "call_function":
+            emit = Builder(module, node)
+            emit.replace(emit(aten.alias_copy.default, source))
+
+
 def remove_identity_arithmetic(module: GraphModule) -> None:
     """x + 0 and x * 1, which constant masks leave behind."""
     state = attributes.state_nodes(module)
