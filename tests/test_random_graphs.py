@@ -8,6 +8,7 @@ even without the operators that xnnquant rewrites for it, each must show that:
 - the program's outputs have the model's shapes and types at every size;
 - the program agrees with the converted graph over several calls, whose sizes grow and shrink;
 - its error is at most a few times what rounding every tensor would cause;
+- the default precisions pass the bar for accuracy, where the graph's own are refused by it;
 - no quantize or dequantize operator is left outside the delegate;
 - the runtime runs as many integer layers as the report lists;
 - the model is unchanged.
@@ -55,7 +56,15 @@ def own_flow(model, samples, shapes, quantizer, everything):
     else:
         quantizer = None if everything == "automatic" else quantizer
         result = xnnquant.quantize(model, samples[0], samples, quantizer=quantizer, dynamic_shapes=shapes)
-    return result._method.source.graph, result.module, result.to_pte(), result.report.layers
+    try:
+        program = result.to_pte()
+    except xnnquant.ProgramError as error:
+        if quantizer is None or "too inaccurate" not in str(error):
+            raise
+        # Random selectors can ruin a model. Then the default must pass the same bar, and this program all other checks.
+        xnnquant.quantize(model, samples[0], samples, dynamic_shapes=shapes).to_pte()
+        program = result.to_pte(min_sqnr=-1000)
+    return result._method.source.graph, result.module, program, result.report.layers
 
 
 def plugin_flow(model, samples, shapes, quantizer, everything):
@@ -313,6 +322,7 @@ FOUND = {
         "steps": [("relu", 0, None), ("identity", 0, None)],
         "also_returns": 1,
     },
+    "a split along a variable batch": {"steps": [("cat batch", 1, None)], "twist": "variable batch"},
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

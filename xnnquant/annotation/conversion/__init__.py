@@ -15,7 +15,7 @@ from xnnquant.annotation.conversion.weight_cache import separate_cache_keys
 from xnnquant.annotation.conversion.wiring import take_apart
 from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.branches import select_by_where
-from xnnquant.annotation.rewrites.movement import copy_permutes
+from xnnquant.annotation.rewrites.movement import copy_permutes, split_under_a_fixed_batch
 from xnnquant.annotation.rewrites.no_ops import copy_twins_outside
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
@@ -81,4 +81,5 @@ def _guard_the_runtime(module: GraphModule, *, user_lowers: bool) -> None:
     if user_lowers:
         start_from_first_state(module)
         use_loops(module)
+        split_under_a_fixed_batch(module)
         copy_results_of_branches(module, aten.alias_copy.default)

@@ -76,6 +76,22 @@ def copy_permutes(module: GraphModule) -> None:
             node.target = aten.slice_copy.Tensor
 
 
+def split_under_a_fixed_batch(module: GraphModule) -> None:
+    """ExecuTorch's check of a split fixes a variable first size for good. So a split that is left gets an axis of 1."""
+    for split in editable_calls(module, *_SPLITS):
+        if not any(symbolic_count(piece.shape[:1]) for piece in value(split)):
+            continue
+        emit = Builder(module, split)
+        given = arguments(split)
+        given["dim"] = given["dim"] % rank(operand(split)) + 1
+        given["self"] = emit(aten.unsqueeze.default, given["self"], 0)
+        lifted = emit(split.target, *given.values())
+        for piece in list(split.users):
+            emit = Builder(module, piece)
+            emit.replace(emit(aten.squeeze.dim, emit(operator.getitem, lifted, piece.args[1]), 0))
+        module.graph.erase_node(split)
+
+
 def _is_read_by_strides(node: Node) -> bool:
     return any(calls(user, aten.as_strided.default) for user in node.users)
 
