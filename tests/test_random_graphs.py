@@ -32,6 +32,7 @@ from xnnquant.deploy.verification.calls import resized, size_steps
 from xnnquant.deploy.verification.expectation import Expectation
 from xnnquant.engine.measure.forms import forms_of
 from xnnquant.errors import quietly
+from xnnquant.graph.tracing import any_batch_size
 from xnnquant.runtime.loading import profile
 from xnnquant.runtime.lowering import kernel_kind
 from xnnquant.runtime.summary import summarize
@@ -75,7 +76,8 @@ def plugin_flow(model, samples, shapes, quantizer, everything):
     prepared.load_state_dict(first_state, strict=False)  # QAT would keep what training left
     converted = convert_pt2e(prepared)
     decisions = [decision for _, decision in decided_nodes(converted)]
-    program = lower(converted, samples[0], dynamic_shapes=shapes)
+    with any_batch_size():  # as the manual advises
+        program = lower(converted, samples[0], dynamic_shapes=shapes)
     return quantizer.transform_for_annotation(other), converted, program, decisions
 
 

@@ -14,7 +14,16 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from xnnquant.graph import attributes
-from xnnquant.graph.control_flow import COND, MAP, SCAN, enter_branch, enters_of, join_branches, nodes_between, replay_loop
+from xnnquant.graph.control_flow import (
+    COND,
+    MAP,
+    SCAN,
+    enter_branch,
+    enters_of,
+    join_branches,
+    nodes_between,
+    replay_loop,
+)
 from xnnquant.graph.nodes import calls_to, is_tensor, operand, value
 
 _LIBRARY = torch.library.Library("xnnquant", "FRAGMENT")

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import xnnquant
-from tests.kit import STATIC, Net, conv, everywhere, least_sqnr, program_of
+from tests.kit import DYNAMIC, STATIC, Net, conv, everywhere, least_sqnr, program_of
 from xnnquant.graph.nodes import aten, calls_to
 
 
@@ -47,6 +47,28 @@ def test_channels_last_weights_pass_their_layout_on():
     model = Net(portable_kernels, conv=conv()).to(memory_format=torch.channels_last)
     samples = [(torch.randn(1, 4, 4, 4),)]
     assert least_sqnr(model, program_of("own", model, samples, everywhere(None)), samples) > 30
+
+
+def writes_its_input(m, x):
+    return m.conv(x.mul_(0.5).add_(1)).cumsum(2)
+
+
+OTHER_RISKS = {
+    "a cat of one tensor": (4, lambda m, x: torch.cat([m.conv(x)] * 2, 1)),
+    "an operand of a lower rank": (4, lambda m, x: (y := m.conv(x).sigmoid()) + y.mean((0, 2)).cumsum(0)[:, None]),
+    "an input of one channel": (1, lambda m, x: m.conv(x)),
+    "an input that is written": (4, writes_its_input),
+    "a layout that the model asks for": (4, lambda m, x: m.conv(x).to(memory_format=torch.channels_last).flip(1)),
+}
+
+
+@pytest.mark.parametrize("risk", OTHER_RISKS)
+def test_other_readers_that_lose_the_layout(risk):
+    channels, forward = OTHER_RISKS[risk]
+    model = Net(forward, conv=conv(channels))
+    example = torch.empty(1, channels, 4, 4, memory_format=torch.channels_last).normal_()
+    program = program_of("plugin", model, [(example.clone(),)], DYNAMIC)
+    assert least_sqnr(model, program, [(example,)]) > 30
 
 
 def test_a_saved_state_gets_no_second_copy(tmp_path):

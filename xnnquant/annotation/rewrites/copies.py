@@ -15,7 +15,6 @@ from torch.fx import GraphModule, Node
 from xnnquant.graph import attributes, marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, can_reshape_to, computed_calls
-from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import (
     arguments,
     aten,
@@ -112,8 +111,6 @@ def _select_in_reverse(emit: Builder, node: Node) -> None:
     flipped, dims = arguments(node).values()
     if not rank(node) or not dims or symbolic_count([shape(node)[dim] for dim in dims]):
         return
-    if is_channels_last(value(flipped)):  # the portable kernel knows only the ordinary layout
-        return
     for dim in dims:
         positions = emit.constant(torch.arange(shape(node)[dim] - 1, -1, -1))
         flipped = emit(aten.index_select.default, flipped, dim, positions)
@@ -167,7 +164,7 @@ def _gather_rows(emit: Builder, node: Node) -> None:
     """As a detector picks the boxes and features of its best anchors."""
     source, dim, index, _ = arguments(node).values()
     sizes = _unexpanded_sizes(index)
-    if sizes is None or not rank(node) or is_channels_last(value(source)):
+    if sizes is None or not rank(node):
         return
     dim %= rank(node)
     others = [axis for axis in range(rank(node)) if axis != dim]

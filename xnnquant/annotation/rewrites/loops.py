@@ -30,7 +30,19 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.control_flow import MAP, SCAN, record_loop, replay_loop
 from xnnquant.graph.editing import Builder, bypass, editable_calls, fake_mode
 from xnnquant.graph.layers import Layer, layers
-from xnnquant.graph.nodes import aten, bound_of, calls, calls_to, example_shape, is_tensor, operand, rank, shape, symbolic_count, value
+from xnnquant.graph.nodes import (
+    aten,
+    bound_of,
+    calls,
+    calls_to,
+    example_shape,
+    is_tensor,
+    operand,
+    rank,
+    shape,
+    symbolic_count,
+    value,
+)
 from xnnquant.graph.torch_private import new_variable_size
 
 # Lowering takes about a minute for so many operators. They are some 128 steps of an LSTM.

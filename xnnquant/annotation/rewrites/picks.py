@@ -17,7 +17,6 @@ from xnnquant.annotation.rewrites.movement import can_slice
 from xnnquant.graph import marks
 from xnnquant.graph.constants import folded
 from xnnquant.graph.editing import Builder, can_reshape_to, editable_calls
-from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import arguments, aten, example_shape, is_float32, operand, rank, shape, value
 
 # Below these, the further operators cost what they save.
@@ -41,7 +40,7 @@ def _elements(node: Node) -> int:
 
 
 def _picks_at_least(node: Node, elements: int) -> bool:
-    if marks.is_constant(node) or has_free_unbacked_symbols(value(node)) or is_channels_last(value(operand(node))):
+    if marks.is_constant(node) or has_free_unbacked_symbols(value(node)):
         return False
     return _elements(node) >= elements
 
