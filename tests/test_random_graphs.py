@@ -51,7 +51,11 @@ def own_flow(model, samples, shapes, quantizer, everything):
     if everything == "qat":
         prepared = xnnquant.prepare_qat(model, samples[0], quantizer, dynamic_shapes=shapes)
         xnnquant.freeze_batch_norm(prepared)  # one step's own statistics would give ranges for another network
-        first_state = {name: tensor.clone() for name, tensor in prepared.named_buffers() if name.endswith(STATE)}
+        first_state = {
+            name: tensor.clone()
+            for name, tensor in prepared.named_buffers(remove_duplicate=False)
+            if name.endswith(STATE)
+        }
         calibrate(prepared.train(), *samples).load_state_dict(first_state, strict=False)
         result = xnnquant.convert(prepared)
     else:
@@ -72,7 +76,7 @@ def plugin_flow(model, samples, shapes, quantizer, everything):
     graph, other = (exported(copy.deepcopy(model), samples[0], dynamic_shapes=shapes) for _ in range(2))
     prepare = xnnquant.prepare_qat_pt2e if everything == "qat" else xnnquant.prepare_pt2e
     prepared = calibrate(prepare(graph, quantizer), *samples)
-    first_state = {name: tensor for name, tensor in other.named_buffers() if name.endswith(STATE)}
+    first_state = {name: tensor for name, tensor in other.named_buffers(remove_duplicate=False) if name.endswith(STATE)}
     prepared.load_state_dict(first_state, strict=False)  # QAT would keep what training left
     converted = convert_pt2e(prepared)
     decisions = [decision for _, decision in decided_nodes(converted)]
@@ -325,6 +329,45 @@ FOUND = {
         "also_returns": 1,
     },
     "a split along a variable batch": {"steps": [("cat batch", 1, None)], "twist": "variable batch"},
+    "a reshape that cuts a variable size across axes": {
+        "shape": (2, 4, 4, 6),
+        "steps": [("shuffle", 0, None)],
+        "twist": "variable sizes",
+        "ending": "best rows",
+    },
+    "a batch norm in a QAT graph that all stays float": {
+        "everything": "qat",
+        "steps": [("conv norm", 0, "dynamic")],
+        "vetoed": "conv2d",
+    },
+    "QAT of an LSTM of variable batch": {
+        "flow": "own",
+        "everything": "qat",
+        "steps": [("lstm", 0, None)],
+        "shape": (2, 1, 2, 2),
+        "twist": "variable batch",
+    },
+    "QAT of an LSTM of variable batch and length": {
+        "flow": "own",
+        "everything": "qat",
+        "steps": [("lstm", 0, None)],
+        "shape": (2, 1, 4, 4),
+        "twist": "variable image",
+    },
+    "an offset after an LSTM": {"everything": "static", "steps": [("lstm", 0, None)], "ending": "offset"},
+    "a float16 product of int8 tensors": {
+        "flow": "own",
+        "everything": "float16",
+        "shape": (2, 4, 1, 2),
+        "steps": [
+            ("same", 2, "per tensor"),
+            ("scaled", 0, "per tensor"),
+            ("gelu", 3, None),
+            ("softmax", 3, "dynamic"),
+            ("attention", 3, None),
+        ],
+    },
+    "a picture of a few neighbouring levels": {"flow": "own", **draw(1801)},
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

@@ -65,8 +65,8 @@ _MOVED_MODULES = {
     "xnnquant.training": "xnnquant.annotation",
 }
 # A QAT checkpoint's version gives the form of its graph. An even one has a start, and the form of an odd one.
-_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5, 7: 7, 8: 7, 9: 9, 10: 9}
-_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6, 7: 8, 9: 10}  # for each form
+_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5, 7: 7, 8: 7, 9: 9, 10: 9, 11: 11, 12: 11}
+_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6, 7: 8, 9: 10, 11: 12}  # for each form
 
 
 def spec_of_a_moved_module(name: str) -> importlib.machinery.ModuleSpec | None:
@@ -118,6 +118,8 @@ def version_of(form: int, *, has_start: bool) -> int:
 
 def select_as_trained(graph: GraphModule, form: int) -> None:
     """Before the selectors, keep the names and the int8 operators that a checkpoint of this form has ranges for."""
+    if form <= 10:
+        graph.meta[marks.DECODING_ENDS_AT_TUPLES] = True
     if form <= 8:
         graph.meta[marks.FEWER_REWRITES] = True
     if form <= 6:

@@ -12,6 +12,7 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 
 import xnnquant
 from tests.kit import OneInputNet, assert_same_state, everywhere, precisions, sqnr
+from tests.qat.test_forms import ranked_boxes
 from xnnquant import XnnquantWarning, get_symmetric_quantization_config
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -152,6 +153,16 @@ def test_a_checkpoint_has_only_the_rewrites_that_it_was_saved_with():
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(), nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"))
     quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True, is_qat=True))
     prepared = prepare_qat_pt2e(torch.export.export(model, (inputs,)).module(), quantizer)
+    assert saved.keys() != prepared.state_dict().keys()
+    prepared.load_state_dict(saved)
+    assert_same_state(prepared, saved)
+    assert sqnr(deployed, converted(prepared)(inputs)) > 80
+
+
+def test_a_checkpoint_decodes_after_a_sort_as_it_was_saved():
+    saved, inputs, deployed = stored("qat-with-a-sort")
+    quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True, is_qat=True))
+    prepared = prepare_qat_pt2e(torch.export.export(ranked_boxes(), (inputs,)).module(), quantizer)
     assert saved.keys() != prepared.state_dict().keys()
     prepared.load_state_dict(saved)
     assert_same_state(prepared, saved)

@@ -102,10 +102,10 @@ def test_a_checkpoint_keeps_its_names_and_decodes_boxes_as_it_trained_them(name,
     assert sqnr(deployed, converted(*inputs)) > 80
 
 
-def assert_deploys_as_saved(model, name, operator, count):
+def assert_deploys_as_saved(model, name, operator, count, quantizer=None):
     saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
     inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
-    prepared = xnnquant.prepare_qat(model, inputs)
+    prepared = xnnquant.prepare_qat(model, inputs, quantizer)
     prepared.load_state_dict(saved)
     assert_same_state(prepared, saved)
     result = xnnquant.convert(prepared)
@@ -131,3 +131,14 @@ def mirrored():
 @pytest.mark.parametrize(("name", "cats"), [("v7-with-padding", 0), ("v8-with-padding", 0), ("v9", 2), ("v10", 2)])
 def test_a_checkpoint_has_only_the_rewrites_that_it_was_trained_with(name, cats):
     assert_deploys_as_saved(mirrored(), name, torch.ops.aten.cat.default, cats)
+
+
+def ranked_boxes():
+    """It decodes what an operator with two results has given."""
+    return Net(lambda m, x: m.head(x).sort(1).values + m.grid, head=conv(2, 2, 1), grid=torch.arange(4.0) * 8)
+
+
+@pytest.mark.parametrize(("name", "roundings"), [("v9-with-a-sort", 5), ("v11", 2), ("v12", 2)])
+def test_a_checkpoint_decodes_after_a_sort_as_it_was_trained_to(name, roundings):
+    dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
+    assert_deploys_as_saved(ranked_boxes(), name, dequantize, roundings, everywhere(STATIC))

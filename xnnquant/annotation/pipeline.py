@@ -257,6 +257,7 @@ def annotate(graph: GraphModule, placement: Placement, converter: GraphEdit) -> 
     if not placement.fake_quants():
         if graph.meta.get(marks.USER_LOWERS):  # torchao will call no later hook
             convert_float_graph(graph, user_lowers=True)
+            modes.shield_modes(graph)  # or prepare_qat_pt2e would have each batch norm train
         graph.recompile()
         return
     _move_to_weight_edges(graph, placement)

@@ -1,8 +1,8 @@
 """Loading a prepared graph's `state_dict` that an earlier release saved, in the plugin flow.
 
 torchao numbers the fake quantizers in order, so such a checkpoint fits only the plan it was saved with. Earlier plans
-lack rewrites that came later. The first also decoded a detector's boxes in int8, computed rows that nothing reads, and
-had export's names for the layers.
+decoded a detector's boxes in int8 after a split, and the first two lack rewrites that came later. The first decoded all
+boxes in int8, computed rows that nothing reads, and had export's names for the layers.
 A graph that is given a checkpoint of a plan that it does not have is first prepared again, in place, with that plan.
 """
 
@@ -24,9 +24,10 @@ from xnnquant.graph.tracing import exclusively
 
 Plan = tuple[str, ...]  # the marks that are set on the whole graph
 
-_SECOND_PLAN: Plan = (marks.FEWER_REWRITES,)
+_THIRD_PLAN: Plan = (marks.DECODING_ENDS_AT_TUPLES,)
+_SECOND_PLAN: Plan = (*_THIRD_PLAN, marks.FEWER_REWRITES)
 _FIRST_PLAN: Plan = (*_SECOND_PLAN, marks.INT8_DECODING, marks.ALL_ROWS, marks.EXPORTED_NAMES)
-_PLANS: tuple[Plan, ...] = ((), _SECOND_PLAN, _FIRST_PLAN)  # the newest first
+_PLANS: tuple[Plan, ...] = ((), _THIRD_PLAN, _SECOND_PLAN, _FIRST_PLAN)  # the newest first
 _OBSERVER = "activation_post_process_"  # how torchao's name for each one begins
 
 Prepare = Callable[[GraphModule], GraphModule]

@@ -108,6 +108,13 @@ def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def before_observers(node: Node) -> Node:
+    """The tensor that this one is a rounding of. An observer's call has no shape of its own."""
+    while node.op == "call_module" and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
 def tensor_inputs(node: Node) -> list[Node]:
     return [source for source in node.all_input_nodes if is_tensor(source)]
 

@@ -121,6 +121,7 @@ class Unrolled:
     choice: Choice
     constants: Collection[int]  # the positions of the operands that are
     sites: Mapping[Role, list[Site]]
+    is_a_loop: bool = False  # in the program, whose body then stays float
     known: dict[str, tuple[Formula, Any] | None] = field(default_factory=dict)
 
     def __call__(self, call: TorchCall, run: Run) -> Any:
@@ -150,9 +151,8 @@ class Unrolled:
         for node in graph.graph.nodes:
             node.meta[marks.CHOICE], node.meta[marks.COUNTERPART] = self.choice, 0
         rewrite(graph, trainable=True)
-        found = by_role(
-            node for node in graph.graph.nodes if node.op == "call_function" and not marks.is_constant(node)
-        )
+        computed = [node for node in graph.graph.nodes if node.op == "call_function" and not marks.is_constant(node)]
+        found = by_role(node for node in computed if not (self.is_a_loop and marks.IN_A_STEP in node.meta))
         if any(weight is not None and (target, weight) not in found for target, weight in self.sites):
             return None
         sites = {

@@ -12,10 +12,12 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.norm_factor import factor_cancels
 from xnnquant.annotation.observers.fake_quant import DynamicFakeQuant, FakeQuant, PassThroughFakeQuant, WeightFakeQuant
+from xnnquant.annotation.planning.automatic import dynamic_choice
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks, origins
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.control_flow import SCAN
 from xnnquant.graph.layers import BAGS, any_weight_of
 from xnnquant.graph.nodes import (
     aten,
@@ -323,7 +325,9 @@ class _Siter:
         roles = {role: [sites[node] for node in found] for role, found in by_role(nodes).items()}
         needed = {role: found for role, found in roles.items() if any(site != Site() for site in found)}
         name = origins.module_path(nodes[0]) or type(self.model).__name__
-        return Unrolled(name, choice_of(nodes[0]), constants, needed)
+        # Variable sizes have a recurrent layer written out under any config, and one call's sizes only a dynamic one.
+        choice = dynamic_choice() if marks.NO_RANGE in nodes[0].meta else choice_of(nodes[0])
+        return Unrolled(name, choice, constants, needed, is_a_loop=any(calls(node, SCAN) for node in nodes))
 
     def of_node(self, node: Node) -> Site:
         site = Site(results=self.result_steps(node))

@@ -83,6 +83,9 @@ class LeanXnnpackBackend(BackendDetails):
         name_variable_slices(transformed)
         count = len(transformed.graph.nodes)
         apply_addmm_mm_to_linear_transform(transformed.graph)  # which also drops dead code, and views around a linear
+        results = inputs_among(transformed.graph.output_node().args)
+        for spec, result in zip(transformed.graph_signature.output_specs, results, strict=True):
+            spec.arg.name = result.name
         if len(transformed.graph.nodes) != count or any(map(is_needed, _LEAVE_OLD_VALUES)):
             transformed = executorch_private.traced_again(transformed)
         return serialize(transformed)

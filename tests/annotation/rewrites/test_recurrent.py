@@ -20,6 +20,7 @@ from tests.kit import (
     least_sqnr,
     lower,
     precisions,
+    sqnr,
 )
 from xnnquant.capture import recurrent_layers
 from xnnquant.runtime.summary import summarize
@@ -117,6 +118,14 @@ def test_qat_trains_at_any_length():
     prepared(*samples[1])[0].sum().backward()
     assert prepared.get_parameter("rnn.weight_hh_l0").grad.any()
     assert least_sqnr(model, xnnquant.convert(prepared.eval()).to_pte(), samples) > 33
+
+
+@pytest.mark.parametrize("chosen", [STATIC, DYNAMIC])
+def test_qat_rounds_each_direction_of_a_loop_as_the_program_does(chosen):
+    model, samples = whole(nn.GRU(16, 16, bidirectional=True)), sequences(5)
+    prepared = xnnquant.prepare_qat(model, samples[0], everywhere(chosen), dynamic_shapes=up_to(20))
+    calibrate(prepared.train(), *samples).eval()
+    assert sqnr(prepared(*samples[0])[0], xnnquant.convert(prepared).module(*samples[0])[0]) > 80
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from xnnquant.annotation.rewrites import rewrite_float_operators
 from xnnquant.annotation.rewrites.branches import select_by_where
 from xnnquant.annotation.rewrites.movement import copy_permutes, split_under_a_fixed_batch
 from xnnquant.annotation.rewrites.no_ops import copy_twins_outside
+from xnnquant.annotation.rewrites.reshapes import flatten_before_tangled_reshapes
 from xnnquant.graph import attributes
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
@@ -77,6 +78,7 @@ def convert_float_graph(module: GraphModule, *, user_lowers: bool) -> None:
 def _guard_the_runtime(module: GraphModule, *, user_lowers: bool) -> None:
     """The last guards, which a graph needs whatever its precisions are."""
     copy_twins_outside(module)
+    flatten_before_tangled_reshapes(module)
     leave_channels_last(module)
     if user_lowers:
         start_from_first_state(module)

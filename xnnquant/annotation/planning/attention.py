@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from xnnquant.graph import marks
 from xnnquant.graph.attention import Attention, attention_of
-from xnnquant.graph.nodes import has_fixed_sizes, operand, shape
+from xnnquant.graph.nodes import before_observers, has_fixed_sizes, operand, shape
 from xnnquant.graph.torch_private import size_range
 
 # Arm adds a product's terms in float16, and loses those that are below 2^-11 of the sum so far. On Whisper's 1,500
@@ -47,7 +47,7 @@ def _obstacle(attention: Attention, node: Node) -> str | None:
 
 def most_terms(product: Node) -> float:
     """The most that a `bmm` adds up for one element of its result."""
-    terms = shape(operand(product))[-1]
+    terms = shape(before_observers(operand(product)))[-1]
     if isinstance(terms, int):
         return terms
     _, most = size_range(terms, terms.node.expr)
@@ -56,6 +56,6 @@ def most_terms(product: Node) -> float:
 
 def chunk_count(product: Node) -> int:
     """How many parts a `bmm` in float16 sums on their own. The delegate slices only tensors of fixed sizes."""
-    if not all(map(has_fixed_sizes, product.all_input_nodes)):
+    if not all(has_fixed_sizes(before_observers(source)) for source in product.all_input_nodes):
         return 1
     return max(round(most_terms(product) / _TERMS_IN_A_CHUNK), 1)

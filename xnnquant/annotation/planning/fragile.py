@@ -1,6 +1,7 @@
 """What int8 would ruin, as far as the graph's structure and constants show it."""
 
 import math
+from collections.abc import Callable
 
 from torch.fx import GraphModule, Node
 
@@ -10,8 +11,20 @@ from xnnquant.graph import marks
 from xnnquant.graph.closeness import MASK_MAGNITUDE
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import weight_of
-from xnnquant.graph.nodes import aten, calls, inputs_among, is_float32, is_tensor, operand, operator_name, tensor_inputs
+from xnnquant.graph.nodes import (
+    aten,
+    calls,
+    inputs_among,
+    is_float32,
+    is_tensor,
+    operand,
+    operator_name,
+    tensor_inputs,
+    value,
+)
 from xnnquant.graph.torch_private import pytree
+
+_Sources = Callable[[Node], list[Node]]
 
 _COORDINATE_MAGNITUDE = 8
 
@@ -38,11 +51,9 @@ def find_fragile(module: GraphModule) -> dict[Node, str]:
         for source in node.all_input_nodes
         if marks.is_constant(source) and is_float32(source) and source.meta["val"].numel()
     }
-    learned: set[Node] = set()  # all that some layer's result flows into
-    for node in nodes:
-        if weight_of(node) or calls(node, aten.bmm.default) or not learned.isdisjoint(tensor_inputs(node)):
-            learned.add(node)
-    decoding = set() if module.meta.get(marks.INT8_DECODING) else _decoding(nodes, learned)
+    learned = _learned(nodes, tensor_inputs)
+    sources_of = tensor_inputs if module.meta.get(marks.DECODING_ENDS_AT_TUPLES) else _data_inputs
+    decoding = set() if module.meta.get(marks.INT8_DECODING) else _decoding(nodes, sources_of)
     found = {
         "it decodes the last layers' results, which costs little in float": decoding,
         "it mixes bounded scores with much larger values": _mixed_joins(nodes, magnitudes),
@@ -53,6 +64,20 @@ def find_fragile(module: GraphModule) -> dict[Node, str]:
         "it holds or applies a mask": _masks(nodes, magnitudes, learned),
     }
     return {node: reason for reason, members in found.items() for node in members}
+
+
+def _data_inputs(node: Node) -> list[Node]:
+    """Its tensors, also those that come several at once, as from a split or an LSTM."""
+    return [source for source in node.all_input_nodes if is_tensor(source) or isinstance(value(source), list | tuple)]
+
+
+def _learned(nodes: list[Node], sources_of: _Sources) -> set[Node]:
+    """All that some layer's result flows into."""
+    learned: set[Node] = set()
+    for node in nodes:
+        if weight_of(node) or calls(node, aten.bmm.default) or not learned.isdisjoint(sources_of(node)):
+            learned.add(node)
+    return learned
 
 
 def _name(node: Node) -> str:
@@ -173,7 +198,7 @@ def _peaks(nodes: list[Node]) -> set[Node]:
     return light | {source for node in light for source in tensor_inputs(node) if weight_of(source)}
 
 
-def _decoding(nodes: list[Node], learned: set[Node]) -> set[Node]:
+def _decoding(nodes: list[Node], sources_of: _Sources) -> set[Node]:
     """All around the arithmetic that takes the last layers' results to other units, as to pixels on a grid of anchors.
 
     Each int8 result on that way would have 256 values for the whole picture.
@@ -181,12 +206,13 @@ def _decoding(nodes: list[Node], learned: set[Node]) -> set[Node]:
     products = {node for node in nodes if weight_of(node) or calls(node, aten.bmm.default)}
     inner = _upstream(nodes, products, set(nodes))
     read = inner | {source for node in inner for source in tensor_inputs(node)}
+    learned = _learned(nodes, sources_of)
     tail = learned - inner
     decoded: set[Node] = set()
     for node in nodes:
         if node not in tail:
             continue
-        sources = tensor_inputs(node)
+        sources = sources_of(node)
         # A residual sum or a gate combines only what layers compute or read.
         has_other_operand = any(marks.is_constant(each) or not (each in learned or each in read) for each in sources)
         is_arithmetic = operator_name(node.meta.get(marks.OPERATOR, node.target)) in _ARITHMETIC

@@ -7,6 +7,7 @@ ExecuTorch's partitioner never looks into a loop, so in the plugin flow a short 
 unrolled up to its bound, on sequences that repeat their last step. The results are those of the first T steps.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -226,17 +227,20 @@ def _with_results_of_fixed_sizes(emit: Builder, loop: Loop, write: Callable[[Bui
     results = results_of(loop.body)
     lengths = _variable_sizes(emit, loop)
     crops = []
+    # Each once, since a scan refuses one tensor for two operands, and later passes would merge two that are equal.
+    padding = functools.cache(lambda length: loop.add_other(padding_positions(emit, length)))
+    unpadded = functools.cache(lambda length: loop.add_other(emit(aten.arange.default, length)))
     for index in range(len(results)):
         for dim, size in enumerate(shape(results[index])):
             if str(size) not in lengths or not bound_of(size):
                 continue
             length = lengths[str(size)]
-            positions = loop.add_other(padding_positions(emit, length))
+            positions = padding(length)
             results[index] = Builder(loop.body, output)(aten.index_select.default, results[index], dim, positions)
             output.args = (list(results),)
             is_carry = index < len(loop.carries)
             if is_carry:
-                _pad_carry(emit, loop, index, dim, length)
+                _pad_carry(emit, loop, index, dim, unpadded(length))
                 results = results_of(loop.body)
             crops.append((index, dim if is_carry else dim + 1, length))
     written = write(emit, loop)
@@ -251,9 +255,9 @@ def _variable_sizes(emit: Builder, loop: Loop) -> dict[str, Node]:
     return {str(value(size)): size for each in operands for size in emit.sizes(each) if isinstance(size, Node)}
 
 
-def _pad_carry(emit: Builder, loop: Loop, index: int, dim: int, length: Node) -> None:
+def _pad_carry(emit: Builder, loop: Loop, index: int, dim: int, positions: Node) -> None:
+    """The body crops it to these `positions`, which are one of its inputs."""
     loop.carries[index] = pad_to_bound(emit, loop.carries[index], dim)
-    positions = loop.add_other(emit(aten.arange.default, length))
     carry = loop.inputs[index]
     carry.meta["val"] = value(loop.carries[index])
     cropped = Builder(loop.body, loop.inputs[-1].next)(aten.index_select.default, carry, dim, positions)

@@ -32,13 +32,19 @@ class _Recurrence(NamedTuple):
     projection: Node | None
 
     def from_state(self, emit: Builder, state: State) -> Node:
-        return emit(aten.linear.default, state[0], self.weight, self.bias)
+        return _linear_of_a_step(emit, state[0], self.weight, self.bias)
 
     def advance(self, emit: Builder, from_input: Node, from_state: Node, state: State) -> State:
         state = self.step(emit, from_input, from_state, state)
         if self.projection:
-            state[0] = emit(aten.linear.default, state[0], self.projection)
+            state[0] = _linear_of_a_step(emit, state[0], self.projection)
         return state
+
+
+def _linear_of_a_step(emit: Builder, *operands: Node | None) -> Node:
+    linear = emit(aten.linear.default, *operands)
+    linear.meta[marks.IN_A_STEP] = True
+    return linear
 
 
 def unroll_recurrent_layers(module: GraphModule, *, trainable: bool = False) -> None:

@@ -14,7 +14,18 @@ from xnnquant.annotation.rewrites.movement import permutation
 from xnnquant.graph import marks
 from xnnquant.graph.editing import Builder, can_reshape_to, computed_calls, is_editable
 from xnnquant.graph.marks import runs_half
-from xnnquant.graph.nodes import aten, calls, is_float32, operand, rank, same_sizes, shape, sole_user
+from xnnquant.graph.nodes import (
+    arguments,
+    aten,
+    calls,
+    is_float32,
+    is_tensor,
+    operand,
+    rank,
+    same_sizes,
+    shape,
+    sole_user,
+)
 from xnnquant.graph.quantized import is_quantization
 
 _MOST_AXES = 6  # of a tensor in the delegate
@@ -30,6 +41,14 @@ def merge_reshapes(module: GraphModule) -> None:
         elif _goes_with(source, aten.permute.default, node) and _goes_with(operand(source), aten.reshape.default, node):
             _reshape_before_permute(Builder(module, node), node, source)
     module.graph.eliminate_dead_code()
+
+
+def flatten_before_tangled_reshapes(module: GraphModule) -> None:
+    """Where a variable size is cut across axes, tracing turns a fixed size into a formula that holds only for some."""
+    for node in filter(is_tensor, computed_calls(module, aten.reshape.default)):
+        pairs = zip(arguments(node)["shape"], shape(node), strict=True)
+        if any(isinstance(wanted, int) and wanted > 0 and not isinstance(traced, int) for wanted, traced in pairs):
+            node.update_arg(0, Builder(module, node)(aten.reshape.default, operand(node), [-1]))
 
 
 def _is_beside_int8(node: Node) -> bool:

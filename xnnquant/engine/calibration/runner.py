@@ -11,12 +11,11 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.observers.fake_quant import WeightFakeQuant, fake_quant_at
 from xnnquant.engine.calibration.dataset import CPU, Sample
-from xnnquant.engine.measure.forms import before_observers
 from xnnquant.errors import CalibrationError, summary
 from xnnquant.graph import attributes
 from xnnquant.graph.control_flow import IdleBranches
 from xnnquant.graph.marks import runs_half
-from xnnquant.graph.nodes import is_tensor, operand, value, written_inputs
+from xnnquant.graph.nodes import before_observers, is_tensor, operand, value, written_inputs
 from xnnquant.graph.quantized import lean
 from xnnquant.graph.running import Compute, Values, last_reads, run_nodes
 from xnnquant.graph.shortcuts import attention_functions, conv_functions

@@ -18,10 +18,11 @@ from xnnquant.engine.calibration import runner
 from xnnquant.engine.calibration.dataset import Sample
 from xnnquant.engine.calibration.runner import Runner
 from xnnquant.engine.measure import answers
-from xnnquant.engine.measure.forms import Flow, before_observers, cuts_of
+from xnnquant.engine.measure.forms import Flow, cuts_of
 from xnnquant.engine.measure.values import AMPLE_VALUES, Reading
 from xnnquant.errors import FileFormatError, summary, warn
 from xnnquant.graph import scratch
+from xnnquant.graph.nodes import before_observers
 from xnnquant.graph.tracing import same_random_numbers
 
 _FEW_VALUES = 256  # an answer with more has enough of each channel, or too many channels to tell apart

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from torch.fx import GraphModule, Node
 
-from xnnquant.engine.measure.forms import Flow, before_observers, is_float
+from xnnquant.engine.measure.forms import Flow, is_float
 from xnnquant.graph import attributes, marks
-from xnnquant.graph.nodes import inputs_among, is_size, operand
+from xnnquant.graph.nodes import before_observers, inputs_among, is_size, operand
 
 
 def returned(graph: GraphModule) -> list[Node]:

@@ -45,6 +45,8 @@ def ruin(error: OutputError, rivals: Rivals, subsets: Sequence[Sequence[int]] = 
         return f"no label in common with the model in {error.name!r}"
     if error.scores and _sure_scores_are_lost(error) and not error.form.is_random:
         return f"{error.scores} in {error.name!r}"
+    if _is_flat_and_within_a_level(error):
+        return None
     for calls in (error.calls, *subsets):
         some = error.among(set(calls))
         for index, part in enumerate(some.parts):
@@ -53,6 +55,13 @@ def ruin(error: OutputError, rivals: Rivals, subsets: Sequence[Sequence[int]] = 
             if not (error.form.follows_a_choice and _is_from_near_ties(some, index, rivals())):
                 return f"{part.sqnr:.1f} dB against the model in {error.name + part.name!r}"
     return None
+
+
+def _is_flat_and_within_a_level(error: OutputError) -> bool:
+    """A picture of a few neighbouring levels has no more signal than its own rounding, which any error tips."""
+    if not (error.form.is_rounded and error.reading and error.reading.has_offsets):
+        return False
+    return all(bool((expected - actual).abs().max() <= 1) for expected, actual in error.pairs.values())
 
 
 def _is_short(count: int, wanted: int) -> bool:

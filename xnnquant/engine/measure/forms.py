@@ -14,7 +14,16 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import is_inexact
-from xnnquant.graph.nodes import arguments, inputs_among, is_size, is_tensor, operand, operator_name, value
+from xnnquant.graph.nodes import (
+    arguments,
+    before_observers,
+    inputs_among,
+    is_size,
+    is_tensor,
+    operand,
+    operator_name,
+    value,
+)
 from xnnquant.graph.torch_private import pytree
 
 _RANKINGS = {"topk", "sort", "argsort"}
@@ -150,12 +159,6 @@ class Flow:
 
 def _name(node: Node) -> str:
     return operator_name(node.target) if node.op == "call_function" else ""
-
-
-def before_observers(node: Node) -> Node:
-    while node.op == "call_module" and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _tensors(node: Node) -> list[Tensor]:

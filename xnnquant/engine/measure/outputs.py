@@ -44,8 +44,10 @@ class ModelOutput:
 
 
 def _is_label(form: Form, answers: Sequence[Tensor]) -> bool:
-    if form.is_rounded:  # with only two values, it is a mask
-        return len(torch.cat([as_numbers(answer).unique() for answer in answers]).unique()) <= 2
+    if form.is_rounded:  # with only two values it is a mask, unless they are neighbours among a picture's levels
+        values = torch.cat([as_numbers(answer).unique() for answer in answers]).unique()
+        is_flat = len(values) > 0 and values.min() > 1 and values.max() - values.min() <= 1
+        return len(values) <= 2 and not is_flat
     return form.is_label or not is_inexact(answers[0])
 
 

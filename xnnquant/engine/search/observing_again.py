@@ -12,9 +12,9 @@ from xnnquant.engine.algorithms.structure.channels import add_to_bias
 from xnnquant.engine.calibration.dataset import Dataset
 from xnnquant.engine.calibration.observing import observe
 from xnnquant.engine.calibration.quantized_layers import QuantizedLayer, quantized_layers
-from xnnquant.engine.measure.forms import before_observers
 from xnnquant.graph.attributes import copy_graph
 from xnnquant.graph.constants import evaluate
+from xnnquant.graph.nodes import before_observers
 
 
 def static_ranges(observed: GraphModule, *, with_moved: bool = False) -> dict[str, ActivationFakeQuant]:
