@@ -354,6 +354,7 @@ FOUND = {
         "shape": (2, 1, 4, 4),
         "twist": "variable image",
     },
+    "a ReLU that lets nothing through": draw(3218),
     "an offset after an LSTM": {"everything": "static", "steps": [("lstm", 0, None)], "ending": "offset"},
     "a float16 product of int8 tensors": {
         "flow": "own",

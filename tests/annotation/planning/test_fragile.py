@@ -5,8 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import xnnquant
-from tests.kit import STATIC, Net, conv, everywhere, exported, images, plugin_convert, precisions, sqnr, tokens
+from tests.kit import STATIC, Net, conv, deploy, everywhere, exported, images, plugin_convert, precisions, sqnr, tokens
 from xnnquant import ConfigError
+from xnnquant.config.recovery import PLAIN_ROUNDING
 from xnnquant.errors import quietly
 
 
@@ -103,3 +104,18 @@ def test_the_peaks_of_a_heat_map_are_not_tied():
     assert list(result.weights) == ["first.weight"]
     wanted, found = (sum(int((run(*each) > 0).sum()) for each in smooth) for run in (model, result.module))
     assert found < 1.15 * wanted
+
+
+@pytest.mark.parametrize(("is_read_again", "precision"), [(True, "float"), (False, "static int8")])
+def test_a_cat_before_a_layer_keeps_its_scale_from_a_small_operands_other_readers(is_read_again, precision):
+    def forward(m, x):
+        small = m.small(x)
+        joined = m.last(torch.cat([F.max_pool2d(small, 3, 1, 1), m.large(x)], 1))
+        return joined, m.other(small if is_read_again else x)
+
+    model, inputs = Net(forward, small=conv(), large=conv(), last=conv(8), other=conv()), images()
+    model.large.weight.data *= 100
+    quantizer = everywhere(STATIC, recovery=PLAIN_ROUNDING)
+    outcome = deploy("plugin", model, inputs, quantizer)
+    assert precisions(outcome.graph)["cat"] == precision
+    assert outcome.sqnr > 30

@@ -1,6 +1,8 @@
 """The last check: an operator whose range would wipe out one of its operands goes back to float."""
 
 import dataclasses
+import functools
+from collections import Counter
 
 from torch.fx import GraphModule, Node
 
@@ -34,7 +36,8 @@ def require_ranges(wiring: Wiring, followers: set[ActivationFakeQuant]) -> None:
 
 def harmed_operators(module: GraphModule, wiring: Wiring) -> dict[Node, str]:
     """Each with the reason."""
-    spans: dict[ActivationFakeQuant, float] = {}
+    span = functools.cache(_span)
+    shared = _with_several_readers(module, wiring)
     undone: dict[Node, str] = {}
     quantized_anyway = read_whole_by_layers(module)
     for node, decision in decided_nodes(module):
@@ -45,13 +48,28 @@ def harmed_operators(module: GraphModule, wiring: Wiring) -> dict[Node, str]:
         reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
         if any(fake_quant.has_data and not fake_quant.has_range for fake_quant in (*inputs, output) if fake_quant):
             reason = f"{decision.name} saw infinite values"
-        elif not reason and node.target in _WIDEST and chain[-1] not in quantized_anyway:
-            widths = [width for fake_quant in inputs if (width := spans.setdefault(fake_quant, _span(fake_quant)))]
-            if widths and max(widths) > _WIDEST[node.target] * min(widths):
-                reason = f"the operands of {decision.name} differ {max(widths) / min(widths):.0f}-fold in range"
+        elif not reason and node.target in _WIDEST:
+            at_stake = inputs
+            if chain[-1] in quantized_anyway:  # then a cat still gives its scale to an operand's other readers
+                at_stake = [each for each in inputs if each in shared and node.target == aten.cat.default]
+            narrowest = min(filter(None, map(span, at_stake)), default=None)
+            ratio = max(map(span, inputs)) / narrowest if narrowest else 1
+            if ratio > _WIDEST[node.target]:
+                reason = f"the operands of {decision.name} differ {ratio:.0f}-fold in range"
         if reason:
             undone.update(dict.fromkeys(chain, reason))
     return undone
+
+
+def _with_several_readers(module: GraphModule, wiring: Wiring) -> set[ActivationFakeQuant]:
+    """Also those that only hand on the scale of such a fake quantizer."""
+    readers = Counter(fake_quant for node in wiring.reads for fake_quant in set(wiring.inputs_of(node)))
+    shared = {fake_quant for fake_quant, count in readers.items() if count > 1}
+    for node in module.graph.nodes:
+        output = wiring.output_of(node)
+        if isinstance(output, PassThroughFakeQuant) and not shared.isdisjoint(wiring.inputs_of(node)):
+            shared.add(output)
+    return shared
 
 
 def return_to_float(module: GraphModule, wiring: Wiring) -> None:

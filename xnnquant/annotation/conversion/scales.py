@@ -22,6 +22,8 @@ from xnnquant.graph.nodes import aten, operand
 # XNNPACK needs each requantization factor below 2^8. The margin absorbs float32 rounding.
 _LARGEST_RATIO = 2.0**7
 _SMALLEST_RATIO = 2.0**-9
+# Before a ReLU that lets nothing through, a scaled sum may pass int32's least value, and then wraps around on x86.
+_RATIO_FOR_A_DEAD_RESULT = 0.5
 # Leaves half of int32 for the sum of products. Some 4-bit kernels work at 16 times the scale.
 LARGEST_BIAS = {8: 2.0**30, 4: 2.0**26}
 _ROUNDS = 8
@@ -106,7 +108,8 @@ def _limit_layer(
         least = least.max()[None] if grid.axis is None else least
         least = to_power_of_two(least.clamp(min=SMALLEST_SCALE), "ceil" if grid.power_of_two else None)
         steps = scales.weights[layer.node] = steps.maximum(least)
-    return result.raise_to(source.step * float(steps.max()) / _LARGEST_RATIO) or changed
+    ratio = _RATIO_FOR_A_DEAD_RESULT if result.is_dead else _LARGEST_RATIO
+    return result.raise_to(source.step * float(steps.max()) / ratio) or changed
 
 
 def _limit_arithmetic(node: Node, sources: list[Scale], result: Scale, readers: Counter[int]) -> bool:
