@@ -35,6 +35,7 @@ from xnnquant.annotation.conversion.weights import input_grid, integer_bias, wei
 from xnnquant.annotation.observers.fake_quant import WeightFakeQuant
 from xnnquant.annotation.planning.annotation import Placement
 from xnnquant.annotation.planning.decisions import decision_of, scheme_of
+from xnnquant.annotation.rewrites.no_ops import copy_twins_outside
 from xnnquant.capture.exporting import Captured
 from xnnquant.capture.pickling import captured_again
 from xnnquant.capture.signature import Flat, Signature
@@ -215,6 +216,7 @@ def mend(graph: GraphModule, signature: Signature, example: Flat) -> None:
         separate_1d_weights(graph)
         decompose_in_float(graph)
         enter_channels_last_in_float(graph)
+        copy_twins_outside(graph)
         leave_channels_last(graph)
     separate_cache_keys(graph, {}, from_other_programs=False)
     graph.recompile()

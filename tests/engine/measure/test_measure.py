@@ -191,6 +191,15 @@ def test_near_ties_are_no_ruin_and_noise_is(name):
     assert verdict(DECISIONS[name], -6)[0].ruin
 
 
+@pytest.mark.parametrize("spread", [0.1, 0.3], ids=["two levels", "a few levels"])
+def test_a_flat_picture_may_be_off_by_one_level_and_no_more(spread):
+    def flat(level):
+        return lambda y: (level + spread * y.view(-1, 3, 8, 10)).to(torch.uint8)
+
+    assert not verdict(flat(128), other_head=flat(128.4))[0].ruin
+    assert verdict(flat(128), other_head=flat(130))[0].ruin
+
+
 def test_rows_are_matched_and_counted():
     found, _, _ = verdict(detections, 35)
     (output,) = found.outputs

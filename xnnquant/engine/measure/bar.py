@@ -61,7 +61,7 @@ def _is_flat_and_within_a_level(error: OutputError) -> bool:
     """A picture of a few neighbouring levels has no more signal than its own rounding, which any error tips."""
     if not (error.form.is_rounded and error.reading and error.reading.has_offsets):
         return False
-    return all(bool((expected - actual).abs().max() <= 1) for expected, actual in error.pairs.values())
+    return all(bool(((expected - actual).abs() <= 1).all()) for expected, actual in error.pairs.values())
 
 
 def _is_short(count: int, wanted: int) -> bool:
