@@ -1,7 +1,8 @@
 """The noise that each precision of each unit would send to the output, from a few backward passes.
 
 An error e in a tensor whose gradient is g adds (g e)^2. Neighbouring pixels err alike, so a conv's products are summed
-over each channel before they are squared. Bias correction takes a channel's mean error away, so that is left out.
+over each channel before they are squared. A later layer's bias correction takes a channel's mean error away, so that is
+left out.
 """
 
 import heapq
@@ -58,15 +59,17 @@ class _Source:
         sums = (error * gradient).nansum(positions), gradient.sum(positions), error.nanmean(positions)
         self._by_channel.append(torch.stack(sums))
 
-    def total(self) -> float:
+    def total(self, *, is_corrected: bool = True) -> float:
         if not self._by_channel:
             return self._independent
         if len({each.shape[2] for each in self._by_channel}) > 1:  # a variable size is no channel
             return self._independent + sum(float(each[0].square().sum()) for each in self._by_channel)
         effects, gradients, means = torch.cat(self._by_channel, 1)
         plain = effects.square().sum(0)
+        if not is_corrected or len(means) <= 2:
+            return self._independent + float(plain.sum())
         corrected = (effects - gradients * means.mean(0)).square().sum(0)
-        return self._independent + float(plain.fmin(corrected).sum() if len(means) > 2 else plain.sum())
+        return self._independent + float(plain.fmin(corrected).sum())
 
 
 class _Peaks:
@@ -109,6 +112,7 @@ class Noises:
         own = (tensor for unit in self._units if any(map(_is_static, unit.precisions)) for tensor in _rounded(unit))
         self._rounded = list(dict.fromkeys([*own, *crossing]))
         self._maps = _feature_maps(graph)
+        self._after_all_layers = _read_by_no_layer(graph)
         self._sources: dict[Hashable, _Source] = defaultdict(_Source)
         self._peaks: dict[Node, _Peaks] = defaultdict(_Peaks)
         self._weights = WeightNoises(graph, [unit.head for unit in units if _estimated_by_weights(unit)])
@@ -201,7 +205,9 @@ class Noises:
         return noise
 
     def _mean(self, key: Hashable) -> float:
-        return self._sources[key].total() / self.samples if key in self._sources else 0.0
+        if key not in self._sources:
+            return 0.0
+        return self._sources[key].total(is_corrected=key not in self._after_all_layers) / self.samples
 
 
 def _dynamic_schemes(unit: Unit) -> list[Scheme]:
@@ -236,6 +242,15 @@ def _feature_maps(graph: GraphModule) -> set[Node]:
         if keeps_layout and any(source in maps and _rank(source) == _rank(node) for source in node.all_input_nodes):
             maps.add(node)
     return maps
+
+
+def _read_by_no_layer(graph: GraphModule) -> set[Node]:
+    """Not even through other operators. So no bias is left that could take the mean error of their rounding away."""
+    found: set[Node] = set()
+    for node in reversed(graph.graph.nodes):
+        if all(user in found and not Layer.of(user) for user in node.users):
+            found.add(node)
+    return found
 
 
 def _rank(node: Node) -> int:
