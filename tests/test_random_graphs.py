@@ -356,6 +356,7 @@ FOUND = {
     },
     "a ReLU that lets nothing through": draw(3218),
     "steady channels that the last rounding wipes out": {"flow": "own", **draw(4685)},
+    "an einsum whose result is channels-last": draw(4838),
     "an offset after an LSTM": {"everything": "static", "steps": [("lstm", 0, None)], "ending": "offset"},
     "a float16 product of int8 tensors": {
         "flow": "own",

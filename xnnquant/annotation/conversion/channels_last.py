@@ -36,7 +36,7 @@ def leave_channels_last(module: GraphModule) -> None:
     if not starts or not _reaches_a_risk(module, starts):
         return
     for node in starts:
-        if node.op == "call_function":
+        if "memory_format" in node.kwargs:
             node.update_kwarg("memory_format", torch.contiguous_format)
         elif node.op == "get_attr" and marks.is_constant(node):
             _store_as_ordinary(module, node.target)
@@ -45,7 +45,7 @@ def leave_channels_last(module: GraphModule) -> None:
 
 
 def _starts_the_layout(node: Node) -> bool:
-    if node.op in ("placeholder", "get_attr"):
+    if node.op in ("placeholder", "get_attr") or calls(node, aten.einsum.default):  # which returns a permuted view
         return _passes_the_layout_on(node)
     return node.kwargs.get("memory_format") is torch.channels_last
 
@@ -58,10 +58,15 @@ def _passes_the_layout_on(node: Node) -> bool:
     return channel_stride == "1" and row_stride != "1"
 
 
+def _is_ambiguous_input(start: Node) -> bool:
+    """Lowering takes it for an ordinary tensor, and the runtime does not."""
+    return start.op == "placeholder" and not is_channels_last(value(start))
+
+
 def _reaches_a_risk(module: GraphModule, starts: list[Node]) -> bool:
     """It goes by the exported layouts, but for the permutes, which have become copies."""
-    if any(node.op == "placeholder" and not is_channels_last(value(node)) for node in starts):
-        return True  # lowering takes it for an ordinary tensor, and the runtime does not
+    if any(map(_is_ambiguous_input, starts)):
+        return True
     channels_last = set(starts)
     for node in module.graph.nodes:
         if channels_last.isdisjoint(node.all_input_nodes) or calls(node, aten.permute_copy.default):
@@ -106,7 +111,7 @@ def _read_as_ordinary(module: GraphModule, source: Node) -> None:
         return
     emit = Builder(module, readers[0])
     emit.keep_float("a change of layout")
-    if is_float32(source) and is_channels_last(value(source)):
+    if is_float32(source) and not _is_ambiguous_input(source):
         copy = emit(aten.permute_copy.default, source, [0, 1, 2, 3])
     else:
         copy = emit(aten.clone.default, source, memory_format=torch.contiguous_format)
