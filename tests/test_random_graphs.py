@@ -380,6 +380,7 @@ FOUND = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FOUND)
 def test_graphs_that_once_failed(fault):
     graph = dict(FOUND[fault])
