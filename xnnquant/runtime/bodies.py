@@ -5,6 +5,7 @@ each body is lowered as a stretch of the main graph, between two marker operator
 lowering has made of that stretch then moves into a `cond` or a `scan`.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -186,6 +187,31 @@ def copy_results_of_branches(module: GraphModule, copy: Any) -> None:
                 with owner.graph.inserting_after(result):
                     result.replace_all_uses_with(_copy(owner.graph, result, copy), readers.__contains__)
         owner.recompile()
+
+
+def keep_bodies_in_order(module: GraphModule) -> None:
+    """Before 1.6, partitioning sorts a graph by depth, which can put another body between a cond and its copies.
+
+    So each body is given the results of the one before it, as operands that it does not read.
+    """
+    for earlier, later in itertools.pairwise(calls_to(module, COND, SCAN, MAP)):
+        results = list(filter(is_tensor, earlier.users))
+        if earlier.target is COND:
+            results = [copy for result in results for copy in result.users]
+        unread = [result for result in results if result not in later.all_input_nodes and result < later]
+        given: Any = later.args
+        later.args = *given[:-1], (*given[-1], *unread)
+        for reader in given[1:3] if later.target is COND else given[:1]:
+            _add_unread_inputs(attributes.fetch(module, reader.target), unread)
+
+
+def _add_unread_inputs(body: GraphModule, operands: Sequence[Node]) -> None:
+    with body.graph.inserting_before(next(node for node in body.graph.nodes if node.op != "placeholder")):
+        for source in operands:
+            placeholder = body.graph.placeholder("unread")
+            placeholder.target = placeholder.name
+            placeholder.meta["val"] = value(source)
+    body.recompile()
 
 
 def _copy(graph: Graph, tensor: Node, clone: Any) -> Node:

@@ -23,7 +23,8 @@ from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
 from xnnquant.graph.nodes import aten, is_tensor, operand, shape, symbolic_count
 from xnnquant.graph.tracing import exclusively
-from xnnquant.runtime.bodies import copy_results_of_branches
+from xnnquant.runtime.bodies import copy_results_of_branches, keep_bodies_in_order
+from xnnquant.runtime.stack import executorch_at_least
 from xnnquant.runtime.suppression import use_loops
 
 
@@ -85,3 +86,5 @@ def _guard_the_runtime(module: GraphModule, *, user_lowers: bool) -> None:
         use_loops(module)
         split_under_a_fixed_batch(module)
         copy_results_of_branches(module, aten.alias_copy.default)
+        if not executorch_at_least("1.6"):
+            keep_bodies_in_order(module)
