@@ -57,6 +57,14 @@ def computed_calls(module: GraphModule, *targets: object) -> list[Node]:
     return [node for node in editable_calls(module, *targets) if not marks.is_constant(node)]
 
 
+def new_input(body: GraphModule, fake: Any) -> Node:
+    """A placeholder, at the graph's insertion point."""
+    node = body.graph.placeholder("input")
+    node.target = node.name
+    node.meta["val"] = fake
+    return node
+
+
 def tidy(module: GraphModule) -> None:
     module.graph.eliminate_dead_code()
     attributes.drop_unused(module)

@@ -1,6 +1,7 @@
 """Questions about one node of an exported graph."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -106,6 +107,15 @@ def same_sizes(first: tuple[Any, ...], second: tuple[Any, ...]) -> bool:
 
 def sole_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def upstream(nodes: Sequence[Node], ends: Iterable[Node]) -> set[Node]:
+    """The `ends`, and all of these `nodes` that lead to one. `nodes` are in graph order."""
+    reached = set(ends)
+    for node in reversed(nodes):
+        if not reached.isdisjoint(node.users):
+            reached.add(node)
+    return reached
 
 
 def before_observers(node: Node) -> Node:

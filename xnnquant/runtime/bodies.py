@@ -25,6 +25,7 @@ from xnnquant.graph.control_flow import (
     nodes_between,
     replay_loop,
 )
+from xnnquant.graph.editing import new_input
 from xnnquant.graph.nodes import calls_to, is_tensor, operand, value
 
 _LIBRARY = torch.library.Library("xnnquant", "FRAGMENT")
@@ -175,7 +176,7 @@ def close_bodies(module: GraphModule, clone: Any) -> None:
 def copy_results_of_branches(module: GraphModule, copy: Any) -> None:
     """A cond's results stay in its branch's memory, which ExecuTorch gives to every other body of that graph too.
 
-    `copy` is an operator that runs outside the delegate, which could put it off until after another body.
+    The operator `copy` must run outside the delegate. A delegate could put it off until after another body.
     """
     for owner in (module, *attributes.bodies(module)):
         if len(calls_to(owner, COND, SCAN, MAP)) < 2:
@@ -208,9 +209,7 @@ def keep_bodies_in_order(module: GraphModule) -> None:
 def _add_unread_inputs(body: GraphModule, operands: Sequence[Node]) -> None:
     with body.graph.inserting_before(next(node for node in body.graph.nodes if node.op != "placeholder")):
         for source in operands:
-            placeholder = body.graph.placeholder("unread")
-            placeholder.target = placeholder.name
-            placeholder.meta["val"] = value(source)
+            new_input(body, value(source))
     body.recompile()
 
 

@@ -29,7 +29,7 @@ from xnnquant.annotation.rewrites.bounds import crop, pad_to_bound, padding_posi
 from xnnquant.graph import attributes, marks, origins
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.control_flow import MAP, SCAN, record_loop, replay_loop
-from xnnquant.graph.editing import Builder, bypass, editable_calls, fake_mode
+from xnnquant.graph.editing import Builder, bypass, editable_calls, fake_mode, new_input
 from xnnquant.graph.layers import Layer, layers
 from xnnquant.graph.nodes import (
     aten,
@@ -104,13 +104,6 @@ class Loop:
                 if not inputs[position].users and len(operands) > fewest:
                     self.body.graph.erase_node(inputs[position])
                     del operands[position]
-
-
-def new_input(body: GraphModule, fake: Any) -> Node:
-    node = body.graph.placeholder("input")
-    node.target = node.name
-    node.meta["val"] = fake
-    return node
 
 
 def move_constants_in(emit: Builder, loop: Loop) -> None:

@@ -14,7 +14,7 @@ from xnnquant.annotation.rewrites import loops
 from xnnquant.annotation.rewrites.bodies import replace_items
 from xnnquant.config.selectors import choice_of
 from xnnquant.graph import marks
-from xnnquant.graph.editing import Builder, editable_calls
+from xnnquant.graph.editing import Builder, editable_calls, new_input
 from xnnquant.graph.layers import CELLS, RECURRENT, weight_of
 from xnnquant.graph.nodes import arguments, aten, has_fixed_sizes, is_float32, operand, operator_name, shape, value
 
@@ -196,9 +196,9 @@ def _reversed(emit: Builder, sequence: Node) -> Node:
 def _as_loop(recurrence: _Recurrence, projected: Node, state: State) -> loops.Loop:
     body = GraphModule({}, Graph())
     weights = [each for each in recurrence[1:] if isinstance(each, Node)]
-    carries = [loops.new_input(body, value(each)) for each in state]
-    from_input = loops.new_input(body, value(projected).new_empty(shape(projected)[1:]))
-    inputs = {each: loops.new_input(body, value(each)) for each in weights}
+    carries = [new_input(body, value(each)) for each in state]
+    from_input = new_input(body, value(projected).new_empty(shape(projected)[1:]))
+    inputs = {each: new_input(body, value(each)) for each in weights}
     output = body.graph.output([])
     bias = inputs[recurrence.bias] if recurrence.bias else None
     projection = inputs[recurrence.projection] if recurrence.projection else None

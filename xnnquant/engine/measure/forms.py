@@ -22,6 +22,7 @@ from xnnquant.graph.nodes import (
     is_tensor,
     operand,
     operator_name,
+    upstream,
     value,
 )
 from xnnquant.graph.torch_private import pytree
@@ -97,7 +98,7 @@ class Flow:
         layers = [node for node in nodes if any(word in _name(node) for word in _LAYERS)]
         self._nodes = nodes
         self._after_a_layer = _downstream(nodes, layers)
-        self._before_a_layer = _upstream(nodes, layers)
+        self._before_a_layer = upstream(nodes, layers)
         self.choices = [node for node in nodes if node in self._after_a_layer and _is_choice(node)]
         self._after_a_choice = _downstream(nodes, self.choices)
         self._after_a_draw = _downstream(nodes, filter(_is_draw, nodes))
@@ -175,14 +176,6 @@ def _downstream(nodes: Sequence[Node], starts: Iterable[Node]) -> set[Node]:
     reached = set(starts)
     for node in nodes:
         if not is_size(node) and not reached.isdisjoint(node.all_input_nodes):
-            reached.add(node)
-    return reached
-
-
-def _upstream(nodes: Sequence[Node], ends: Iterable[Node]) -> set[Node]:
-    reached = set(ends)
-    for node in reversed(nodes):
-        if not reached.isdisjoint(node.users):
             reached.add(node)
     return reached
 

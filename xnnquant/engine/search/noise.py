@@ -31,7 +31,7 @@ from xnnquant.engine.search.weight_noise import WeightNoises
 from xnnquant.graph import marks
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.layers import Layer
-from xnnquant.graph.nodes import aten, example_shape, is_float32, operand, sole_user, tensor_inputs
+from xnnquant.graph.nodes import aten, example_shape, is_float32, operand, sole_user, tensor_inputs, upstream
 from xnnquant.graph.shortcuts import attention_functions
 
 Ranges = Mapping[str, ActivationFakeQuant]  # by the name of their tensor
@@ -246,11 +246,9 @@ def _feature_maps(graph: GraphModule) -> set[Node]:
 
 def _read_by_no_layer(graph: GraphModule) -> set[Node]:
     """Not even through other operators. So no bias is left that could take the mean error of their rounding away."""
-    found: set[Node] = set()
-    for node in reversed(graph.graph.nodes):
-        if all(user in found and not Layer.of(user) for user in node.users):
-            found.add(node)
-    return found
+    nodes = list(graph.graph.nodes)
+    read = [source for node in nodes if Layer.of(node) for source in node.all_input_nodes]
+    return set(nodes) - upstream(nodes, read)
 
 
 def _rank(node: Node) -> int:
