@@ -72,7 +72,8 @@ def test_the_program_is_right():
 def test_torchaos_misfold_is_refused_where_the_graph_shows_it(name):
     model, inputs = build(SHOWN[name])
     assert accuracy(model, prepare_pt2e(exported(model, inputs), StockQuantizer()), inputs) < 25
-    with pytest.raises(xnnquant.ModelError, match=r"batch norm '(p|q|flat)'.*second.*xnnquant\.prepare_pt2e"):
+    norms = "p|q" if name.startswith("two norms in a row") else "p|flat"
+    with pytest.raises(xnnquant.ModelError, match=rf"batch norm '({norms})'.*second.*xnnquant\.prepare_pt2e"):
         prepare_pt2e(exported(model, inputs), everywhere(STATIC))
 
 
