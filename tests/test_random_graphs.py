@@ -126,7 +126,8 @@ class RoundingEverywhere(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
-        if isinstance(result, torch.Tensor) and result.is_floating_point() and not function.is_view:
+        only_moves = function.is_view or function == torch.ops.aten.constant_pad_nd.default
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and not only_moves:
             add_rounding_noise(result, 256)
         return result
 
@@ -402,6 +403,22 @@ FOUND = {
         "also_returns": 1,
         "twist": "no stem",
         "vetoed": "mul",
+        "ending": "picture",
+    },
+    "sums whose scales are powers of two, which makes exact ties": {
+        "flow": "own",
+        "steps": [("shift", 3, None), ("lstm", 2, "symmetric"), ("again", 1, "symmetric"), ("pool3d", 2, None)],
+        "shape": (1, 4, 4, 2),
+        "everything": "float",
+        "twist": "variable image",
+    },
+    "a small part whose error the one judging sample does not show": {
+        "flow": "own",
+        "steps": [("padded", 3, None), ("root", 0, None), ("fft", 2, None), ("circular", 2, None)],
+        "shape": (2, 4, 4, 6),
+        "everything": "automatic",
+        "also_returns": 2,
+        "twist": "writes its input",
         "ending": "picture",
     },
     "batch norms in one step of QAT": {

@@ -18,7 +18,7 @@ from xnnquant.graph import attributes
 from xnnquant.graph.closeness import MASK_MAGNITUDE, is_inexact
 from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operator_name, written_inputs
-from xnnquant.graph.quantized import QUANTIZE, is_quantization
+from xnnquant.graph.quantized import QUANTIZE, Unit, is_quantization
 from xnnquant.graph.running import Compute, call_operator, run_graph
 from xnnquant.graph.shortcuts import attention_functions
 from xnnquant.graph.torch_private import pytree, schema
@@ -158,6 +158,10 @@ class _Noisy:
         operator: Any = node.target
         if calls(node, *QUANTIZE.values()):
             disturbed = first * (1 + _ROUNDING_NOISE * self._noise(first))
+            if calls(node, QUANTIZE[Unit.TENSOR]):
+                # Scales that are powers of two make many exact ties. An int8 sum rounds those up, and PyTorch to even.
+                step = args[1]
+                disturbed = torch.where((first / step) % 1 == 0.5, first + step / 2, disturbed)
             return call_operator(node, (disturbed, *args[1:]), kwargs)
         result = call_operator(node, args, kwargs)
         name = operator_name(operator)

@@ -276,3 +276,16 @@ def test_the_own_flows_programs_are_safe_beside_any_other(chosen):
     programs = [lower(results[0].module, inputs), results[1].to_pte(), results[2].to_pte()]
     for model, sample, method in zip(models, samples, [*map(LoadedMethod, programs)], strict=True):
         assert sqnr(model(*sample), method(list(sample))[0]) > 33
+
+
+@pytest.mark.parametrize("width", [1, 5])
+@torch.no_grad()
+def test_a_tiny_dynamic_layer_keeps_its_result_beside_one_with_the_same_integers(width):
+    model, inputs = pair(nn.Linear(width, width), scaled, (torch.randn(3, width),))
+    alone = Net(lambda m, x: m.b(x.flip(-1) * 0.5), b=model.b)
+    both, one = (xnnquant.quantize(each.eval(), inputs, quantizer=everywhere(DYNAMIC)) for each in (model, alone))
+    for target in TARGETS:
+        [[_, beside]], [[expected]] = (
+            target.run(each.to_pte(), [Call("forward", list(inputs))]) for each in (both, one)
+        )
+        torch.testing.assert_close(beside, expected)

@@ -77,7 +77,10 @@ def separate_cache_keys(module: GraphModule, exact: Mapping[Node, Tensor], *, fr
         node, weight = packing.node, packing.weight
         if packing.is_dynamic and node not in exact:
             continue
-        if from_other_programs and weight and _needs_spare_channels(packing, weight):
+        meets_another = taken.get(packing.key, packing.contents) != packing.contents
+        would_feel_a_flip = packing.is_dynamic and packing.data.numel() < _WEIGHTS_FOR_A_FLIP
+        takes_a_whole_signature = from_other_programs or (meets_another and would_feel_a_flip)
+        if takes_a_whole_signature and weight and _needs_spare_channels(packing, weight):
             add_spare_channels(module, Layer(node), weight, repr(packing.contents), _SIGNATURE_BITS)
             continue
         # A float layer's key holds all its numbers, and only a transposed conv is packed for its stride.
@@ -172,7 +175,7 @@ def _signed(packing: _Packing, exact: Tensor | None, bits: int, slack: int) -> _
     if not packing.is_dynamic:
         bias, left = _moved_bias(packing, chance, bits, slack)
         packing = replace(packing, bias=bias)
-    most = max(packing.data.numel() // _WEIGHTS_FOR_A_FLIP, packing.is_dynamic) + slack
+    most = packing.data.numel() // _WEIGHTS_FOR_A_FLIP + slack
     if packing.weight is None or exact is None or left <= 0 or not most:
         return packing
     data = _flipped(packing.node, packing.weight, exact, chance, left, most)

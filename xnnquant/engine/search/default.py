@@ -4,6 +4,7 @@ It chooses once before the weights are rounded. If the judging samples then show
 units out of int8, and all the other layers keep their integers.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -108,6 +109,8 @@ class DefaultSearch:
 
     def correct(self, version: Version) -> Version:
         """`version` is what `choose` gave, with its weights rounded."""
+        if self._dataset.covered and len(self._dataset.everything) > 1:
+            version = self._judged_on_all_samples(version)
         for _ in range(_MOST_CORRECTIONS):
             sqnr = version.score.sqnr
             if not sqnr < self._enough_db:
@@ -123,6 +126,16 @@ class DefaultSearch:
             self._chosen = chosen
             version = corrected
         return version
+
+    def _judged_on_all_samples(self, version: Version) -> Version:
+        """There are so few that the bar takes them all. They judge from here on, if the judging one is an easy one."""
+        everything = dataclasses.replace(self._dataset, judging=self._dataset.everything)
+        judge = Judge({self._method: self._graph}, everything)
+        score = judge.score({self._method: version.observed})
+        if not score.sqnr < min(version.score.sqnr - _MISJUDGED_DB, self._enough_db):
+            return version
+        self._judge = judge
+        return version._replace(score=score)
 
     def _finer_choice(self, sqnr: float) -> Chosen:
         finer = goal.with_only_finer_options(self._table, self._chosen)
