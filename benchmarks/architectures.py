@@ -114,7 +114,7 @@ def with_the_sizes_of(samples: list[Sample], scored: Answered) -> Answered:
     def sizes(inputs: Any) -> list[torch.Size]:
         return [leaf.shape for leaf in pytree.tree_leaves(inputs) if isinstance(leaf, torch.Tensor)]
 
-    calls, expected = scored
+    calls, expected = scored.calls, scored.outputs
     chosen: list[int] = []
     for sample in samples:
         alike = [index for index, call in enumerate(calls) if sizes(call.inputs) == sizes(sample)]
@@ -124,7 +124,7 @@ def with_the_sizes_of(samples: list[Sample], scored: Answered) -> Answered:
 
 def require_right_on_arm(verifier: Verifier, scored: Answered, outputs: list[list[Any]]) -> None:
     """Hold these calls to the converted graph and to the model, as `verify_on` does with more calls."""
-    calls, expected = scored
+    calls, expected = scored.calls, scored.outputs
     verifier.check_calls(calls, [Replay(instructions.PROCESSOR, outputs)])
     yardstick = Yardstick(verifier.forms, verifier.float_graphs, calls, expected)
     truth = dataclasses.replace(verifier.truth, scored=scored, unseen=len(calls))
