@@ -75,3 +75,14 @@ def test_the_estimate_is_within_15_percent_of_the_count(make, chosen):
     result = xnnquant.quantize(model, sample, [sample], quantizer=everywhere(chosen), recovery=PLAIN_ROUNDING)
     count = 1e6 * instructions.of_one_call(result.to_pte(verify=False), Call("forward", [sample]))
     assert result.report.work.program["forward"] == pytest.approx(count, rel=0.15)
+
+
+def test_the_benchmark_of_architectures_judges_and_counts_a_family(monkeypatch):
+    architectures = pytest.importorskip("benchmarks.architectures")  # it needs the examples' packages
+    from benchmarks.families import kit
+
+    make = kit.from_module(lambda: nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 16, 3, 2)))
+    monkeypatch.setitem(architectures.FAMILIES, "tiny", ("a task", make))
+    ours, in_float = (architectures.measured("tiny", builder) for builder in ("xnnquant", "Float"))
+    assert (ours.outcome, in_float.outcome) == (architectures.RIGHT, architectures.RIGHT), (ours.cause, in_float.cause)
+    assert 0 < ours.millions < in_float.millions

@@ -23,6 +23,7 @@ from tests.kit import (
 )
 from xnnquant.deploy.report.work import Estimate
 from xnnquant.runtime.loading import profile
+from xnnquant.runtime.stack import executorch_at_least
 
 
 def signed(*signs, shape=(1, 4, 8, 8)):
@@ -95,12 +96,21 @@ def twice(combine):
 TWO_CONDS = {
     "in a row": lambda first, second, x: (y := first(x), second(y)),
     "side by side": lambda first, second, x: first(x) - second(x * 2),
+    "within a branch": lambda first, second, x: torch.cond(
+        x.abs().mean() > 0, lambda y: first(y) - second(y * 2), lambda y: y.flip(2), (x,)
+    ),
 }
 
 
 @pytest.mark.parametrize(
     ("flow", "form", "chosen"),
-    [("own", "in a row", STATIC), ("plugin", "in a row", None), ("plugin", "side by side", STATIC)],
+    [
+        ("own", "in a row", STATIC),
+        ("plugin", "in a row", None),
+        ("plugin", "side by side", STATIC),
+        ("plugin", "within a branch", STATIC),
+        ("own", "within a branch", STATIC),
+    ],
 )
 def test_a_second_cond_leaves_the_first_ones_result_alone(flow, form, chosen):
     model, samples = twice(TWO_CONDS[form]), signed(1, -1, 1, -1)
@@ -119,7 +129,8 @@ def test_a_branch_that_calibration_never_takes_gets_no_static_range():
     with pytest.warns(xnnquant.XnnquantWarning, match="'deep.0' depends on a branch"):
         result = xnnquant.quantize(model, samples[0], samples, quantizer=everywhere(STATIC))
     found = precisions(result.module)
-    assert [found[name] for name in ("stem", "deep.0", "deep.3")] == ["static int8", "dynamic int8", "dynamic int8"]
+    of_a_conv = "dynamic int8" if executorch_at_least("1.6") else "float"
+    assert [found[name] for name in ("stem", "deep.0", "deep.3")] == ["static int8", of_a_conv, of_a_conv]
     x = torch.randn(1, 4, 8, 8) / 2 + 0.1
     assert x.mean() > 0
     assert sqnr(model(x), result.module(x)) > 20
