@@ -421,6 +421,19 @@ FOUND = {
         "twist": "writes its input",
         "ending": "picture",
     },
+    "random numbers in one of two outputs of a sort": {
+        "flow": "own",
+        "steps": [("sort", 0, None)],
+        "shape": (2, 3, 5, 6),
+        "twist": "variable batch",
+        "ending": "random",
+    },
+    "spare channels in a channels-last map of one row": {
+        "steps": [("global max", 1, "float"), ("linear", 2, None)],
+        "shape": (2, 4, 1, 7),
+        "also_returns": 1,
+        "twist": "channels last",
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

@@ -18,6 +18,7 @@ from tests.kit import (
     config,
     conv,
     everywhere,
+    least_sqnr,
     mlp,
     precisions,
     sqnr,
@@ -284,3 +285,13 @@ def test_a_few_loud_tokens_do_not_decide_a_dynamic_layers_factors():
     layer.weight.data[1:, :4] /= 10
     gain, _ = compare(chain(layer), draw, DYNAMIC, smooth=None)
     assert gain > 5  # by the extremes, it is 3 dB
+
+
+@pytest.mark.parametrize("middle", [nn.LayerNorm(8), nn.Tanh()], ids=["a norm", "a multiply"])
+def test_smoothing_takes_a_width_that_export_leaves_as_a_formula(middle):
+    """After the stride, widths of 15 and 16 both suit the linear. So export fixes neither."""
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 2, 1), middle, nn.Linear(8, 4)).eval()
+    samples = [(torch.randn(2, 3, 4, width),) for width in (16, 15)]
+    shapes = ({3: torch.export.Dim.AUTO(max=16)},)
+    result = xnnquant.quantize(model, samples[0], samples, dynamic_shapes=shapes, recovery=Recovery(smooth=True))
+    assert least_sqnr(model, result.to_pte(), samples) > 30

@@ -18,6 +18,7 @@ from xnnquant.graph import history, marks
 from xnnquant.graph.constants import evaluate, set_argument
 from xnnquant.graph.editing import Builder
 from xnnquant.graph.layers import Layer
+from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import arguments, aten, calls, has_fixed_sizes, operand, rank, shape, sole_user, value
 from xnnquant.graph.quantized import DEQUANTIZE, QUANTIZE, Unit
 
@@ -153,4 +154,7 @@ def _replace_weight(module: GraphModule, layer: Node, tensors: dict[str, Tensor]
 def _widen_value(node: Node, axis: int, extra: int) -> None:
     sizes = list(shape(node))
     sizes[axis] += extra
-    node.meta["val"] = value(node).new_empty(sizes)
+    widened = value(node).new_empty(sizes)
+    if is_channels_last(value(node)):  # the guards of that layout go by it
+        widened = widened.contiguous(memory_format=torch.channels_last)
+    node.meta["val"] = widened

@@ -28,7 +28,7 @@ from xnnquant.graph.closeness import decibels
 from xnnquant.graph.constants import evaluate
 from xnnquant.graph.editing import Builder, bypass, tidy
 from xnnquant.graph.layers import Layer, layers
-from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operand, rank, shape
+from xnnquant.graph.nodes import arguments, aten, calls, calls_to, example_shape, operand, rank
 
 # How much of the activations' imbalance moves into the weights: an even grid, of which each tensor takes its best.
 _STRENGTHS = (0.25, 0.5, 0.75, 1.0)
@@ -177,7 +177,7 @@ class _Smoother:
         if not readers or not (readers[0].is_linear or _can_be_float(source)):
             return
         dim = readers[0].channel_dim
-        group = ChannelGroup(shape(source)[dim], [], readers, {source: Layout(dim)})
+        group = ChannelGroup(example_shape(source)[dim], [], readers, {source: Layout(dim)})
         if (best := self.search(group, [None])) is None:
             return
         # Beside a conv, a float multiply costs about as much as the layer, so that layer must be in real need.

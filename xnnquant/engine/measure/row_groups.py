@@ -31,9 +31,11 @@ class RowGroup:
         self._are_ranked = all(member.form.rows and member.form.rows.are_ranked for member in members)
         calls = sorted(set.intersection(*(set(member.expected) for member in members)))
         self._expected = {call: self._lists([member.expected[call] for member in members]) for call in calls}
-        # A row's width may vary with the input's size, as a mask's does. Then only the others can tell rows apart.
+        # A row's width may vary with the input's size, as a mask's does, or it may have random numbers in it. Then only
+        # the others can tell rows apart.
         by_member = [[lists[index].flatten(0, 1) for lists in self._expected.values()] for index in range(len(members))]
         self._keys = [index for index, rows in enumerate(by_member) if len({each.shape[1] for each in rows}) == 1]
+        self._keys = [index for index in self._keys if not members[index].form.is_random] or self._keys
         keys = [torch.cat(by_member[index]) for index in self._keys]
         self._padding = _padding(keys)
         if self._padding is not None:

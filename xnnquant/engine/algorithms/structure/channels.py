@@ -20,6 +20,7 @@ from xnnquant.graph.nodes import (
     arguments,
     aten,
     calls,
+    example_shape,
     is_float32,
     is_size,
     operand,
@@ -103,7 +104,8 @@ def _reaches(source: Node, layer: Layer, tensor: Node, layout: Layout) -> bool:
 
 
 def _flood(start: Node, layout: Layout) -> ChannelGroup:
-    group = ChannelGroup(shape(start)[layout.dim])
+    # Export may leave a size that a layer fixes as a formula of a variable one.
+    group = ChannelGroup(example_shape(start)[layout.dim])
     pending: list[tuple[Node, Layout | None]] = [(start, layout)]
 
     def refuse(reason: str) -> None:
