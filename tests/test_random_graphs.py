@@ -434,6 +434,14 @@ FOUND = {
         "also_returns": 1,
         "twist": "channels last",
     },
+    "overlapping boxes whose scores are all but tied": {
+        "flow": "own",
+        "steps": [("add in place", 2, None), ("attention", 1, None), ("conv3d", 0, None), ("down and up", 2, None)],
+        "shape": (2, 1, 1, 2),
+        "everything": "automatic",
+        "twist": "channels last",
+        "ending": "suppressed",
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

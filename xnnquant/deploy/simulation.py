@@ -23,6 +23,7 @@ from xnnquant.graph.running import Compute, call_operator, run_graph
 from xnnquant.graph.shortcuts import attention_functions
 from xnnquant.graph.torch_private import pytree, schema
 from xnnquant.graph.tracing import same_random_numbers
+from xnnquant.runtime.suppression import is_suppression
 from xnnquant.runtime.targets import Call
 
 _MANY_SCORES = 1 << 22
@@ -120,6 +121,8 @@ class _Rival:
         if node not in self._choices or operator_name(node.target) in _EXACT_TESTS:
             return call_operator(node, args, kwargs)
         exact, *others = args
+        if is_suppression(node):  # besides comparing the boxes, it ranks scores, which a rounding may tie
+            others[0] = _near(others[0], share_of_spread=0.0)
         operator: Any = node.target
         result = operator(_near(exact), *others, **kwargs)
         if isinstance(result, Tensor):
@@ -130,11 +133,11 @@ class _Rival:
         return chosen.view_as(values), indices
 
 
-def _near(scores: Any) -> Tensor:
+def _near(scores: Any, share_of_spread: float = TIE_NOISE) -> Tensor:
     """Scores that differ by less than a rounding step are tied, however little they spread."""
     finite = scores[scores.abs() < MASK_MAGNITUDE]
     spread = finite.std() if len(finite) > 1 else 0.0
-    sizes = TIE_NOISE * spread + _ROUNDING_NOISE * scores.abs().nan_to_num(0, 0)
+    sizes = share_of_spread * spread + _ROUNDING_NOISE * scores.abs().nan_to_num(0, 0)
     return scores + sizes * torch.randn_like(scores)
 
 

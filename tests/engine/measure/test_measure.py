@@ -333,3 +333,19 @@ def test_four_samples_show_a_small_outputs_parts(head):
 def test_an_output_without_any_value_is_named():
     found, _, _ = verdict(lambda y: (y, y[y > 100], y * torch.nan))
     assert (found.ruin, found.uncompared) == (None, ["output_1", "output_2"])
+
+
+@pytest.mark.parametrize("returns_boxes", [False, True])
+def test_boxes_that_nms_ranks_by_wrong_scores_are_ruined(returns_boxes):
+    nms = pytest.importorskip("torchvision.ops").nms
+
+    def detections(y, sign=1.0):
+        rows = y.view(-1, 3)
+        corners = rows[:, :2].sigmoid() * 200
+        boxes = torch.cat([corners, corners + 60], 1)
+        kept = nms(boxes, (sign * rows[:, 2]).sigmoid(), 0.3)
+        return boxes[kept] if returns_boxes else kept
+
+    sound, _, _ = verdict(detections, 30)
+    wrong, _, _ = verdict(detections, other_head=lambda y: detections(y, -1.0))
+    assert wrong.ruin and not sound.ruin
