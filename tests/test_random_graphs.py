@@ -442,6 +442,23 @@ FOUND = {
         "twist": "channels last",
         "ending": "suppressed",
     },
+    "a tangled reshape to a size that a linear fixes later": {
+        "steps": [("shuffle", 1, None), ("mlp", 2, None), ("tied", 0, None)],
+        "shape": (2, 4, 4, 2),
+        "twist": "variable image",
+    },
+    "a float channel that cancels to nothing": {
+        "steps": [
+            ("branches", 1, None),
+            ("scaled", 0, None),
+            ("elu", 1, None),
+            ("cat width", 2, None),
+            ("fft", 0, None),
+        ],
+        "shape": (2, 1, 1, 4),
+        "everything": "dynamic",
+    },
+    "an output of about 1e-17": {"flow": "own", "steps": [("cube", 0, None)] * 5, "shape": (1, 3, 4, 7)},
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

@@ -16,6 +16,7 @@ from xnnquant.engine.measure.bar import TIE_NOISE
 from xnnquant.engine.measure.forms import Flow, written_inputs_of
 from xnnquant.graph import attributes
 from xnnquant.graph.closeness import MASK_MAGNITUDE, is_inexact
+from xnnquant.graph.layers import CONVOLUTIONS, LINEAR
 from xnnquant.graph.marks import runs_half
 from xnnquant.graph.nodes import arguments, aten, calls, calls_to, operator_name, written_inputs
 from xnnquant.graph.quantized import QUANTIZE, Unit, is_quantization
@@ -165,6 +166,9 @@ class _Noisy:
                 # Scales that are powers of two make many exact ties. An int8 sum rounds those up, and PyTorch to even.
                 step = args[1]
                 disturbed = torch.where((first / step) % 1 == 0.5, first + step / 2, disturbed)
+            return call_operator(node, (disturbed, *args[1:]), kwargs)
+        if calls(node, LINEAR, *CONVOLUTIONS):  # the runtime adds in another order, which shows where results cancel
+            disturbed = first * (1 + torch.finfo(first.dtype).eps * self._noise(first))
             return call_operator(node, (disturbed, *args[1:]), kwargs)
         result = call_operator(node, args, kwargs)
         name = operator_name(operator)

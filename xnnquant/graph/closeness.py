@@ -23,7 +23,9 @@ def decibels(before: SupportsFloat, after: SupportsFloat) -> float:
 
 
 def sqnr(signal: float, noise: float) -> float:
-    return EXACT_DB if noise == 0 else max(-EXACT_DB, min(EXACT_DB, decibels(signal, noise)))
+    if noise == 0:
+        return EXACT_DB
+    return max(-EXACT_DB, min(EXACT_DB, decibels(signal / noise, 1)))  # as a ratio, since both may be tiny
 
 
 def is_inexact(tensor: Tensor) -> bool:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule, Node, map_arg
 
 from xnnquant.annotation.rewrites.movement import permutation
 from xnnquant.graph import marks
@@ -25,6 +25,7 @@ from xnnquant.graph.nodes import (
     same_sizes,
     shape,
     sole_user,
+    value,
 )
 from xnnquant.graph.quantized import is_quantization
 
@@ -46,8 +47,9 @@ def merge_reshapes(module: GraphModule) -> None:
 def flatten_before_tangled_reshapes(module: GraphModule) -> None:
     """Where a variable size is cut across axes, tracing turns a fixed size into a formula that holds only for some."""
     for node in filter(is_tensor, computed_calls(module, aten.reshape.default)):
-        pairs = zip(arguments(node)["shape"], shape(node), strict=True)
-        if any(isinstance(wanted, int) and wanted > 0 and not isinstance(traced, int) for wanted, traced in pairs):
+        # A size that is read from another tensor may have been fixed later, as by a linear.
+        pairs = zip(map_arg(arguments(node)["shape"], value), shape(node), strict=True)
+        if any(str(wanted).isdigit() and not isinstance(traced, int) for wanted, traced in pairs):
             node.update_arg(0, Builder(module, node)(aten.reshape.default, operand(node), [-1]))
 
 

@@ -136,7 +136,7 @@ class Judge:
             for signal, noise, sizes in self._powers(name, graph):
                 if signal.any():
                     shares += noise / signal.sum()
-                    worst = min(worst, decibels(signal.sum(), noise.sum()))
+                    worst = min(worst, decibels(1, noise.sum() / signal.sum()))
                     # As for a sum of squares of normal errors.
                     variance += float(2 * (noise.sum() / signal.sum()) ** 2 / sizes.sum())
             noises.append(shares)
