@@ -459,6 +459,18 @@ FOUND = {
         "everything": "dynamic",
     },
     "an output of about 1e-17": {"flow": "own", "steps": [("cube", 0, None)] * 5, "shape": (1, 3, 4, 7)},
+    "a channels-last row beside an ordinary one": {
+        "steps": [("resample", 0, None), ("masked", 3, None)],
+        "shape": (1, 4, 1, 7),
+        "everything": "float",
+        "twist": "channels last",
+    },
+    "an output channel that is float32's own noise": {
+        "flow": "own",
+        "steps": [("pad channels", 2, None), ("instance norm", 3, None), ("group norm", 3, None)],
+        "shape": (2, 3, 5, 6),
+        "everything": "automatic",
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

@@ -67,6 +67,23 @@ def simulate_a_rival(graphs: Mapping[str, GraphModule], sequence: Sequence[Call]
     return _run(graphs, sequence, _Rival, seed) if graphs else []
 
 
+def simulate_float_noise(
+    graphs: Mapping[str, GraphModule], sequence: Sequence[Call], seed: int
+) -> list[Outputs | None]:
+    """With other last bits in the layers' sums, and nothing else changed."""
+    call = functools.partial(_with_float_noise, generator=torch.Generator().manual_seed(seed))
+    return _run(graphs, sequence, lambda _: call, seed=0)
+
+
+def _with_float_noise(node: Node, args: Any, kwargs: Any, generator: torch.Generator) -> Any:
+    """The runtime adds a layer's products in another order. That shows only where results cancel."""
+    if not calls(node, LINEAR, *CONVOLUTIONS) or not args[0].is_floating_point():
+        return call_operator(node, args, kwargs)
+    source, *others = args
+    noise = torch.finfo(source.dtype).eps * torch.randn(source.shape, generator=generator, dtype=source.dtype)
+    return call_operator(node, (source * (1 + noise), *others), kwargs)
+
+
 def _run(
     graphs: Mapping[str, GraphModule], sequence: Sequence[Call], call_for: Callable[[GraphModule], Compute], seed: int
 ) -> list[Outputs | None]:
@@ -167,10 +184,7 @@ class _Noisy:
                 step = args[1]
                 disturbed = torch.where((first / step) % 1 == 0.5, first + step / 2, disturbed)
             return call_operator(node, (disturbed, *args[1:]), kwargs)
-        if calls(node, LINEAR, *CONVOLUTIONS):  # the runtime adds in another order, which shows where results cancel
-            disturbed = first * (1 + torch.finfo(first.dtype).eps * self._noise(first))
-            return call_operator(node, (disturbed, *args[1:]), kwargs)
-        result = call_operator(node, args, kwargs)
+        result = _with_float_noise(node, args, kwargs, self.generator)
         name = operator_name(operator)
         decides = any(isinstance(leaf, Tensor) and not is_inexact(leaf) for leaf in pytree.tree_leaves(result))
         may_differ = name in _ORDERING or (node in self.inexact and name not in _EXACT_TESTS)

@@ -349,3 +349,17 @@ def test_boxes_that_nms_ranks_by_wrong_scores_are_ruined(returns_boxes):
     sound, _, _ = verdict(detections, 30)
     wrong, _, _ = verdict(detections, other_head=lambda y: detections(y, -1.0))
     assert wrong.ruin and not sound.ruin
+
+
+def test_a_faint_part_is_excused_only_if_it_is_float32s_own_noise():
+    def with_a_trace_gas(y, lost=1.0):
+        return torch.cat([300 * y[:, :3], lost * 1e-9 * y[:, 3:4]], 1)
+
+    def with_a_zero(y, factor=3.0, error=0.0):
+        first, second = y[:, 3:30], y[:, 30:57]
+        zero = (factor * first + factor * second) / factor - first - second
+        return torch.cat([300 * y[:, :3], zero + error], 1)
+
+    assert verdict(with_a_trace_gas, other_head=lambda y: with_a_trace_gas(y, 0.0))[0].ruin
+    assert not verdict(with_a_zero, other_head=lambda y: with_a_zero(y, 7.0))[0].ruin
+    assert verdict(with_a_zero, other_head=lambda y: with_a_zero(y, error=1e-3))[0].ruin

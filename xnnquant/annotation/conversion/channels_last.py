@@ -18,6 +18,7 @@ from xnnquant.graph.layouts import is_channels_last
 from xnnquant.graph.nodes import (
     aten,
     calls,
+    example_shape,
     is_float32,
     is_tensor,
     operator_name,
@@ -71,11 +72,16 @@ def _reaches_a_risk(module: GraphModule, starts: list[Node]) -> bool:
     for node in module.graph.nodes:
         if channels_last.isdisjoint(node.all_input_nodes) or calls(node, aten.permute_copy.default):
             continue
-        if _needs_the_ordinary_layout(node):
+        if _needs_the_ordinary_layout(node) or _is_one_line(node):
             return True
         if _passes_the_layout_on(node) or is_quantization(node.target):
             channels_last.add(node)
     return False
+
+
+def _is_one_line(node: Node) -> bool:
+    """The strides of a single row or column fit several layouts. Lowering and the delegate may not agree on one."""
+    return _passes_the_layout_on(node) and not marks.is_constant(node) and example_shape(node)[2:].count(1) == 1
 
 
 def _needs_the_ordinary_layout(node: Node) -> bool:

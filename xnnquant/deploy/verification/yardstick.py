@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch.fx import GraphModule
 
 from xnnquant.capture.reference import Outputs
-from xnnquant.deploy.simulation import simulate, simulate_a_rival
+from xnnquant.deploy.simulation import simulate, simulate_a_rival, simulate_float_noise
 from xnnquant.engine.measure import answers, bar
 from xnnquant.engine.measure.comparison import Answers, Measure
 from xnnquant.engine.measure.errors import OutputError
@@ -59,7 +59,15 @@ class Yardstick:
         return Measure(forms, self._methods, expected).errors(actual)
 
     def ruin(self, error: OutputError, subsets: Sequence[Sequence[int]] = ()) -> str | None:
+        if bar.has_a_faint_ruined_part(error) and self._graphs:
+            repeats = [each for each in self._repeats if each.name == error.name]
+            error = bar.without_float_noise(error, repeats)
         return bar.ruin(error, functools.partial(self._rivals_of, error), subsets)
+
+    @functools.cached_property
+    def _repeats(self) -> list[OutputError]:
+        runs = (simulate_float_noise(self._graphs, self.calls, seed) for seed in range(bar.RIVALS))
+        return [error for run in runs for error in self.measure.errors(run)]
 
     def _rivals_of(self, error: OutputError) -> list[OutputError]:
         if not (error.form.follows_a_choice or error.form.is_random):

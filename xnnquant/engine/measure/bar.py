@@ -30,6 +30,8 @@ _BEYOND_RIVALS = 1.5  # times their noise, which varies from one to the next
 # A program at the bar has twice a rival's noise. So it may miss by twice as much, with some room for chance.
 _SHARE_OF_RIVALS, _RIVALS_DISTANCES = 0.6, 3.0
 _STANDARD_ERRORS = 4.0
+_FAINT = 1e-10  # of an output's power. Such a part may be a small quantity, or what float32 leaves of a zero.
+_BEYOND_FLOAT_NOISE = 100.0  # times the power of that noise in a few runs
 
 Rivals = Callable[[], Sequence[OutputError]]  # of the same output. They take long, and are seldom needed.
 
@@ -198,3 +200,30 @@ def without_own_noise(error: OutputError, rivals: Sequence[OutputError]) -> Outp
     shares = signal / signal.sum(0).clamp(min=1e-300)
     powers = torch.stack([shares * steady_signal.maximum(uncertainty), shares * total], 2)
     return replace(error, powers=dict(zip(error.powers, powers, strict=True)))
+
+
+def has_a_faint_ruined_part(error: OutputError) -> bool:
+    signals = [float(part.powers[:, 0].sum()) for part in error.parts]
+    pairs = zip(error.parts, signals, strict=True)
+    return any(part.sqnr < RUINED_DB and signal < _FAINT * sum(signals) for part, signal in pairs)
+
+
+def without_float_noise(error: OutputError, repeats: Sequence[OutputError]) -> OutputError:
+    """With no error in the parts that are only float32's noise, on both sides.
+
+    The `repeats` are runs of the float graph that differ in their last bits. They are compared with each other, since
+    their distance from the model could be a fault of that graph.
+    """
+    repeats = [each for each in repeats if each.pairs.keys() >= error.pairs.keys()]
+    if error.form.rows or not error.reading or len(repeats) < 2:
+        return error
+    first, *others = repeats
+    distances = [
+        error.reading.powers(first.pairs[call][1], other.pairs[call][1]) for other in others for call in error.powers
+    ]
+    own_noise = torch.stack(distances)[:, :, 1].sum(0) / len(others)
+    signal, noise = torch.stack(list(error.powers.values())).sum(0).unbind(1)
+    is_faint = signal < _FAINT * signal.sum()
+    is_noise = is_faint & (own_noise > RUINED_SHARE * signal) & (noise < _BEYOND_FLOAT_NOISE * own_noise)
+    kept = torch.stack([torch.ones_like(is_noise), ~is_noise], 1)
+    return replace(error, powers={call: powers * kept for call, powers in error.powers.items()})
