@@ -1,13 +1,29 @@
 """Calls from several threads take turns, and leave the process's settings as they were."""
 
 import logging
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 import xnnquant
 from tests.kit import STATIC, chain, conv, everywhere, images, plugin_convert, sqnr
+
+# It needs a process that has had no backward pass. The abort is a race, so there are many children.
+TRAIN_IN_FORKS = """
+import os, torch, xnnquant
+
+model, inputs = torch.nn.Linear(2, 2), (torch.ones(1, 2),)
+xnnquant.prepare_qat(model, inputs)
+for _ in range(60):
+    if os.fork() == 0:
+        model(*inputs).sum().backward()
+        os._exit(0)
+    if status := os.wait()[1]:
+        raise SystemExit(f"A child ended with status {status}.")
+"""
 
 
 def settings():
@@ -44,3 +60,9 @@ def test_the_default_dtype_makes_no_difference():
         torch.set_default_dtype(torch.float32)
     assert actual.dtype == torch.float32
     assert sqnr(expected, actual) > 60
+
+
+@pytest.mark.slow
+def test_a_forked_process_can_train_without_a_call_to_xnnquant():
+    done = subprocess.run([sys.executable, "-c", TRAIN_IN_FORKS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

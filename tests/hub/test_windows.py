@@ -28,11 +28,13 @@ def without_proc(call):
 
 os.stat, os.access = without_proc(os.stat), without_proc(os.access)
 """
-# That wheel has no event tracer either, and then writes no profile.
+# That wheel has no event tracer either, and then writes no profile. On Linux, importing torch needs register_at_fork.
 COMMAND = """
+import os
 from executorch.runtime import Program
 from xnnquant.cli import run
 
+del os.register_at_fork
 Program.write_etdump_result_to_file = lambda *_: None
 run()
 """

@@ -20,13 +20,17 @@ _TURN = threading.RLock()
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
-@functools.cache
-def _renew_thread_pool(process: int) -> None:
-    """A forked process has none. After tracing, autograd starts threads that would race to make it, and abort.
-
-    It is done once in every process, since the fork may have come before this module was imported.
-    """
+def _renew_thread_pool() -> None:
+    """A forked process has none. After tracing, autograd starts threads that would race to make it, and abort."""
     torch.set_num_threads(torch.get_num_threads())
+
+
+@functools.cache
+def _keep_thread_pool() -> None:
+    """Gives a pool to this process, which may be a fork, and to each later fork, which may train without xnnquant."""
+    _renew_thread_pool()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_renew_thread_pool)
 
 
 @contextlib.contextmanager
@@ -34,7 +38,7 @@ def exclusive_access() -> Iterator[None]:
     """No other thread is at work in xnnquant, and tensors are plain float32, whatever modes the caller is in."""
     has_grad = torch.is_grad_enabled()  # leaving inference mode would switch gradients on
     with _TURN, torch.inference_mode(False), torch.set_grad_enabled(has_grad), torch.autocast("cpu", enabled=False):
-        _renew_thread_pool(os.getpid())
+        _keep_thread_pool()
         default = torch.get_default_dtype()
         torch.set_default_dtype(torch.float32)
         try:
