@@ -471,6 +471,13 @@ FOUND = {
         "shape": (2, 3, 5, 6),
         "everything": "automatic",
     },
+    "a cat of very different ranges in QAT": {
+        "flow": "own",
+        "everything": "qat",
+        "shape": (2, 4, 1, 6),
+        "steps": [("warp", 1, None), ("pad channels", 0, None), ("huge", 0, None), ("cat width", 3, None)],
+        "also_returns": 3,
+    },
     "batch norms in one step of QAT": {
         "flow": "own",
         "everything": "qat",

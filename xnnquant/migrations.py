@@ -6,6 +6,7 @@ constant scales and shifts are operators with ranges of their own. One of versio
 never moved. It deploys what it did, and they follow the weights from there on. Up to version 4, more pools were convs.
 Up to version 6, the keys have export's paths for the modules, and a detector's boxes were decoded in int8.
 Up to version 8, more operators stayed as they were exported: `marks.FEWER_REWRITES` switches the later rewrites off.
+Up to version 12, a cat's operands always shared one scale. The fake quantizers see that by a key that is missing.
 A `state_dict` of the plugin flow is loaded below this layer, and gets its plan from `engine/plugin_forms.py`.
 
 A pickle, such as a whole prepared model from `torch.save`, names the modules and classes that its release had.
@@ -66,8 +67,8 @@ _MOVED_MODULES = {
     "xnnquant.training": "xnnquant.annotation",
 }
 # A QAT checkpoint's version gives the form of its graph. An even one has a start, and the form of an odd one.
-_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5, 7: 7, 8: 7, 9: 9, 10: 9, 11: 11, 12: 11}
-_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6, 7: 8, 9: 10, 11: 12}  # for each form
+_FORM_OF = {1: 1, 2: 3, 3: 3, 4: 3, 5: 5, 6: 5, 7: 7, 8: 7, 9: 9, 10: 9, 11: 11, 12: 11, 13: 13, 14: 13}
+_VERSION_WITH_A_START = {1: 4, 3: 4, 5: 6, 7: 8, 9: 10, 11: 12, 13: 14}  # for each form
 
 
 def spec_of_a_moved_module(name: str) -> importlib.machinery.ModuleSpec | None:

@@ -138,7 +138,7 @@ def ranked_boxes():
     return Net(lambda m, x: m.head(x).sort(1).values + m.grid, head=conv(2, 2, 1), grid=torch.arange(4.0) * 8)
 
 
-@pytest.mark.parametrize(("name", "roundings"), [("v9-with-a-sort", 5), ("v11", 2), ("v12", 2)])
+@pytest.mark.parametrize(("name", "roundings"), [("v9-with-a-sort", 5), ("v11", 2), ("v12", 2), ("v14", 2)])
 def test_a_checkpoint_decodes_after_a_sort_as_it_was_trained_to(name, roundings):
     dequantize = torch.ops.quantized_decomposed.dequantize_per_tensor.default
     assert_deploys_as_saved(ranked_boxes(), name, dequantize, roundings, everywhere(STATIC))

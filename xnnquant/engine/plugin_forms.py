@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from xnnquant.annotation import modes
+from xnnquant.annotation.observers.activations import MAY_KEEP_OWN_SCALE
 from xnnquant.annotation.observers.fake_quant import fake_quant_at, fake_quants_of
 from xnnquant.engine.calibration.input_recorder import RECORDER
 from xnnquant.errors import warn
@@ -109,7 +110,8 @@ def _has_observers_of(module: GraphModule, saved: Mapping[str, Tensor]) -> bool:
     for node in module.graph.find_nodes(op="call_module"):
         if str(node.target).startswith(_OBSERVER):
             own_keys.update(attributes.fetch(module, node.target).state_dict(prefix=f"{node.target}."))
-    return own_keys == {key for key in saved if key.startswith(_OBSERVER)}
+    differences = own_keys ^ {key for key in saved if key.startswith(_OBSERVER)}
+    return all(key.endswith(MAY_KEEP_OWN_SCALE) for key in differences)  # which follows the checkpoint
 
 
 def _can_use_result_of(module: GraphModule, saved: Mapping[str, Tensor]) -> bool:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.norm_factor import factor_cancels
 from xnnquant.annotation.observers.fake_quant import DynamicFakeQuant, FakeQuant, PassThroughFakeQuant, WeightFakeQuant
+from xnnquant.annotation.planning.annotation import Edge
 from xnnquant.annotation.planning.automatic import dynamic_choice
 from xnnquant.annotation.planning.operators import Kind, kind_of
 from xnnquant.config.selectors import choice_of
@@ -34,7 +35,20 @@ from xnnquant.graph.nodes import (
 from xnnquant.qat.calls import Counterpart, Place
 from xnnquant.qat.deployment import Deployed
 from xnnquant.qat.formulas import ExportedModel, Formula, Unrolled, by_role, way_to
-from xnnquant.qat.sites import SWAPS, Affine, Body, CatchUp, Link, Round, RoundRows, RoundWeight, Shared, Site, Step
+from xnnquant.qat.sites import (
+    SWAPS,
+    Affine,
+    Body,
+    CatchUp,
+    Link,
+    Round,
+    RoundJoined,
+    RoundRows,
+    RoundWeight,
+    Shared,
+    Site,
+    Step,
+)
 from xnnquant.qat.start import AFTER, BEFORE, IN_WEIGHT, RESCALING
 
 _ELEMENTWISE = (Kind.ARITHMETIC, Kind.CLAMP, Kind.TABLE)
@@ -175,6 +189,13 @@ def _is_same_node(deployed: Node, exported: Node) -> bool:
     return (deployed.name, deployed.target) == (exported.name, exported.target)
 
 
+def _joined(output: FakeQuant | None) -> tuple[RoundJoined, ...]:
+    """The step for an operator with this fake quantizer on its result, if that is a cat that needs one."""
+    if isinstance(output, PassThroughFakeQuant) and output.is_read_as_int8:
+        return (RoundJoined(tuple(each.name for each in output.operands)),)
+    return ()
+
+
 class _Siter:
     def __init__(self, deployed: Deployed, model: nn.Module) -> None:
         self.graph, self.placement, self.model = deployed.captured.graph, deployed.placement, model
@@ -205,10 +226,11 @@ class _Siter:
                     if not node.meta.get(marks.HELPER) and not self.add_weight(site, call, node, source, fake_quant):
                         return None
                 elif marks.is_constant(source):
-                    self.add_constant(site, call, source, fake_quant)
+                    self.add_constant(site, call, (source, node))
                 elif steps := self.operand_steps(source, node):
                     start = self.moved_from(source, call)
-                    has_axes = isinstance(fake_quant, DynamicFakeQuant) or any(type(s) is not Round for s in steps)
+                    only_rounds = all(type(step) in (Round, RoundJoined) for step in steps)
+                    has_axes = isinstance(fake_quant, DynamicFakeQuant) or not only_rounds
                     if start not in positions or (has_axes and start is not source):
                         return None
                     steps = self.catch_up(source, node, call) + steps
@@ -255,12 +277,14 @@ class _Siter:
             Link(node.target, Formula(self.graph, node.args[1:], self.model), dict(node.kwargs)) for node in way
         )
 
-    def add_constant(self, site: Site, call: int, constant: Node, fake_quant: FakeQuant | None) -> None:
+    def add_constant(self, site: Site, call: int, edge: Edge) -> None:
         """A number has no operand, and needs none: its own range holds it exactly."""
+        constant, reader = edge
+        fake_quant = self.placement.edges.get(edge)
         if fake_quant and (found := self.calls.constant_operand(call, constant)):
             position, way = found
             if all(calls(node, aten.reshape.default, aten.alias.default) for node in way):
-                site.operands[position] = (Round(fake_quant.name),)
+                site.operands[position] = (Round(fake_quant.name), *_joined(self.placement.outputs.get(reader)))
 
     def operand_steps(self, source: Node, reader: Node) -> tuple[Step, ...]:
         steps: tuple[Step, ...] = (Affine(source.meta[BEFORE]),) if BEFORE in source.meta else ()
@@ -270,7 +294,7 @@ class _Siter:
             steps = (Shared(fake_quant.name, steps),) if self.readers[fake_quant] > 1 else steps
         if (rescaling := reader.meta.get(RESCALING)) and rescaling.inputs is not None and source is reader.args[0]:
             steps += (Affine(rescaling.inputs),)
-        return steps
+        return steps + _joined(self.placement.outputs.get(reader))
 
     def catch_up(self, source: Node, reader: Node, call: int) -> tuple[Step, ...]:
         if isinstance(self.model, ExportedModel) or source not in self.placement.outputs:  # a graph has one way
@@ -279,10 +303,12 @@ class _Siter:
             return ()  # a copy would end a view, and the next reader rounds anyway
         fake_quant = self.placement.edges.get((source, reader))
         is_earlier = (producer := call_of(source)) is not None and producer < call
+        joined: tuple[RoundJoined, ...] = ()
         while isinstance(fake_quant, PassThroughFakeQuant):
+            joined = joined or _joined(fake_quant)
             source, reader = float_inputs(source)[0], source
             fake_quant = self.placement.edges.get((source, reader))
-        return (CatchUp(fake_quant.name),) if fake_quant and is_earlier else ()
+        return (CatchUp(fake_quant.name, *joined),) if fake_quant and is_earlier else ()
 
     def result_steps(self, node: Node) -> tuple[Step, ...]:
         steps: list[Step] = []

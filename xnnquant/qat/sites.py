@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from xnnquant.annotation.observers.activations import round_joined
 from xnnquant.annotation.observers.fake_quant import Remember
 from xnnquant.graph.nodes import aten
 from xnnquant.qat.calls import NO_LAYER, TorchCall
@@ -65,12 +66,28 @@ class Round:
         return run.fake_quants[self.name](tensor, run.remember, run.observes, tensor is run.overwritable)
 
 
+@dataclass(frozen=True)
+class RoundJoined:
+    """Rounds a cat's operand to the scale of the result, if the operands have scales of their own."""
+
+    names: tuple[str, ...]
+
+    def __call__(self, tensor: Tensor, run: Run) -> Tensor:
+        return round_joined(tensor, [run.fake_quants[name] for name in self.names], run.remember)
+
+
+@dataclass(frozen=True)
 class CatchUp(Round):
     """Rounds an operand as its producer would have, if it comes from elsewhere, as in a call of a submodule."""
 
+    joined: RoundJoined | None = None  # if that producer is a cat
+
     def __call__(self, tensor: Tensor, run: Run) -> Tensor:
-        is_rounded = run.remember(lambda: self.name in ORIGINS.get(tensor, NO_ORIGIN)[1])
-        return tensor if is_rounded else super().__call__(tensor, run)
+        if run.remember(lambda: self.name in ORIGINS.get(tensor, NO_ORIGIN)[1]):
+            return tensor
+        if self.joined and run.remember(lambda: run.fake_quants[self.name].has_left_its_peers):
+            return self.joined(tensor, run)
+        return super().__call__(tensor, run)
 
 
 @dataclass(frozen=True)

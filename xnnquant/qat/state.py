@@ -14,7 +14,7 @@ from xnnquant.graph import attributes
 from xnnquant.qat.scoping import own_modules
 from xnnquant.qat.start import Start
 
-PLAIN_VERSION = 11  # of a checkpoint without a start. A version with one is even.
+PLAIN_VERSION = 13  # of a checkpoint without a start. A version with one is even.
 _START = "start."
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _ELEMENTS = 64

@@ -7,16 +7,17 @@ from collections import Counter
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.conversion.wiring import Wiring
+from xnnquant.annotation.observers.activations import WIDEST_CAT, span_of
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.operators import Kind, is_layer, kind_of
 from xnnquant.annotation.planning.planner import fused_chain, read_whole_by_layers, runs_static
 from xnnquant.errors import CalibrationError
 from xnnquant.graph import marks
-from xnnquant.graph.nodes import aten
+from xnnquant.graph.nodes import aten, calls_to
 
 # How much wider than an operand the result may be. The parts of a cat are read for themselves, so they need more steps.
-_WIDEST = {aten.cat.default: 8, aten.add.Tensor: 64, aten.sub.Tensor: 64}
+_WIDEST = {aten.cat.default: WIDEST_CAT, aten.add.Tensor: 64, aten.sub.Tensor: 64}
 
 
 def require_ranges(wiring: Wiring, followers: set[ActivationFakeQuant]) -> None:
@@ -48,6 +49,8 @@ def harmed_operators(module: GraphModule, wiring: Wiring) -> dict[Node, str]:
         reason = next((undone[source] for source in node.all_input_nodes if source in undone), None)
         if any(fake_quant.has_data and not fake_quant.has_range for fake_quant in (*inputs, output) if fake_quant):
             reason = f"{decision.name} saw infinite values"
+        elif not reason and _joins_separate_scales(output, is_read_as_int8=False):
+            reason = _separate_scales(node)
         elif not reason and node.target in _WIDEST:
             at_stake = inputs
             if chain[-1] in quantized_anyway:  # then a cat still gives its scale to an operand's other readers
@@ -73,13 +76,40 @@ def _with_several_readers(module: GraphModule, wiring: Wiring) -> set[Activation
 
 
 def return_to_float(module: GraphModule, wiring: Wiring) -> None:
+    for node in module.graph.nodes:
+        if isinstance(output := wiring.output_of(node), PassThroughFakeQuant) and not output.has_data:
+            output.cover(wiring.inputs_of(node))
     for node, reason in (undone := harmed_operators(module, wiring)).items():
-        node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None, reason=reason)
+        _decide_on_float(node, reason)
     for reader, reads in wiring.reads.items():
         if not runs_static(reader):
             for source in list(reads):
                 if source in undone or (reader in undone and not _gives_int8(source)):
                     del reads[source]
+    _join_in_float(module, wiring)
+
+
+def _join_in_float(module: GraphModule, wiring: Wiring) -> None:
+    """A cat of separately trained scales, whose result all its readers still see rounded, as they did in training."""
+    static = filter(runs_static, calls_to(module, aten.cat.default))
+    cats = [node for node in static if _joins_separate_scales(wiring.output_of(node), is_read_as_int8=True)]
+    for node in reversed(cats):  # so that a cat before this one still counts as int8
+        wiring.reads[node] = {source: each for source, each in wiring.reads[node].items() if _gives_int8(source)}
+        _decide_on_float(node, _separate_scales(node))
+
+
+def _joins_separate_scales(output: ActivationFakeQuant | None, *, is_read_as_int8: bool) -> bool:
+    if not isinstance(output, PassThroughFakeQuant):
+        return False
+    return output.is_read_as_int8 == is_read_as_int8 and output.joins_separate_scales
+
+
+def _separate_scales(cat: Node) -> str:
+    return f"the operands of {cat.meta[marks.DECISION].name} were trained with scales of their own"
+
+
+def _decide_on_float(node: Node, reason: str) -> None:
+    node.meta[marks.DECISION] = dataclasses.replace(node.meta[marks.DECISION], scheme=None, reason=reason)
 
 
 def _gives_int8(node: Node) -> bool:
@@ -87,10 +117,7 @@ def _gives_int8(node: Node) -> bool:
 
 
 def _span(fake_quant: ActivationFakeQuant) -> float:
-    """Zero where it is unknown, or where training has already adapted the model to the shared range."""
+    """Zero where it is unknown, or where it trains: the program must round as training did."""
     if fake_quant.trains or not fake_quant.has_range:
         return 0.0
-    low, high = (
-        fake_quant.bounds.tolist() if isinstance(fake_quant, PassThroughFakeQuant) else fake_quant.own_range().tolist()
-    )
-    return max(high, 0) - min(low, 0)
+    return span_of(fake_quant.bounds if isinstance(fake_quant, PassThroughFakeQuant) else fake_quant.own_range())

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from xnnquant.annotation.observers.base import NO_RANGE, FakeQuant, Remember, af
 from xnnquant.annotation.observers.histogram import Histogram
 from xnnquant.config.grids import SMALLEST_SCALE, ActivationGrid, simulate_dynamic
 
+WIDEST_CAT = 8  # times an operand's range, beyond which that operand has too few steps
+MAY_KEEP_OWN_SCALE = "may_keep_own_scale"  # a buffer that only has to be there, so that checkpoints record it
 _MOMENTUM = 0.01  # as in torchao's moving-average observers
 _MOMENTUM_IF_HELD = 0.05  # a held range ignores small moves, so it can follow large ones faster
 
@@ -92,6 +95,20 @@ class ActivationFakeQuant(FakeQuant):
         """Keep the range that training starts from, until the batches grow past it or shrink to under half of it."""
         self.is_held = True
         self.register_buffer("slack", torch.zeros_like(self.agreed))
+        self.allow_own_scale(False)  # the start has been planned with data
+
+    def allow_own_scale(self, is_allowed: bool) -> None:
+        """Whether it and its peers give up their one scale while that is too coarse for it."""
+        if is_allowed and not hasattr(self, MAY_KEEP_OWN_SCALE):
+            self.register_buffer(MAY_KEEP_OWN_SCALE, torch.ones_like(self.seen))
+        elif not is_allowed:
+            self._buffers.pop(MAY_KEEP_OWN_SCALE, None)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """Weights that were trained with one scale have adapted to it, so the checkpoint decides."""
+        if f"{prefix}seen" in state_dict:
+            self.allow_own_scale(prefix + MAY_KEEP_OWN_SCALE in state_dict)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def tolerate(self, extremes: Tensor) -> None:
         """The range clips such values on purpose, so they are no reason to widen it."""
@@ -215,8 +232,16 @@ class ActivationFakeQuant(FakeQuant):
         return estimate * self.learned_factor() if learned else estimate
 
     def _shared_estimates(self) -> "dict[ActivationFakeQuant, Tensor]":
-        sharing = [peer for peer in self.peers if peer.has_range] or [self]
-        return {each: each._estimate() for each in sharing}
+        estimates = _estimates_of(self.peers)
+        if not estimates or _are_too_different(estimates):
+            return {self: self._estimate()}
+        return estimates
+
+    @property
+    def has_left_its_peers(self) -> bool:
+        """Whether each of them has a scale of its own for now."""
+        is_allowed = any(hasattr(peer, MAY_KEEP_OWN_SCALE) for peer in self.peers)
+        return is_allowed and _are_too_different(_estimates_of(self.peers))
 
     def shared_range(self) -> tuple[Tensor, Tensor]:
         return _learned_union(self._shared_estimates())
@@ -234,22 +259,64 @@ def _learned_union(estimates: dict[ActivationFakeQuant, Tensor]) -> tuple[Tensor
     return low, high
 
 
+def _estimates_of(fake_quants: Sequence[ActivationFakeQuant]) -> dict[ActivationFakeQuant, Tensor]:
+    return {each: each._estimate() for each in fake_quants if each.has_range}
+
+
+def _are_too_different(estimates: dict[ActivationFakeQuant, Tensor]) -> bool:
+    at_stake = [ends for each, ends in estimates.items() if hasattr(each, MAY_KEEP_OWN_SCALE)]
+    narrowest = min(filter(None, map(span_of, at_stake)), default=None)
+    return narrowest is not None and max(map(span_of, estimates.values())) > WIDEST_CAT * narrowest
+
+
+def span_of(ends: Tensor) -> float:
+    """The width of a range, with the zero that every grid holds."""
+    low, high = ends.tolist()
+    return max(high, 0) - min(low, 0)
+
+
+def round_joined(tensor: Tensor, operands: Sequence[ActivationFakeQuant], remember: Remember) -> Tensor:
+    """To the one scale of a float cat's result. While its operands share theirs, there is nothing to do."""
+
+    def measure() -> dict[ActivationFakeQuant, Tensor]:
+        is_needed = operands[0].has_left_its_peers and any(each.fake_quant_enabled for each in operands)
+        return _estimates_of(operands) if is_needed else {}
+
+    estimates = remember(measure)
+    if not estimates or not tensor.numel():
+        return tensor
+    return operands[0].grid.simulate(tensor.float(), *_learned_union(estimates)).to(tensor.dtype)
+
+
 class PassThroughFakeQuant(ActivationFakeQuant):
     """The result of moving int8 data, which keeps its input's scale and so needs no rounding.
 
     It records its extremes all the same, for the case that its input goes back to float.
     """
 
+    # Only after a cat in QAT, whose operands may come to have scales of their own.
+    operands: Sequence[ActivationFakeQuant] = ()
+    is_read_as_int8 = False
+
     def __init__(self, name: str, grid: ActivationGrid, *, trains: bool = False) -> None:
         super().__init__(name, grid, trains=trains)
         self.disable_fake_quant()
+
+    @property
+    def joins_separate_scales(self) -> bool:
+        return bool(self.operands) and self.operands[0].has_left_its_peers
+
+    def cover(self, inputs: Sequence[ActivationFakeQuant]) -> None:
+        """Take a range that holds all of theirs, since it records none in training."""
+        if estimates := _estimates_of(inputs):
+            self.set_bounds(torch.stack(_learned_union(estimates)).detach())
 
     def forward(
         self, tensor: Tensor, remember: Remember = afresh, observes: bool = True, may_write: bool = False
     ) -> Tensor:
         if self.observer_enabled and not self.trains and tensor.numel():
             self._observe(tensor.detach())
-        return tensor
+        return round_joined(tensor, self.operands, remember) if self.is_read_as_int8 else tensor
 
 
 class DynamicFakeQuant(FakeQuant):

@@ -19,6 +19,7 @@ from xnnquant.annotation.observers.fake_quant import (
 )
 from xnnquant.annotation.planning import prequantized
 from xnnquant.annotation.planning.decisions import Decision, decided_nodes
+from xnnquant.annotation.planning.joins import allow_separate_scales
 from xnnquant.annotation.planning.operators import Kind, is_layer, kind_of
 from xnnquant.annotation.planning.planner import fused_chain
 from xnnquant.annotation.rewrites.activations import visible_range
@@ -53,6 +54,7 @@ def place_fake_quants(module: GraphModule, *, train_all: bool | None = None) -> 
         elif decision.scheme and node not in placer.fused:
             placer.place(node, decision, decision.scheme)
     placer.link_peers()
+    allow_separate_scales(placer.placement.outputs, placer.placement.edges)
     return placer.placement
 
 
