@@ -88,6 +88,7 @@ def cats_of(graph):
     return {precision for name, precision in precisions(graph).items() if "cat" in name or "stack" in name}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flow", FLOWS)
 @pytest.mark.parametrize(
     "forward", [with_a_skip, with_a_moved_skip, with_a_stack, with_its_input, with_two_cats, returning_the_cat]

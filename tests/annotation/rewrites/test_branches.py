@@ -108,8 +108,8 @@ TWO_CONDS = {
         ("own", "in a row", STATIC),
         ("plugin", "in a row", None),
         ("plugin", "side by side", STATIC),
-        ("plugin", "within a branch", STATIC),
-        ("own", "within a branch", STATIC),
+        pytest.param("plugin", "within a branch", STATIC, marks=pytest.mark.slow),
+        pytest.param("own", "within a branch", STATIC, marks=pytest.mark.slow),
     ],
 )
 def test_a_second_cond_leaves_the_first_ones_result_alone(flow, form, chosen):
