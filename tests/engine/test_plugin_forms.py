@@ -1,10 +1,8 @@
 """A `state_dict` of the plugin flow that an earlier release saved goes on with the plan that it was saved with."""
 
 import copy
-from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 from torchao.quantization.pt2e import move_exported_model_to_eval
@@ -12,10 +10,8 @@ from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, 
 
 import xnnquant
 from tests.kit import OneInputNet, assert_same_state, everywhere, precisions, sqnr
-from tests.qat.test_forms import ranked_boxes
+from tests.qat.test_forms import ranked_boxes, stored
 from xnnquant import XnnquantWarning, get_symmetric_quantization_config
-
-FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def detector():
@@ -61,21 +57,13 @@ def for_calibration(inputs):
     return prepare_pt2e(torch.export.export(classifier().eval(), (inputs,)).module(), quantizer)
 
 
-def stored(name):
-    """The checkpoint, a batch, and what the release that saved it deployed for that batch."""
-    saved = safetensors.torch.load_file(FIXTURES / f"plugin-{name}.safetensors")
-    inputs = saved.pop("inputs")
-    deployed = saved.pop("deployed")
-    return saved, inputs, deployed
-
-
 def converted(prepared):
     move_exported_model_to_eval(prepared)
     return convert_pt2e(prepared)
 
 
 def test_a_training_run_goes_on_with_its_ranges_and_its_optimizer():
-    saved, inputs, deployed = stored("qat-with-boxes")
+    saved, (inputs,), deployed = stored("plugin-qat-with-boxes")
     prepared = for_training(inputs)
     optimizer = torch.optim.SGD(prepared.parameters(), 1e-3)
     prepared.load_state_dict(saved)
@@ -88,7 +76,7 @@ def test_a_training_run_goes_on_with_its_ranges_and_its_optimizer():
 
 
 def test_a_graph_follows_each_checkpoint_that_it_loads():
-    saved, inputs, _ = stored("qat-with-boxes")
+    saved, (inputs,), _ = stored("plugin-qat-with-boxes")
     prepared = for_training(inputs)
     prepared(inputs)
     of_today = copy.deepcopy(prepared.state_dict())
@@ -103,7 +91,7 @@ def test_a_graph_follows_each_checkpoint_that_it_loads():
 
 
 def test_frozen_norms_stay_frozen():
-    saved, inputs, _ = stored("qat-with-boxes")
+    saved, (inputs,), _ = stored("plugin-qat-with-boxes")
     prepared = for_training(inputs)
     xnnquant.freeze_batch_norm(prepared)
     prepared.load_state_dict(saved)
@@ -112,7 +100,7 @@ def test_frozen_norms_stay_frozen():
 
 
 def test_learned_ranges_load_and_ask_for_a_new_optimizer():
-    saved, inputs, deployed = stored("qat-with-learned-boxes")
+    saved, (inputs,), deployed = stored("plugin-qat-with-learned-boxes")
     prepared = for_training(inputs, learn_ranges=True)
     with pytest.warns(XnnquantWarning, match="Create the optimizer after"):
         prepared.load_state_dict(saved)
@@ -120,7 +108,7 @@ def test_learned_ranges_load_and_ask_for_a_new_optimizer():
 
 
 def test_a_graph_that_the_script_has_edited_is_not_replaced():
-    saved, inputs, _ = stored("qat-with-boxes")
+    saved, (inputs,), _ = stored("plugin-qat-with-boxes")
     prepared = for_training(inputs)
     (relu,) = prepared.graph.find_nodes(op="call_function", target=torch.ops.aten.relu.default)
     relu.target = torch.ops.aten.abs.default
@@ -131,7 +119,7 @@ def test_a_graph_that_the_script_has_edited_is_not_replaced():
 
 @pytest.mark.filterwarnings("ignore:The accuracy techniques were left out")  # under another release of torch
 def test_a_calibration_keeps_the_rows_that_it_was_saved_with():
-    saved, inputs, deployed = stored("ptq-with-all-rows")
+    saved, (inputs,), deployed = stored("plugin-ptq-with-all-rows")
     prepared = for_calibration(inputs)
     assert not saved.keys() >= prepared.state_dict().keys()
     prepared.load_state_dict(saved)
@@ -140,7 +128,7 @@ def test_a_calibration_keeps_the_rows_that_it_was_saved_with():
 
 @pytest.mark.filterwarnings("ignore:The accuracy techniques were left out")  # under another release of torch
 def test_a_calibration_keeps_the_axes_that_it_was_saved_with():
-    saved, inputs, deployed = stored("ptq-with-last-axes")
+    saved, (inputs,), deployed = stored("plugin-ptq-with-last-axes")
     quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True))
     prepared = prepare_pt2e(torch.export.export(box_decoder(), (inputs,)).module(), quantizer)
     assert prepared.graph.find_nodes(op="call_function", target=torch.ops.aten.permute.default)
@@ -149,7 +137,7 @@ def test_a_calibration_keeps_the_axes_that_it_was_saved_with():
 
 
 def test_a_checkpoint_has_only_the_rewrites_that_it_was_saved_with():
-    saved, inputs, deployed = stored("qat-with-padding")
+    saved, (inputs,), deployed = stored("plugin-qat-with-padding")
     model = nn.Sequential(nn.Conv2d(2, 2, 1), nn.ReLU(), nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"))
     quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True, is_qat=True))
     prepared = prepare_qat_pt2e(torch.export.export(model, (inputs,)).module(), quantizer)
@@ -160,7 +148,7 @@ def test_a_checkpoint_has_only_the_rewrites_that_it_was_saved_with():
 
 
 def test_a_checkpoint_decodes_after_a_sort_as_it_was_saved():
-    saved, inputs, deployed = stored("qat-with-a-sort")
+    saved, (inputs,), deployed = stored("plugin-qat-with-a-sort")
     quantizer = everywhere(get_symmetric_quantization_config(is_per_channel=True, is_qat=True))
     prepared = prepare_qat_pt2e(torch.export.export(ranked_boxes(), (inputs,)).module(), quantizer)
     assert saved.keys() != prepared.state_dict().keys()

@@ -15,6 +15,14 @@ from xnnquant.config.recovery import PLAIN_ROUNDING
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
+def stored(name):
+    """A checkpoint, the inputs of one call, and what the release that saved it deployed for that call."""
+    saved = safetensors.torch.load_file(FIXTURES / f"{name}.safetensors")
+    inputs = (saved.pop("inputs"),)
+    deployed = saved.pop("deployed")
+    return saved, inputs, deployed
+
+
 def hybrid():
     """A lone patch conv beside static convs on the same image. Learned scales follow convs and a linear."""
 
@@ -52,8 +60,7 @@ def test_qat_deploys_the_operators_of_quantize():
     ("name", "patch"), [("checkpoint-v1-with-patches", "static int8"), ("checkpoint-v3", "dynamic int8")]
 )
 def test_a_checkpoint_deploys_what_it_did_when_it_was_saved(name, patch):
-    saved = safetensors.torch.load_file(FIXTURES / f"{name}.safetensors")
-    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    saved, inputs, deployed = stored(name)
     prepared = xnnquant.prepare_qat(hybrid(), inputs)
     fresh = copy.deepcopy(prepared.state_dict())
     prepared.load_state_dict(saved)
@@ -92,8 +99,7 @@ def detector():
     ],
 )
 def test_a_checkpoint_keeps_its_names_and_decodes_boxes_as_it_trained_them(name, second_conv, decoding):
-    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
-    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    saved, inputs, deployed = stored(f"checkpoint-{name}")
     prepared = xnnquant.prepare_qat(detector(), inputs, everywhere(STATIC))
     prepared.load_state_dict(saved)
     assert_same_state(prepared, saved)
@@ -103,8 +109,7 @@ def test_a_checkpoint_keeps_its_names_and_decodes_boxes_as_it_trained_them(name,
 
 
 def assert_deploys_as_saved(model, name, operator, count, quantizer=None):
-    saved = safetensors.torch.load_file(FIXTURES / f"checkpoint-{name}.safetensors")
-    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    saved, inputs, deployed = stored(f"checkpoint-{name}")
     prepared = xnnquant.prepare_qat(model, inputs, quantizer)
     prepared.load_state_dict(saved)
     assert_same_state(prepared, saved)

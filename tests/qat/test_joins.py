@@ -3,7 +3,6 @@
 import copy
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 from torchao.quantization.pt2e import disable_observer, move_exported_model_to_eval
@@ -25,7 +24,7 @@ from tests.kit import (
     precisions,
     sqnr,
 )
-from tests.qat.test_forms import FIXTURES
+from tests.qat.test_forms import stored
 
 FLOWS = "own", "plugin"
 
@@ -152,8 +151,7 @@ def test_only_one_operator_may_train(trained):
     ],
 )
 def test_a_checkpoint_shares_its_scales_as_it_was_trained_to(flow, name, cat):
-    saved = safetensors.torch.load_file(FIXTURES / f"{name}.safetensors")
-    inputs, deployed = (saved.pop("inputs"),), saved.pop("deployed")
+    saved, inputs, deployed = stored(name)
     prepared = prepare(flow, lopsided(factor=16), inputs)
     fresh = copy.deepcopy(prepared.state_dict())
     for state in (saved, fresh, saved):

@@ -7,7 +7,7 @@ from collections import Counter
 from torch.fx import GraphModule, Node
 
 from xnnquant.annotation.conversion.wiring import Wiring
-from xnnquant.annotation.observers.activations import WIDEST_CAT, span_of
+from xnnquant.annotation.observers.activations import WIDEST_CAT, span_of, span_ratio
 from xnnquant.annotation.observers.fake_quant import ActivationFakeQuant, PassThroughFakeQuant
 from xnnquant.annotation.planning.decisions import decided_nodes
 from xnnquant.annotation.planning.operators import Kind, is_layer, kind_of
@@ -55,8 +55,7 @@ def harmed_operators(module: GraphModule, wiring: Wiring) -> dict[Node, str]:
             at_stake = inputs
             if chain[-1] in quantized_anyway:  # then a cat still gives its scale to an operand's other readers
                 at_stake = [each for each in inputs if each in shared and node.target == aten.cat.default]
-            narrowest = min(filter(None, map(span, at_stake)), default=None)
-            ratio = max(map(span, inputs)) / narrowest if narrowest else 1
+            ratio = span_ratio(map(span, inputs), map(span, at_stake))
             if ratio > _WIDEST[node.target]:
                 reason = f"the operands of {decision.name} differ {ratio:.0f}-fold in range"
         if reason:
@@ -99,9 +98,9 @@ def _join_in_float(module: GraphModule, wiring: Wiring) -> None:
 
 
 def _joins_separate_scales(output: ActivationFakeQuant | None, *, is_read_as_int8: bool) -> bool:
-    if not isinstance(output, PassThroughFakeQuant):
+    if not isinstance(output, PassThroughFakeQuant) or not output.operands:
         return False
-    return output.is_read_as_int8 == is_read_as_int8 and output.joins_separate_scales
+    return output.is_read_as_int8 == is_read_as_int8 and output.operands[0].has_left_its_peers
 
 
 def _separate_scales(cat: Node) -> str:

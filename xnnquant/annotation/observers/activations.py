@@ -3,7 +3,7 @@
 import copy
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -265,8 +265,13 @@ def _estimates_of(fake_quants: Sequence[ActivationFakeQuant]) -> dict[Activation
 
 def _are_too_different(estimates: dict[ActivationFakeQuant, Tensor]) -> bool:
     at_stake = [ends for each, ends in estimates.items() if hasattr(each, MAY_KEEP_OWN_SCALE)]
-    narrowest = min(filter(None, map(span_of, at_stake)), default=None)
-    return narrowest is not None and max(map(span_of, estimates.values())) > WIDEST_CAT * narrowest
+    return span_ratio(map(span_of, estimates.values()), map(span_of, at_stake)) > WIDEST_CAT
+
+
+def span_ratio(spans: Iterable[float], at_stake: Iterable[float]) -> float:
+    """The widest span over the narrowest one at stake. One of zero has nothing to lose."""
+    narrowest = min(filter(None, at_stake), default=None)
+    return max(spans) / narrowest if narrowest else 1
 
 
 def span_of(ends: Tensor) -> float:
@@ -301,10 +306,6 @@ class PassThroughFakeQuant(ActivationFakeQuant):
     def __init__(self, name: str, grid: ActivationGrid, *, trains: bool = False) -> None:
         super().__init__(name, grid, trains=trains)
         self.disable_fake_quant()
-
-    @property
-    def joins_separate_scales(self) -> bool:
-        return bool(self.operands) and self.operands[0].has_left_its_peers
 
     def cover(self, inputs: Sequence[ActivationFakeQuant]) -> None:
         """Take a range that holds all of theirs, since it records none in training."""
